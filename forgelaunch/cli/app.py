@@ -1,0 +1,99 @@
+"""The commands' signatures. Their work is imported only when it is needed, so that --help is quick."""
+
+from typing import Annotated, Any
+
+import typer
+
+from forgelaunch import __version__
+from forgelaunch.cli import options
+from forgelaunch.settings import schema
+from forgelaunch.settings.schema import OPTIONS
+
+PROBE_SETTINGS = [
+    name
+    for name, option in OPTIONS.items()
+    if option.group in (schema.HOSTS, schema.HEALTH, schema.ENVIRONMENT, schema.RENDEZVOUS)
+    or name in ("run_dir", "report")
+    if name != "no_health"
+]
+Config = Annotated[str | None, typer.Option("--config", metavar="FILE", help="Read this settings file too.")]
+DryRun = Annotated[bool, typer.Option("--dry-run", help="Show what would happen, and contact no host.")]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON instead.")]
+
+app = typer.Typer(
+    help="Start distributed PyTorch jobs sooner than torchrun, or learn in seconds what is at fault.",
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode="rich",
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"forgelaunch {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    pass
+
+
+@app.command(options_metavar="[OPTIONS] SCRIPT [ARGS]...")
+@options.with_settings(OPTIONS)
+def run(context: typer.Context, config: Config = None, dry_run: DryRun = False, **flags: Any) -> None:
+    """Run a training script on every worker, behind a health check. Takes all of torchrun's flags."""
+    from forgelaunch.cli import commands
+
+    raise typer.Exit(commands.run(flags, config, context.obj, dry_run=dry_run))
+
+
+@app.command()
+@options.with_settings(PROBE_SETTINGS)
+def probe(
+    config: Config = None,
+    timeout: Annotated[str, typer.Option(metavar="S", help="Answer within this many seconds.")] = "120",
+    quick: Annotated[bool, typer.Option("--quick", help="Check hosts and links only, without torch.")] = False,
+    write_hostfile: Annotated[str | None, typer.Option(metavar="FILE", help="Write the healthy hosts here.")] = None,
+    as_json: Json = False,
+    dry_run: DryRun = False,
+    **flags: Any,
+) -> None:
+    """Check the hosts, the links between them and an all-reduce. Exits with 0 or 69."""
+    from forgelaunch.cli import commands
+
+    raise typer.Exit(
+        commands.probe(flags, config, timeout, write_hostfile, quick=quick, as_json=as_json, dry_run=dry_run)
+    )
+
+
+@app.command()
+def status(
+    run: Annotated[
+        str | None, typer.Argument(help="A run's id or folder, or a SLURM job id.", show_default="the latest")
+    ] = None,
+    stacks: Annotated[bool, typer.Option("--stacks", help="Show where each rank is.")] = False,
+    recent: Annotated[bool, typer.Option("--list", help="List the recent runs.")] = False,
+    stalled_after: Annotated[str, typer.Option(metavar="S", help="A wait this long is a stall.")] = "10",
+    as_json: Json = False,
+) -> None:
+    """Show a live or ended run. Exits with 0 unless it is stalled, dead or failed."""
+    from forgelaunch.cli import status as command
+
+    raise typer.Exit(
+        command.list_runs(as_json) if recent else command.show(run, stalled_after, stacks=stacks, as_json=as_json)
+    )
+
+
+@app.command()
+@options.with_settings(OPTIONS, hidden=OPTIONS)
+def config(config: Config = None, as_json: Json = False, **flags: Any) -> None:
+    """Show each setting, its value and where it came from. Takes the flags of `run`."""
+    from forgelaunch.cli import configuration
+
+    configuration.show(flags, config, as_json=as_json)

@@ -1,0 +1,58 @@
+"""Where our options end and the script's arguments begin, read as torchrun reads its own."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from forgelaunch.errors import BadInput
+from forgelaunch.settings.kinds import SWITCH
+from forgelaunch.settings.schema import OPTIONS, flag
+
+_SHORT = {option.short: name for name, option in OPTIONS.items() if option.short}
+_RUN_SWITCHES = {"dry_run", *(name for name, option in OPTIONS.items() if option.kind is SWITCH)}
+_RUN_VALUES = {"config", *(name for name, option in OPTIONS.items() if option.group)} - _RUN_SWITCHES
+_PROBE_VALUES = {"timeout", "write_hostfile"}
+
+
+@dataclass
+class Line:
+    options: list[str] = field(default_factory=list)
+    """Each in its usual spelling."""
+    flags: dict[str, Any] = field(default_factory=dict)
+    understood: bool = True
+    """Whether `flags` holds all of `options`."""
+    rest: list[str] = field(default_factory=list)
+    """The script and its arguments, untouched."""
+
+
+def split(words: list[str]) -> Line:
+    line = Line(rest=list(words))
+    while line.rest and line.rest[0].startswith("-") and line.rest[0] != "-":
+        word = line.rest.pop(0)
+        if word == "--":
+            break
+        spelling, equals, value = word.partition("=")
+        name = _name(spelling)
+        if name in _RUN_VALUES | _PROBE_VALUES and not equals and line.rest:
+            equals, value = "=", line.rest.pop(0)
+        line.options.append(flag(name) + equals + value if name else word)
+        if name in _RUN_SWITCHES and not equals:
+            line.flags[name] = True
+        elif name in _RUN_VALUES and equals:
+            repeatable = name in OPTIONS and (OPTIONS[name].kind.many or OPTIONS[name].table)
+            line.flags[name] = [*line.flags.get(name, []), value] if repeatable else value
+        else:
+            line.understood = False
+    return line
+
+
+def _name(spelling: str) -> str:
+    """As argparse does for torchrun: either spelling, or any start that fits only one of its flags."""
+    if not spelling.startswith("--"):
+        return _SHORT.get(spelling, "")
+    name = spelling[2:].replace("-", "_")
+    fitting = [each for each, option in OPTIONS.items() if option.torchrun and each.startswith(name)]
+    if name in OPTIONS or not fitting:
+        return name
+    if len(fitting) > 1:
+        raise BadInput(f"{spelling} could be any of {', '.join(map(flag, fitting))}")
+    return fitting[0]

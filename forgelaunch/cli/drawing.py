@@ -1,0 +1,98 @@
+"""Text for people. Everything goes through `plain`, so that users' text is never markup or escape codes."""
+
+import contextlib
+import io
+import os
+import shutil
+from collections.abc import Iterable, Sequence
+
+from rich.console import Console, RenderableType
+from rich.padding import Padding
+from rich.table import Table
+from rich.text import Text
+
+from forgelaunch.diagnosis.fault import Fault
+from forgelaunch.hosts import nodelist
+from forgelaunch.text import printable
+
+_NO_WRAP = 100_000  # in a file, a message stays on one line, where grep can find it
+
+
+def plain(text: str, style: str = "") -> Text:
+    return Text(printable(text), style=style)
+
+
+def is_lively(descriptor: int) -> bool:
+    """Whether colour and a changing line are welcome there."""
+    return os.isatty(descriptor) and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+
+
+def width(descriptor: int) -> int:
+    return (
+        (os.get_terminal_size(descriptor).columns or shutil.get_terminal_size().columns)
+        if os.isatty(descriptor)
+        else _NO_WRAP
+    )
+
+
+def render(descriptor: int, *parts: RenderableType) -> bytes:
+    file, lively = io.StringIO(), is_lively(descriptor)
+    console = Console(
+        file=file, width=width(descriptor), force_terminal=lively, color_system="standard" if lively else None
+    )
+    for part in parts:
+        console.print(part)
+    return "".join(line.rstrip(" ") + "\n" for line in file.getvalue().splitlines()).encode(errors="backslashreplace")
+
+
+def write(descriptor: int, data: bytes) -> None:
+    with contextlib.suppress(OSError), open(descriptor, "wb", closefd=False) as stream:
+        stream.write(data)
+
+
+def show(descriptor: int, *parts: RenderableType) -> None:
+    write(descriptor, render(descriptor, *parts))
+
+
+def refuse(message: str) -> None:
+    show(2, line("error: ", "bold red", message))
+
+
+def line(label: str, style: str, text: str) -> Text:
+    return Text.assemble(("forgelaunch: ", "dim"), (label, style), plain(text))
+
+
+def indented(text: str, style: str = "", depth: int = 2) -> RenderableType:
+    return Padding(plain(text, style), (0, 0, 0, depth), expand=False)
+
+
+def fault(found: Fault, label: str, style: str, *, advise: bool = True) -> list[RenderableType]:
+    """What and where, then the evidence, then what to do."""
+    first, _, rest = found.summary.partition("\n")
+    parts: list[RenderableType] = [line(label, style, first)]
+    if rest:
+        parts.append(indented(rest))
+    if found.detail.strip() and found.detail.strip() not in found.summary:
+        parts.append(indented(found.detail.rstrip(), depth=4))
+    if found.fix:
+        parts.append(indented(found.fix, "cyan"))
+    if advise and found.exclude:
+        parts.append(exclusion(found.exclude))
+    return parts
+
+
+def exclusion(hosts: Sequence[str]) -> RenderableType:
+    value = nodelist.compress(hosts)
+    if len(value) > 400:
+        return indented(f"The report lists the {len(hosts)} hosts to leave out, in fault.exclude.", "cyan")
+    quoted = f"'{value}'" if "[" in value else value
+    return indented(f"To run without {'it' if len(hosts) == 1 else 'them'}: --exclude {quoted}", "bold cyan")
+
+
+def table(headings: Sequence[str], rows: Iterable[Sequence[str | Text]]) -> Table:
+    result = Table(box=None, pad_edge=False, header_style="bold")
+    for heading in headings:
+        result.add_column(heading, overflow="fold")
+    for row in rows:
+        result.add_row(*(cell if isinstance(cell, Text) else plain(cell) for cell in row))
+    return result

@@ -1,0 +1,40 @@
+"""The entry point."""
+
+import os
+import signal
+import sys
+
+from forgelaunch.cli import arguments
+from forgelaunch.errors import BadInput
+
+
+def main() -> None:
+    for descriptor in (0, 1, 2):  # if one is closed, the next file to be opened would take its place
+        if not os.path.lexists(f"/proc/self/fd/{descriptor}"):
+            os.set_inheritable(os.open(os.devnull, os.O_RDWR), True)
+    try:
+        _dispatch(sys.argv[1:])
+    except BadInput as error:
+        from forgelaunch.cli import drawing
+
+        drawing.refuse(str(error))
+        sys.exit(2)
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)
+
+
+def _dispatch(words: list[str]) -> None:
+    script: list[str] = []
+    if words[:1] in (["run"], ["probe"], ["config"]):
+        line = arguments.split(words[1:])
+        # Loading Typer takes a tenth of a warm start, so it is left out where it would have nothing to say.
+        if words[0] == "run" and line.understood:
+            from forgelaunch.cli import commands
+
+            config, dry_run = line.flags.pop("config", None), line.flags.pop("dry_run", False)
+            sys.exit(commands.run(line.flags, config, line.rest, dry_run=dry_run))
+        script = line.rest if words[0] == "run" else []
+        words = [words[0], *line.options, *([] if script else line.rest)]
+    from forgelaunch.cli.app import app
+
+    app(words, prog_name="forgelaunch", obj=script)

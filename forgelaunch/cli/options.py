@@ -1,0 +1,46 @@
+"""Typer options made from the table of settings."""
+
+import inspect
+from collections.abc import Callable, Collection, Iterable
+from typing import Any, TypeVar
+
+import typer
+
+from forgelaunch.settings.kinds import SWITCH
+from forgelaunch.settings.schema import OPTIONS, Settings, flag
+
+Command = TypeVar("Command", bound=Callable[..., None])
+
+
+def with_settings(names: Iterable[str], *, hidden: Collection[str] = ()) -> Callable[[Command], Command]:
+    """Give a command that takes `**flags` an option for each of these settings. They arrive as text."""
+
+    def decorate(command: Command) -> Command:
+        own = [each for each in inspect.signature(command).parameters.values() if each.kind != each.VAR_KEYWORD]
+        added = [_parameter(name, name in hidden) for name in names if OPTIONS[name].group]
+        command.__signature__ = inspect.Signature([*own, *added])  # type: ignore[attr-defined]
+        command.__annotations__ = {each.name: each.annotation for each in (*own, *added)}
+        return command
+
+    return decorate
+
+
+def _parameter(name: str, hidden: bool) -> inspect.Parameter:
+    option, default = OPTIONS[name], getattr(Settings, name, None)
+    switch = option.kind is SWITCH
+    annotation: Any = bool if switch else list[str] | None if option.kind.many or option.table else str | None
+    words = option.kind.metavar.split("|") if option.kind.expects.startswith("one of") else []
+    shown = f"{default:g}" if isinstance(default, float) else default
+    declared = typer.Option(
+        False if switch else None,
+        *filter(None, (flag(name), option.short)),
+        help=option.help
+        + (f" One of {', '.join(words)}." if words else "")
+        + (f" Default: {shown}." if default else ""),
+        metavar=None if switch else "WORD" if words else option.kind.metavar,
+        rich_help_panel=option.group,
+        show_default=False,
+        hidden=hidden,
+        autocompletion=(lambda: words) if words else None,
+    )
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=declared, annotation=annotation)

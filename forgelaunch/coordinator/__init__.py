@@ -1,0 +1,1 @@
+"""The job's one decision maker: join, network, gate, train, verdict, again."""

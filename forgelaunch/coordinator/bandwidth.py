@@ -1,0 +1,45 @@
+"""Measuring each host with several partners, so that a slow host's partners are not blamed."""
+
+from collections.abc import Sequence
+
+from forgelaunch.coordinator.gates import Gates, Steps, passed
+from forgelaunch.diagnosis import speed
+from forgelaunch.diagnosis.speed import Sample
+from forgelaunch.network import pairs
+
+_SECOND_LOOKS = 2
+
+
+async def measure(gates: Gates, whole: Steps, minimum: float | None) -> dict[str, float]:
+    """Each host's best bus bandwidth in GB/s. `whole` is the gate that all ranks have just passed."""
+    ranks = gates.ranks_by_host()
+    hosts = list(ranks)
+
+    async def sample(groups: Sequence[tuple[str, ...]]) -> list[Sample]:
+        results = await gates.trials(
+            [[rank for host in group for rank in ranks[host]] for group in groups], measure=True
+        )
+        return [(group, _best(steps)) for group, steps in zip(groups, results, strict=True) if passed(steps)]
+
+    if len(whole) == 1:  # a single rank moves no data
+        return {}
+    samples: list[Sample] = [(tuple(hosts), _best(whole))] if len(hosts) < 3 else []
+    for matches in pairs.rounds(hosts)[: 2 + len(hosts) % 2] if len(hosts) > 2 else ():
+        samples += await sample(matches)
+    for _ in range(_SECOND_LOOKS):
+        best = speed.scores(samples)
+        if not (slow := speed.suspects(best, minimum)):
+            break
+        # With the fastest partners, and with the others quiet.
+        fastest = sorted(best.keys() - set(slow), key=best.__getitem__, reverse=True)
+        again: Sequence[tuple[str, ...]] = list(zip(slow, fastest, strict=False)) or [tuple(slow[:2])]
+        fresh = speed.scores(await sample(again))
+        samples += [((host,), score) for host, score in fresh.items()]
+        if all(fresh.get(host, 0) < speed.typical(best) / speed.FAR_BELOW**2 for host in slow):
+            break  # no busy moment is that slow
+    return speed.scores(samples)
+
+
+def _best(steps: Steps) -> float:
+    """The slowest rank sets the pace: the quickest may finish while its last bytes are still on the way."""
+    return min(max((each.best_busbw for each in step.speeds), default=0) for step in steps.values())

@@ -1,0 +1,175 @@
+"""From how each rank ended to the first cause."""
+
+import re
+import signal
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+
+from forgelaunch.diagnosis import hangs, signatures
+from forgelaunch.diagnosis.culprits import rank_fault
+from forgelaunch.diagnosis.evidence import Fate, Snapshot
+from forgelaunch.diagnosis.fault import Fault
+from forgelaunch.linux import NOTICE_SIGNALS, STOP_SIGNALS
+from forgelaunch.text import ending_text, last_lines, listed, ranks_text
+
+_TRACEBACK_LINES = 60
+_OUR_FRAME = re.compile(r'^  File ".*/forgelaunch/worker/\w+\.py", line.*\n?', re.M)
+_EARLY_FIX = "Every rank must take part in every collective. Look for a return or an exit that only some ranks reach."
+
+
+@dataclass(frozen=True)
+class Failure:
+    fault: Fault
+    exit_code: int
+    unhealable: bool = False
+    """A restart would only repeat it."""
+
+
+def code_of(fate: Fate) -> int:
+    """The status that the rank chose or was dealt, leaving out the effect of our own signals. 0 if it has none."""
+    exited, chosen = fate.exited, fate.leaving.code if fate.leaving else 0
+    if exited is None or (exited.stopped and -exited.code in (*STOP_SIGNALS, signal.SIGKILL)):
+        return chosen
+    return exited.code if exited.code >= 0 else 128 - exited.code
+
+
+def role_of(fate: Fate) -> str:
+    """`hardware`, `timeout`, `secondary`, or `root` for everything else."""
+    known = signatures.find(_words(fate))
+    return known.role if known and known.role != "wrapper" else "root"
+
+
+def is_root(fate: Fate) -> bool:
+    """Whether the rank failed by itself. What it did once told to stop is no cause, but news of a crash can be slow."""
+    provoked = fate.late and (fate.exited is None or fate.exited.stopped)
+    return bool(code_of(fate)) and not provoked and role_of(fate) not in ("timeout", "secondary")
+
+
+def is_bug(fault: Fault) -> bool:
+    """Whether the script itself broke, rather than left or was told to."""
+    return fault.kind in ("error", "crash", "nccl", "oom", "input") and bool(fault.hosts)
+
+
+def blame(fates: Sequence[Fate], snapshots: Sequence[Snapshot], nccl_version: str) -> Failure:
+    """`fates` holds every rank; `snapshots` show them just before they were stopped, where that was needed."""
+    hosts = {fate.rank: fate.host for fate in fates}
+    failed = sorted((fate for fate in fates if code_of(fate)), key=lambda fate: fate.order)
+    roots = [fate for fate in failed if is_root(fate)]
+    if roots:
+        first = min(roots, key=lambda fate: (role_of(fate) != "hardware" and not _out_of_memory(fate), fate.order))
+        same = [fate.rank for fate in failed if _fingerprint(fate) == _fingerprint(first)]
+        kind, said, fix, detail = _describe(first, nccl_version)
+        fault = rank_fault(kind, same, hosts, said, fix, detail, avoidable=role_of(first) == "hardware")
+        unhealable = bool(first.leaving and first.leaving.unhealable) or _module_is_missing(first)
+        return Failure(_with_bystanders(fault, fates), code_of(first), unhealable)
+
+    first = failed[0]
+    early = [fate.rank for fate in fates if not code_of(fate) and not fate.late and (fate.leaving or fate.exited)]
+    hang = hangs.blame(snapshots, 0, timed_out=[fate.rank for fate in failed if not fate.late])
+    timed_out = role_of(first) == "timeout"
+    if early and not (timed_out and set(hang.ranks) - set(early)):
+        return Failure(left_early(_furthest_behind(early, fates), fates), code_of(first))
+    if hang.ranks and (timed_out or len(hang.ranks) == 1):
+        return Failure(hang, code_of(first))
+    # Every rank lost touch with another: the cause lies outside them.
+    _, said, fix, detail = _describe(first, nccl_version)
+    summary = rank_fault("", [first.rank], hosts, said).summary + "\nNo rank failed by itself, so none is blamed."
+    return Failure(Fault("error", summary, fix, detail), code_of(first))
+
+
+def left_early(ranks: Collection[int], fates: Sequence[Fate]) -> Fault:
+    hosts = {fate.rank: fate.host for fate in fates}
+    said = "exited early, with status 0, while the others were still waiting in a collective."
+    return rank_fault("early-exit", ranks, hosts, said, _EARLY_FIX)
+
+
+def _furthest_behind(early: list[int], fates: Sequence[Fate]) -> list[int]:
+    """Of several ranks that exited well, some may simply have finished."""
+    ticks = {fate.rank: fate.leaving.progress.ticks if fate.leaving else 0 for fate in fates}
+    least = min(ticks[rank] for rank in early)
+    return [rank for rank in early if ticks[rank] == least]
+
+
+def _killed_by(fate: Fate) -> int:
+    """The signal that is the rank's own fault, if any."""
+    code = code_of(fate)
+    return code - 128 if fate.exited and fate.exited.code == 128 - code and not _has_traceback(fate) else 0
+
+
+def _has_traceback(fate: Fate) -> bool:
+    return bool(fate.leaving and fate.leaving.traceback)
+
+
+def _out_of_memory(fate: Fate) -> bool:
+    return bool(fate.exited and fate.exited.out_of_memory and _killed_by(fate) == signal.SIGKILL)
+
+
+def _words(fate: Fate) -> str:
+    """What to match against the known errors. Old output says nothing about a kill or a segfault."""
+    if fate.leaving and fate.leaving.errors:
+        return "".join(fate.leaving.errors)
+    return fate.exited.stderr if fate.exited and _killed_by(fate) in (0, signal.SIGABRT) else ""
+
+
+def _module_is_missing(fate: Fate) -> bool:
+    return bool(fate.leaving and "_run_module_as_main" in fate.leaving.traceback and "No module" in _words(fate))
+
+
+def _fingerprint(fate: Fate) -> tuple[object, ...]:
+    """Equal for the same error, even if its message holds the rank or an address."""
+    if fate.leaving and fate.leaving.traceback:
+        return fate.leaving.code, *re.findall(r"File .*", fate.leaving.traceback)[-1:], re.sub(r"\d+", "", _words(fate))
+    return code_of(fate), is_root(fate)
+
+
+def _describe(fate: Fate, nccl_version: str) -> tuple[str, str, str, str]:
+    """The kind, what the rank did, the fix and the detail."""
+    words, stderr = _words(fate), fate.exited.stderr if fate.exited else ""
+    fix, number = signatures.explain(words), _killed_by(fate)
+    traceback = fate.leaving.traceback if fate.leaving else ""
+    detail = _clipped(traceback) or _last_words(stderr)
+    if unknown := signatures.unknown_nccl_error(words, detail, nccl_version):
+        return "nccl", f"failed: {unknown}.", fix or "Run again with NCCL_DEBUG=WARN to see NCCL's own words.", detail
+    if _out_of_memory(fate):
+        fix = "Use less host memory, or raise the job's limit (--mem under SLURM)."
+        return "oom", "was killed by the kernel (SIGKILL): out of memory.", fix, ""
+    if number == signal.SIGKILL:
+        return "killed", "was killed by SIGKILL.", "It did not come from forgelaunch. Find who sent it.", ""
+    if number in NOTICE_SIGNALS:
+        return "killed", f"{ending_text(-number)}.", "The script has no handler for this signal.", ""
+    if number:
+        return "crash" if "Fatal Python error" in stderr else "killed", f"{ending_text(-number)}.", fix, detail
+    errors = fate.leaving.errors if fate.leaving else ()
+    if errors and not errors[-1].startswith("SystemExit"):
+        headline = next((line for line in errors[-1].splitlines() if line[:1] != " "), "")  # a SyntaxError is indented
+        return "error", f"raised {headline[:300]}", fix, detail
+    if len(errors) < 2:  # a plain exit: the reason, if any, was printed
+        detail = "\n".join(filter(None, [last_lines(stderr, 15), detail if traceback else ""]))
+    return "exit", f"exited with status {code_of(fate)}.", fix, detail
+
+
+def _clipped(traceback: str) -> str:
+    lines = traceback.rstrip().splitlines()
+    if len(lines) > _TRACEBACK_LINES:
+        lines[10 : 10 - _TRACEBACK_LINES] = [f"  [{len(lines) - _TRACEBACK_LINES} more lines are in the rank's log]"]
+    return "\n".join(lines)
+
+
+def _last_words(stderr: str) -> str:
+    """The end of the output. Of faulthandler's dump, only the thread that crashed."""
+    before, marker, dump = stderr.rpartition("Fatal Python error")
+    if not marker:
+        return last_lines(stderr, 30)
+    threads = _OUR_FRAME.sub("", dump.partition("\nExtension modules")[0]).split("\n\n")
+    shown = [part for part in threads[1:] if part.startswith("Current thread")] or threads[-1:]
+    return "\n".join(filter(None, [last_lines(before, 8), marker + threads[0], _clipped(shown[0])]))
+
+
+def _with_bystanders(fault: Fault, fates: Sequence[Fate]) -> Fault:
+    culprits = set(fault.ranks)
+    others = [fate for fate in fates if fate.rank not in culprits]
+    followed = [fate.rank for fate in others if code_of(fate)]
+    stopped = [fate.rank for fate in others if not code_of(fate) and fate.late]
+    parts = [f"{ranks_text(followed)} failed after it"] if followed else []
+    parts += [f"{ranks_text(stopped)} {'was' if len(stopped) == 1 else 'were'} stopped"] if stopped else []
+    return replace(fault, summary=f"{fault.summary}\nBystanders: {listed(parts)}.") if parts else fault

@@ -1,0 +1,63 @@
+"""What is wrong with the interfaces that the hosts have, or were asked to use."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from forgelaunch.diagnosis.fault import Fault, folded
+from forgelaunch.network import choice, grammar
+from forgelaunch.network.choice import Network, Offer
+from forgelaunch.text import listed
+
+
+def unmet_requests(offers: Mapping[str, Offer]) -> list[Fault]:
+    """A value that fits no host is bad input. One that fits some is a fault of the others."""
+    problems = {host: problem for host, offer in offers.items() if (problem := _unmet(offer))}
+    everywhere = len(problems) == len(offers)
+    faults = [
+        Fault(
+            "input" if everywhere else "interface",
+            f"{host}: {problem}.",
+            detail=f"Interfaces of {host} that are up and have an address: {_usable(offers[host])}",
+            hosts=(host,),
+            exclude=() if everywhere else (host,),
+        )
+        for host, problem in problems.items()
+    ]
+    return folded(faults)
+
+
+def nothing_shared(offers: Mapping[str, Offer]) -> Fault:
+    bare = tuple(host for host, offer in offers.items() if not choice.candidates({host: offer}))
+    shown = list(bare or offers)[:8]
+    detail = "\n".join(f"{host}: {_usable(offers[host])}" for host in shown)
+    if 0 < len(bare) < len(offers):
+        summary = f"{listed(bare)}: no interface that other hosts could reach is up."
+        return Fault("interface", summary, "Bring the host's network up.", detail, bare, exclude=bare)
+    summary = f"{listed(offers)} have no network in common: each needs an address of its own, in one family."
+    return Fault("interface", summary, "Choose an --interface that all of them have.", detail, tuple(offers))
+
+
+def advised(fault: Fault, offers: Mapping[str, Offer], working: Network) -> Fault:
+    """`fault`, as the fault of a chosen value, now that another network is known to work."""
+    names = list(dict.fromkeys(endpoint.interface for endpoint in working.values()))
+    request = next((offer.request for offer in offers.values() if offer.request), None)
+    chosen = f"{request.value} from {request.origin}" if request else "GLOO_SOCKET_IFNAME"
+    if request and request.read_by_nccl and any(len(offer.matches()) > 1 for offer in offers.values()):
+        chosen += " matches by prefix, and NCCL uses every match. It"
+    how = f"--interface {names[0]}" if len(names) == 1 else "[interfaces] in the settings"
+    fix = f"{chosen} does not work, but {listed(names)} would: unset it to have that picked, or use {how}."
+    return replace(fault, kind="input" if fault.kind == "input" else "interface", fix=fix)
+
+
+def _unmet(offer: Offer) -> str:
+    if offer.request and not offer.hands_off and not offer.matches():
+        why = grammar.why_nothing(offer.request, offer.interfaces)
+        return f"the interface {offer.request.value} from {offer.request.origin} {why}"
+    usable = {each.name for each in offer.interfaces if each.usable}
+    if offer.gloo_names and not offer.hands_off and not usable.issuperset(offer.gloo_names.split(",")):
+        return f"GLOO_SOCKET_IFNAME={offer.gloo_names} must hold exact names of interfaces that are up"
+    return ""
+
+
+def _usable(offer: Offer) -> str:
+    return ", ".join(str(each) for each in offer.interfaces if each.usable) or "none"

@@ -1,0 +1,46 @@
+"""From the bandwidth of pairs of hosts to the slow ones."""
+
+import statistics
+from collections.abc import Iterable
+
+from forgelaunch.diagnosis.fault import Fault, host_fault
+from forgelaunch.text import listed
+
+FAR_BELOW = 5  # times slower than its peers
+_FIX = "Check its link speed, cable and port error counters, and what else is using its network."
+Sample = tuple[tuple[str, ...], float]  # the hosts, and their bus bandwidth in GB/s
+
+
+def scores(samples: Iterable[Sample]) -> dict[str, float]:
+    """A host is as fast as its best result: a slow partner or a busy moment can only pull a result down."""
+    best: dict[str, float] = {}
+    for hosts, bandwidth in samples:
+        for host in hosts:
+            best[host] = max(bandwidth, best.get(host, 0))
+    return best
+
+
+def typical(best: dict[str, float]) -> float:
+    return statistics.median_high(best.values())
+
+
+def suspects(best: dict[str, float], minimum: float | None) -> list[str]:
+    bar = max(typical(best) / FAR_BELOW, minimum or 0) if best else 0
+    return [host for host, score in best.items() if score < bar]
+
+
+def blame(best: dict[str, float], minimum: float | None) -> tuple[list[Fault], list[Fault]]:
+    """The faults, and the warnings."""
+    faults, warnings = [], []
+    slow = suspects(best, minimum)
+    if slow and len(slow) == len(best):
+        doubt = " With two hosts there is no telling which is slow." if len(best) == 2 else ""
+        summary = f"The all-reduce on {listed(slow)} reaches only {max(best.values()):.3g} GB/s, below {minimum:g}."
+        return [Fault("slow", summary + doubt, "Check the network, or lower --min-bandwidth.", hosts=tuple(slow))], []
+    for host in slow:
+        summary = f"{host} is slow: {best[host]:.3g} GB/s with its best partner, where others reach {typical(best):.3g}"
+        if minimum and best[host] < minimum:
+            faults.append(host_fault("slow", host, f"{summary} and --min-bandwidth is {minimum:g}.", _FIX))
+        else:
+            warnings.append(host_fault("slow", host, f"{summary}.", _FIX))
+    return faults, warnings

@@ -1,0 +1,106 @@
+"""Joining the job."""
+
+import os
+from dataclasses import dataclass
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+from torch.nn.parallel import DistributedDataParallel
+
+from forgelaunch.dist import bounded
+from forgelaunch.dist.barrier import roll_call
+from forgelaunch.dist.bounded import CollectiveError, Deadline
+
+_ARRIVAL = "dist_init"
+
+
+@dataclass(frozen=True)
+class World:
+    rank: int
+    world_size: int
+    local_rank: int
+    device: torch.device
+    groups: tuple[dist.ProcessGroup, ...]
+    """One for each of `gpu_streams`, each with all the ranks."""
+
+    def spread_gradients(self, model: DistributedDataParallel) -> DistributedDataParallel:
+        """Have the groups take `model`'s gradient buckets in turn. Call it before the first backward pass."""
+
+        # DDP checks the names and the annotations of a hook's signature.
+        def hook(state: object, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
+            return allreduce_hook(self.groups[bucket.index() % len(self.groups)], bucket)
+
+        if len(self.groups) > 1:
+            model.register_comm_hook(None, hook)
+        return model
+
+
+def dist_init(
+    rank: int | None = None,
+    world_size: int | None = None,
+    init_method: str | None = None,
+    device: torch.device | str | int | None = None,
+    backend: str | None = None,
+    *,
+    arrival_timeout_sec: float = 90 * 60,
+    timeout_sec: float = 10 * 60,
+    gpu_streams: int = 1,
+) -> World:
+    """Select the device, make the default process group, and line the ranks up with an all-reduce.
+
+    What is not given comes from torchrun's variables; without those, this process is the whole world.
+    Ranks may arrive `arrival_timeout_sec` apart. Later collectives get `timeout_sec`.
+    """
+    arrival, timeout = Deadline(arrival_timeout_sec), timedelta(seconds=Deadline(timeout_sec).seconds)
+    if gpu_streams < 1:
+        raise ValueError(f"gpu_streams must be 1 or more, not {gpu_streams}")
+    if dist.is_initialized():
+        rank, world_size, backend = dist.get_rank(), dist.get_world_size(), str(dist.get_backend())
+    world_size = int(os.environ.get("WORLD_SIZE", 1)) if world_size is None else world_size
+    rank = int(os.environ.get("RANK", 0 if world_size == 1 else -1)) if rank is None else rank
+    if not 0 <= rank < world_size:
+        raise ValueError(f"rank must be given, and from 0 to {world_size - 1}")
+    local_rank = int(os.environ.get("LOCAL_RANK", rank % max(1, torch.cuda.device_count())))
+    chosen = _select(device, backend, local_rank)
+
+    if not dist.is_initialized():
+        store = _meet(init_method, rank, world_size, arrival)
+        store.set_timeout(timeout)
+        backend = backend or ("nccl" if chosen.type == "cuda" else "gloo")
+        dist.init_process_group(backend, store=store, rank=rank, world_size=world_size, timeout=timeout)
+    groups = [dist.group.WORLD] if gpu_streams == 1 else [dist.new_group(timeout=timeout) for _ in range(gpu_streams)]
+    for group in dict.fromkeys([dist.group.WORLD, *groups]):
+        try:
+            total = bounded.all_reduce(Deadline(timeout_sec), 1, group)
+        except (RuntimeError, TimeoutError) as error:
+            raise CollectiveError(f"{_ARRIVAL}: the warm-up all-reduce failed ({bounded.first_line(error)})", _ARRIVAL) from error
+        if total != world_size:
+            raise CollectiveError(f"{_ARRIVAL}: the warm-up all-reduce gave {total}, not {world_size}", _ARRIVAL)
+    return World(rank, world_size, local_rank, chosen, tuple(group for group in groups if group))
+
+
+def _select(device: torch.device | str | int | None, backend: str | None, local_rank: int) -> torch.device:
+    if device is None:
+        device = "cuda" if backend != "gloo" and torch.cuda.is_available() else "cpu"
+    chosen = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
+    if chosen.type == "cuda":
+        chosen = torch.device("cuda", local_rank if chosen.index is None else chosen.index)
+        torch.cuda.set_device(chosen)
+    return chosen
+
+
+def _meet(init_method: str | None, rank: int, world_size: int, arrival: Deadline) -> dist.Store:
+    if world_size == 1 and init_method is None and "MASTER_PORT" not in os.environ:
+        return dist.HashStore()
+    timeout = timedelta(seconds=arrival.seconds)
+    try:
+        store: dist.Store = arrival.run(lambda: next(dist.rendezvous(init_method or "env://", rank, world_size, timeout=timeout))[0])
+    except (RuntimeError, TimeoutError) as error:
+        message = f"{_ARRIVAL}: the ranks did not all meet within {arrival.seconds:g} s ({bounded.first_line(error)})"
+        raise CollectiveError(message, _ARRIVAL) from error
+    roll_call(store, _ARRIVAL, rank, range(world_size), arrival, _ARRIVAL)
+    # torchrun keeps its store across restarts, and a group that found its old keys there would fail.
+    restarts = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+    return dist.PrefixStore(f"default_pg/{restarts}/{store.add(f'forgelaunch/{restarts}/inits/{rank}', 1)}", store)

@@ -1,0 +1,1 @@
+"""Host files, node lists, and which of their hosts to use."""

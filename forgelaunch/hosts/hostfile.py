@@ -1,0 +1,157 @@
+"""Host files of DeepSpeed, Open MPI, MPICH and PBS, and the `--hosts` flag."""
+
+import difflib
+import ipaddress
+import itertools
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+from forgelaunch.errors import BadInput
+from forgelaunch.hosts import nodelist
+from forgelaunch.text import decode_file
+
+MAX_FILE_BYTES = 32 << 20
+MAX_SLOTS = 4096
+_NAME = re.compile(r"\w[\w.+%-]*")
+_USER = re.compile(r"\w[\w.@$-]*")
+_SLOT_KEYS = ("slots", "max_slots")
+
+
+@dataclass(frozen=True)
+class Host:
+    name: str
+    slots: int | None = None
+    """None leaves the number of workers to the host."""
+    user: str = ""
+    devices: tuple[int, ...] = ()
+    """If any, the only slots to use."""
+    skipped_devices: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class HostList:
+    hosts: tuple[Host, ...]
+    notes: tuple[str, ...] = ()
+
+
+def read(path: str) -> HostList:
+    try:
+        with open(path, "rb") as file:
+            data = file.read(MAX_FILE_BYTES + 1)
+    except OSError as error:
+        raise BadInput(f"cannot read the host file {path}: {error.strerror}") from None
+    if len(data) > MAX_FILE_BYTES:
+        raise BadInput(f"the host file {path} is larger than {MAX_FILE_BYTES >> 20} MiB")
+    return parse(decode_file(data), path)
+
+
+def parse(text: str, source: str) -> HostList:
+    lines = (line.partition("#")[0].strip(" \t\x1a\ufeff\u200b") for line in text.split("\n"))
+    return _collect(((f"{source}:{number}", line) for number, line in enumerate(lines, 1) if line.strip()), source)
+
+
+def parse_flag(text: str) -> HostList:
+    return _collect((("--hosts", item) for item in nodelist.split(text)), "--hosts")
+
+
+def render(hosts: Iterable[Host], *, compact: bool = False) -> str:
+    """A host file. A compact one uses ranges, so that its size does not grow with the cluster."""
+    lines = []
+    for (user, slots), group in itertools.groupby(hosts, lambda host: (host.user, host.slots)):
+        names = [host.name for host in group]
+        for name in nodelist.split(nodelist.compress(names)) if compact else names:
+            lines.append(f"{user}{'@' if user else ''}{name}{f' slots={slots}' if slots else ''}\n")
+    return "".join(lines)
+
+
+def _collect(lines: Iterable[tuple[str, str]], source: str) -> HostList:
+    entries, notes, total = [], dict[str, str](), 0
+    for where, line in lines:
+        try:
+            patterns, ignored = _parse_line(line)
+            # Counted before anything is expanded. A PBS file repeats its names, so plain ones count later.
+            total += sum(nodelist.size(pattern.name) for pattern in patterns if "[" in pattern.name)
+        except BadInput as error:
+            raise BadInput(f"{where}: {error}") from None
+        _check_size(total, where)
+        entries += [(where, pattern) for pattern in patterns]
+        for key in ignored:
+            notes.setdefault(key, f"{where}: ignoring the key {key!r}")
+    if not entries:
+        raise BadInput(f"{source} names no hosts")
+    return HostList(_merge(entries), tuple(notes.values()))
+
+
+def _check_size(total: int, where: str) -> None:
+    if total > nodelist.MAX_HOSTS:
+        raise BadInput(f"{where}: more than {nodelist.MAX_HOSTS:,} hosts")
+
+
+def _merge(entries: list[tuple[str, Host]]) -> tuple[Host, ...]:
+    """Fold repeats: a bare name counts one slot each time, and any other repeat must say the same."""
+    first: dict[str, tuple[str, Host]] = {}
+    repeats: dict[str, int] = {}
+    for where, pattern in entries:
+        for name in nodelist.expand(pattern.name) if "[" in pattern.name else [pattern.name]:
+            if not (_NAME.fullmatch(name) or _is_ipv6(name)) or len(name) > nodelist.MAX_NAME_LENGTH:
+                why = ": ssh would take it for an option" if name.startswith("-") else ""
+                raise BadInput(f"{where}: {name[:80]!r} is not a host name{why}")
+            before, host = first.setdefault(name.lower(), (where, replace(pattern, name=name)))
+            if (host.slots, host.user) != (pattern.slots, pattern.user):
+                raise BadInput(f"{where}: {name} is already listed with other slots or another user, at {before}")
+            repeats[host.name] = repeats.get(host.name, 0) + 1
+        _check_size(len(first), where)
+    # Where names are repeated once for each slot, a name that stands once has one slot.
+    by_repeats = any(host.slots is None and repeats[host.name] > 1 for _, host in first.values())
+    return tuple(replace(h, slots=h.slots or repeats[h.name]) if by_repeats else h for _, h in first.values())
+
+
+def _parse_line(line: str) -> tuple[list[Host], list[str]]:
+    """The line's hosts, their names not yet expanded, and the keys that it ignores."""
+    first, *words = "=".join(part.strip() for part in line.split("=")).split()
+    while first.endswith(",") and words and "=" not in words[0]:
+        first += words.pop(0)
+    keys: dict[str, str] = {}
+    for word in words:
+        key, equals, value = word.partition("=")
+        key = key.lower().replace("-", "_")
+        if not equals:
+            raise BadInput(f"cannot read {word[:40]!r}: a line is a host and then keys, as in 'node01 slots=8'")
+        if keys.setdefault(key, value) != value:
+            raise BadInput(f"{key} is given twice")
+    counts = [_slots(keys[key]) for key in _SLOT_KEYS if key in keys]
+    hosts = [_parse_host(item, counts[0] if counts else None) for item in nodelist.split(first)]
+    ignored = [key for key in keys if key not in _SLOT_KEYS]
+    for key in ignored:
+        misspelt = "slots" not in keys and difflib.get_close_matches(key[:40], _SLOT_KEYS, cutoff=0.7)
+        if misspelt or any(host.slots is None for host in hosts):
+            raise BadInput(f"unknown key {key[:40]!r}; did you mean 'slots'?")
+    if len(counts) == 2 and 0 < counts[1] < counts[0]:
+        raise BadInput(f"slots={counts[0]} is more than max_slots={counts[1]}")
+    return hosts, ignored
+
+
+def _parse_host(item: str, slots: int | None) -> Host:
+    user, at, name = item.rpartition("@")
+    if at and not _USER.fullmatch(user):
+        raise BadInput(f"{user[:40]!r} is not a user name")
+    if ":" in name and not _is_ipv6(name) and not _is_ipv6(name.strip("[]")):
+        name, _, suffix = name.rpartition(":")
+        if slots not in (None, _slots(suffix)):
+            raise BadInput(f"{item[:80]!r} disagrees with slots={slots}")
+        slots = _slots(suffix)
+    return Host(name.strip("[]") if _is_ipv6(name.strip("[]")) else name, slots, user)
+
+
+def _slots(text: str) -> int:
+    if not re.fullmatch("[0-9]{1,9}", text) or not 1 <= int(text) <= MAX_SLOTS:
+        raise BadInput(f"the number of slots must be from 1 to {MAX_SLOTS}, not {text[:40]!r}")
+    return int(text)
+
+
+def _is_ipv6(text: str) -> bool:
+    try:
+        return ":" in text and bool(ipaddress.IPv6Address(text))
+    except ValueError:
+        return False

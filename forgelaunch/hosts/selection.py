@@ -1,0 +1,49 @@
+"""`--include` and `--exclude`: node lists, and DeepSpeed's `a@b:0,2` for slots."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+
+from forgelaunch.errors import BadInput
+from forgelaunch.hosts import nodelist
+from forgelaunch.hosts.hostfile import Host
+from forgelaunch.text import listed
+
+
+def select(hosts: Sequence[Host], include: str | None, exclude: str | None) -> tuple[Host, ...]:
+    """The hosts that are left, in their first order."""
+    wanted = _parse(include, hosts, "--include") if include else None
+    unwanted = _parse(exclude, hosts, "--exclude") if exclude else {}
+    chosen = []
+    for host in hosts:
+        key = host.name.lower()
+        if (wanted is not None and key not in wanted) or unwanted.get(key) == ():
+            continue
+        devices, skipped = wanted[key] if wanted else (), unwanted.get(key, ())
+        if devices or (skipped and host.slots):
+            devices = tuple(slot for slot in devices or range(host.slots or 0) if slot not in skipped)
+            if devices:
+                chosen.append(replace(host, devices=devices, slots=len(devices)))
+        else:
+            chosen.append(replace(host, skipped_devices=skipped))
+    if not chosen:
+        raise BadInput("--include and --exclude leave no host to run on")
+    return tuple(chosen)
+
+
+def _parse(text: str, hosts: Sequence[Host], flag: str) -> dict[str, tuple[int, ...]]:
+    """The slots named on each host; none stands for the whole host."""
+    known = {host.name.lower(): host for host in hosts}
+    named: dict[str, tuple[int, ...]] = {}
+    for part in text.lower().split("@"):
+        match = None if part in known else re.fullmatch(r"(.+):([0-9]{1,9}(?:,[0-9]{1,9})*)", part)
+        slots = {int(slot) for slot in match[2].split(",")} if match else set()
+        for name in nodelist.expand(match[1] if match else part):
+            if name not in known:
+                raise BadInput(f"{flag}: {name!r} is not one of the hosts ({listed(h.name for h in hosts)})")
+            limit = known[name].slots
+            if slots and limit and max(slots) >= limit:
+                raise BadInput(f"{flag}: {name} has slots 0 to {limit - 1}, so there is no slot {max(slots)}")
+            whole = not slots or named.get(name) == ()
+            named[name] = () if whole else tuple(sorted({*named.get(name, ()), *slots}))
+    return named

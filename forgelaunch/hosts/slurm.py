@@ -1,0 +1,79 @@
+"""What SLURM's variables say about the allocation and the step that this process is in."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from forgelaunch.errors import BadInput
+from forgelaunch.hosts import nodelist
+
+_FIRST_SPECIAL_STEP = 0xFFFFFFF0  # the batch, extern and interactive steps
+
+
+@dataclass(frozen=True)
+class Allocation:
+    hosts: tuple[str, ...]
+    gpus: dict[str, int]
+    """GPUs on each host, where they were asked for by the task and so must be claimed by number."""
+
+
+@dataclass(frozen=True)
+class Step:
+    """This process as one of srun's tasks."""
+
+    identity: str
+    hosts: tuple[str, ...]
+    tasks: tuple[int, ...]
+    """How many run on each host."""
+    node_index: int
+    local_index: int
+
+
+def job_id(environ: Mapping[str, str]) -> str:
+    """The id by which scontrol knows this one job. An array's bare id would stand for all of its tasks."""
+    if "SLURM_ARRAY_JOB_ID" in environ and "SLURM_ARRAY_TASK_ID" in environ:
+        return f"{environ['SLURM_ARRAY_JOB_ID']}_{environ['SLURM_ARRAY_TASK_ID']}"
+    return environ.get("SLURM_JOB_ID", "")
+
+
+def in_step(environ: Mapping[str, str]) -> bool:
+    number = environ.get("SLURM_STEP_ID", "")
+    # Under `srun --pty bash` only the first task has a shell, so the others will never start us.
+    return number.isdecimal() and int(number) < _FIRST_SPECIAL_STEP and "SLURM_PTY_PORT" not in environ
+
+
+def allocation(environ: Mapping[str, str]) -> Allocation | None:
+    names = environ.get("SLURM_JOB_NODELIST") or environ.get("SLURM_NODELIST")
+    if not names or "SLURM_JOB_ID" not in environ:
+        return None
+    if environ.get("SLURM_HET_SIZE", "1") != "1":
+        raise BadInput("heterogeneous SLURM jobs are not supported: use one component, or name hosts with --hosts")
+    hosts = tuple(nodelist.expand(names))
+    per_task = gpu_count(environ.get("SLURM_GPUS_PER_TASK", ""))
+    tasks = counts(environ, "SLURM_TASKS_PER_NODE", len(hosts)) if per_task else ()
+    return Allocation(hosts, {host: n * per_task for host, n in zip(hosts, tasks, strict=False)})
+
+
+def step(environ: Mapping[str, str]) -> Step:
+    hosts = tuple(nodelist.expand(environ.get("SLURM_STEP_NODELIST", "")))
+    tasks = counts(environ, "SLURM_STEP_TASKS_PER_NODE", len(hosts))
+    node, local = environ.get("SLURM_NODEID", ""), environ.get("SLURM_LOCALID", "")
+    if not (node.isdecimal() and local.isdecimal() and int(node) < len(hosts)):
+        raise BadInput(f"SLURM_NODEID={node!r} and SLURM_LOCALID={local!r} do not fit SLURM_STEP_NODELIST")
+    identity = ".".join(environ.get(f"SLURM_{name}", "0") for name in ("JOB_ID", "RESTART_COUNT", "STEP_ID"))
+    return Step(identity, hosts, tasks, int(node), int(local))
+
+
+def counts(environ: Mapping[str, str], name: str, hosts: int) -> tuple[int, ...]:
+    """Read `2(x3),1` as 2, 2, 2, 1."""
+    text = environ.get(name, "")
+    items = [re.fullmatch(r"([0-9]{1,6})(?:\(x([0-9]{1,6})\))?", item) for item in text.split(",")]
+    runs = [(int(item[1]), int(item[2] or 1)) for item in items if item]
+    if len(runs) != len(items) or sum(times for _, times in runs) != hosts:
+        raise BadInput(f"{name}={text!r} does not give one count for each of {hosts} hosts")
+    return tuple(number for number, times in runs for _ in range(times))
+
+
+def gpu_count(text: str) -> int:
+    """Read `4`, `a100:4` or `a100:2,v100:2`."""
+    return sum(int(last) for item in text.split(",") if (last := item.rpartition(":")[2]).isdecimal())

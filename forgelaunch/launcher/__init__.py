@@ -1,0 +1,1 @@
+"""The process that the user started: its plan, its output, its signals."""

@@ -1,0 +1,167 @@
+"""Where the workers' output goes: the launcher's own streams, and the ranks' logs."""
+
+import asyncio
+import contextlib
+import os
+import queue
+import select
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+
+from forgelaunch.control.messages import TORCHRUN_RANK, Credit, Output
+from forgelaunch.runs.logs import RankLogs
+from forgelaunch.waiting import happens
+
+MAX_LINE_BYTES = 1 << 20
+_HOLD_S = 1.0
+_DESCRIPTORS = {"out": 1, "err": 2}
+Task = Callable[[], None]
+
+
+class Writer:
+    """A thread for one destination, so that a reader who stalls holds up only the output meant for them."""
+
+    def __init__(self) -> None:
+        self._tasks: queue.SimpleQueue[Task] = queue.SimpleQueue()
+        self.writes = 0
+        self.mid_line = False
+        """Whether the last thing queued left a line open."""
+        self.held: list[Task] = []
+        """Whole lines that wait for rank 0 to finish the line that it is on."""
+        self.timer: asyncio.TimerHandle | None = None
+        threading.Thread(target=self._work, daemon=True).start()
+
+    def do(self, task: Task) -> None:
+        self._tasks.put(task)
+
+    def write(self, descriptor: int, data: bytes) -> None:
+        if data:
+            self.mid_line = not data.endswith(b"\n")
+            self.do(lambda: self._write(descriptor, memoryview(data)))
+
+    async def drained(self, patience_s: float) -> None:
+        """Wait for as long as the reader keeps taking output."""
+        loop, done, before = asyncio.get_running_loop(), asyncio.Event(), -1
+        self.do(lambda: _call_soon(loop, done.set))
+        while before != self.writes and not done.is_set():
+            before = self.writes
+            await happens(done, patience_s)
+
+    def _work(self) -> None:
+        while True:
+            self._tasks.get()()
+
+    def _write(self, descriptor: int, data: memoryview) -> None:
+        with contextlib.suppress(OSError):  # a closed pipe or a full disk loses this output, and not the job
+            while data:
+                try:
+                    data = data[os.write(descriptor, data[:32768]) :]
+                    self.writes += 1
+                except BlockingIOError:
+                    select.select([], [descriptor], [])
+
+
+@dataclass
+class Console:
+    mode: str
+    logs: RankLogs | None = None
+    on_log_error: Callable[[OSError], None] = lambda error: None
+    _partial: dict[tuple[int, str], bytearray] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        out = Writer()
+        self._writers = {1: out, 2: out if os.path.sameopenfile(1, 2) else Writer()}
+        self._transient = False
+
+    def take(self, host: str, output: Output, reply: Callable[[object], None]) -> None:
+        """Show and log `output`, then give its node the credit to send more."""
+        loop, descriptor = asyncio.get_running_loop(), _DESCRIPTORS[output.stream]
+        writer = self._writers[descriptor]
+
+        def logged() -> None:
+            if (logs := self.logs) and output.rank != TORCHRUN_RANK:
+                try:
+                    logs.write(output.attempt, output.rank, output.data)
+                except OSError as error:
+                    _call_soon(loop, partial(self.on_log_error, error))
+            if output.data:
+                _call_soon(loop, lambda: reply(Credit(len(output.data))))
+
+        if output.rank <= 0 or self.mode == "raw":
+            self._pass_through(descriptor, output.data)
+        elif self.mode == "tagged" and (lines := self._tagged(host, output)):
+            self._whole_lines(descriptor, lines)
+        if writer.held:  # no credit until it is written, or the held lines could grow without bound
+            writer.held.append(lambda: writer.do(logged))
+        else:
+            writer.do(logged)
+
+    def own(self, text: bytes) -> None:
+        """forgelaunch's own lines."""
+        self._whole_lines(2, text)
+
+    def transient(self, text: bytes) -> None:
+        """A line for a terminal that the next output replaces."""
+        self._wipe()
+        if text and not self._writers[2].mid_line:
+            self._writers[2].write(2, text)
+            self._transient, self._writers[2].mid_line = True, False
+
+    async def flush(self, patience_s: float) -> None:
+        self._wipe()
+        for descriptor in self._writers:
+            self._release(descriptor)
+        await asyncio.gather(*(writer.drained(patience_s) for writer in set(self._writers.values())))
+
+    def _wipe(self) -> None:
+        if self._transient:
+            self._writers[2].write(2, b"\r\x1b[K")
+            self._transient = self._writers[2].mid_line = False
+
+    def _pass_through(self, descriptor: int, data: bytes) -> None:
+        writer = self._writers[descriptor]
+        if data:
+            self._wipe()
+        if writer.held and b"\n" in data:
+            end = data.index(b"\n") + 1
+            writer.write(descriptor, data[:end])
+            self._release(descriptor)
+            data = data[end:]
+        writer.write(descriptor, data)
+
+    def _whole_lines(self, descriptor: int, lines: bytes) -> None:
+        """print() writes its newline separately, so rank 0 gets a moment to finish before its line is broken."""
+        self._wipe()
+        writer = self._writers[descriptor]
+        if not writer.mid_line:
+            writer.write(descriptor, lines)
+            return
+        writer.held.append(lambda: writer.write(descriptor, lines))
+        writer.timer = writer.timer or asyncio.get_running_loop().call_later(_HOLD_S, self._release, descriptor)
+
+    def _release(self, descriptor: int) -> None:
+        writer = self._writers[descriptor]
+        if writer.timer:
+            writer.timer.cancel()
+        held, writer.held, writer.timer = writer.held, [], None
+        if held and writer.mid_line:
+            writer.write(descriptor, b"\n")
+        for task in held:
+            task()
+
+    def _tagged(self, host: str, output: Output) -> bytes:
+        unfinished = self._partial.setdefault((output.rank, output.stream), bytearray())
+        unfinished += output.data
+        ended = not output.data or len(unfinished) > MAX_LINE_BYTES
+        end = len(unfinished) if ended else unfinished.rfind(b"\n", len(unfinished) - len(output.data)) + 1
+        lines = bytes(unfinished[:end])
+        del unfinished[:end]
+        tag = f"[{host} rank {output.rank}] ".encode()
+        return tag + lines.removesuffix(b"\n").replace(b"\n", b"\n" + tag) + b"\n" if lines else b""
+
+
+def _call_soon(loop: asyncio.AbstractEventLoop, callback: Callable[[], None]) -> None:
+    with contextlib.suppress(RuntimeError):  # the loop has closed
+        loop.call_soon_threadsafe(callback)

@@ -1,0 +1,199 @@
+"""Where a job runs and how its nodes get there, decided from the settings and SLURM's variables alone."""
+
+import hashlib
+import os
+import socket
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+from forgelaunch.coordinator.join import twins
+from forgelaunch.diagnosis.fault import Fault
+from forgelaunch.errors import BadInput
+from forgelaunch.hosts import hostfile, selection, slurm
+from forgelaunch.hosts.hostfile import Host, HostList
+from forgelaunch.network import interfaces
+from forgelaunch.node import devices
+from forgelaunch.settings.schema import Settings
+from forgelaunch.starters.meeting import Meeting
+from forgelaunch.text import count
+
+MASTER_PORT, RENDEZVOUS_PORT = 29500, 29400  # torchrun's defaults
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    way: Literal["local", "ssh", "srun", "self"]
+    hosts: tuple[Host, ...]
+    """Spares included. For nodes that start themselves, only this one."""
+    least: int = 1
+    most: int = 1
+    allocation: slurm.Allocation | None = None
+    meeting: Meeting | None = None
+    store_port: int = 0
+    one_worker: bool = False
+    task_variables: dict[str, str] = field(default_factory=dict)
+    notes: tuple[Fault, ...] = ()
+
+
+def make(settings: Settings, environ: Mapping[str, str]) -> Plan:
+    listed = _listed_hosts(settings)
+    most = settings.nnodes[1] if settings.nnodes else None
+    step = slurm.step(environ) if slurm.in_step(environ) else None
+    if listed and step and sum(step.tasks) > 1:
+        raise BadInput("under srun the step gives the hosts, so leave out --hostfile and --hosts")
+    if listed and (settings.standalone or settings.node_rank):
+        raise BadInput("--hostfile and --hosts start every node, so they do not go with --standalone or --node-rank")
+    if step and sum(step.tasks) > 1:
+        fits = len(step.hosts) == 1 if settings.standalone else most in (None, len(step.hosts) - settings.spares)
+        if max(step.tasks) > 1 or (fits and settings.node_rank is None):
+            return _in_step(settings, step, environ, fits=fits or most == sum(step.tasks))
+
+    says_where = settings.node_rank is not None or settings.master_addr or settings.rdzv_endpoint
+    if listed:
+        # With hosts named, a heterogeneous job is no obstacle: they are reached by ssh.
+        allocation = None if step or "SLURM_HET_SIZE" in environ else slurm.allocation(environ)
+        by_srun = allocation and all(host.name in allocation.hosts and not host.user for host in listed.hosts)
+        return _started_by_us(settings, listed, allocation if by_srun else None)
+    if not (step or settings.standalone or says_where) and (allocation := slurm.allocation(environ)):
+        return _started_by_us(settings, HostList(tuple(map(Host, allocation.hosts))), allocation)
+    if most and most > 1 and not settings.standalone:
+        return _by_hand(settings, environ)
+    return _alone(settings, environ)
+
+
+def _alone(settings: Settings, environ: Mapping[str, str]) -> Plan:
+    if settings.node_rank:
+        raise BadInput(f"--node-rank {settings.node_rank} needs --nnodes {settings.node_rank + 1} or more")
+    here = Host(environ.get("SLURMD_NODENAME") or socket.gethostname())
+    plan = _started_by_us(settings, HostList((here,)), None)
+    static_port = _endpoint(settings)[1] if settings.rdzv_endpoint and settings.rdzv_backend == "static" else 0
+    return replace(plan, way="local", store_port=static_port or plan.store_port)
+
+
+def _listed_hosts(settings: Settings) -> HostList | None:
+    if settings.hostfile:
+        return hostfile.read(settings.hostfile)
+    return hostfile.parse_flag(settings.hosts) if settings.hosts else None
+
+
+def _started_by_us(settings: Settings, listed: HostList, allocation: slurm.Allocation | None) -> Plan:
+    hosts = selection.select(listed.hosts, settings.include, settings.exclude)
+    usable = len(hosts) - settings.spares
+    least, most = settings.nnodes or (usable, usable)
+    if usable < max(1, least):
+        spares = f" and {count(settings.spares, 'spare')}" if settings.spares else ""
+        raise BadInput(f"the job needs {count(max(1, least), 'node')}{spares}, but has {count(len(hosts), 'host')}")
+    most = min(most, usable)
+    hosts = hosts[:most] + hosts[usable:]
+    own = [host.name for host in hosts if not host.user and interfaces.is_own_name(host.name)]
+    if len(own) > 1 and not allocation:
+        raise BadInput(twins(*own[:2]).summary)
+    way: Literal["ssh", "srun"] = "srun" if allocation else "ssh"
+    return Plan(
+        way=way,
+        hosts=hosts,
+        least=least,
+        most=most,
+        allocation=allocation,
+        store_port=settings.master_port or 0,
+        notes=tuple(Fault("hostfile", note) for note in listed.notes),
+    )
+
+
+def _by_hand(settings: Settings, environ: Mapping[str, str]) -> Plan:
+    assert settings.nnodes
+    _refuse_selection(settings)
+    least, most = settings.nnodes
+    ranked = settings.rdzv_backend != "c10d" and (settings.rdzv_backend == "static" or settings.node_rank is not None)
+    address, port = _endpoint(settings)
+    rank = settings.node_rank or 0
+    if ranked and rank >= most + settings.spares:
+        raise BadInput(f"--node-rank {rank} does not fit --nnodes {most}: ranks count from 0")
+    if not port:
+        raise BadInput("several nodes cannot meet on port 0; give --master-port, or a port in --rdzv-endpoint")
+    is_host = settings.rendezvous_option("is_host")
+    meeting = Meeting(
+        address=address,
+        ports=(port,),
+        token=environ.get("FORGELAUNCH_TOKEN") or f"job {settings.rdzv_id or 'none'}",
+        host=socket.gethostname(),
+        rank=rank if ranked else None,
+        nodes=(least, most),
+        serves=None if is_host is None else is_host.lower() in ("1", "true", "t", "yes", "y"),
+    )
+    # With fixed ranks the store takes the port over after the join. Otherwise the coordinator keeps it.
+    store_port = port if ranked else 0
+    return Plan(way="self", hosts=(Host(meeting.host),), least=least, most=most, meeting=meeting, store_port=store_port)
+
+
+def _endpoint(settings: Settings) -> tuple[str, int]:
+    """Where the nodes meet. A plug-in's endpoint is a server of its own, so there it is --master-addr."""
+    default = RENDEZVOUS_PORT if settings.rdzv_backend == "c10d" else MASTER_PORT
+    if not settings.rdzv_endpoint or settings.rdzv_backend not in ("static", "c10d"):
+        return (settings.master_addr or "127.0.0.1").strip(
+            "[]"
+        ), default if settings.master_port is None else settings.master_port
+    text = settings.rdzv_endpoint.strip()
+    host, colon, port = text.rpartition(":")
+    if not colon or text.endswith("]"):
+        return text.strip("[]"), default
+    if not host or not port.isdecimal() or int(port) > 65535:
+        raise BadInput(f"--rdzv-endpoint must be HOST or HOST:PORT, not {text!r}")
+    return host.strip("[]"), int(port)
+
+
+def _in_step(settings: Settings, step: slurm.Step, environ: Mapping[str, str], *, fits: bool) -> Plan:
+    """srun has started us on every node, or once for every GPU. Each task then brings its own workers."""
+    _refuse_selection(settings)
+    by_task, here = max(step.tasks) > 1, step.tasks[step.node_index]
+    if not fits:
+        raise BadInput(f"--nnodes or --standalone contradicts srun, which runs on {count(len(step.hosts), 'node')}")
+    if by_task and (settings.nproc_per_node or "").isdecimal() and settings.nproc_per_node not in ("1", str(here)):
+        raise BadInput(
+            f"--nproc-per-node {settings.nproc_per_node} contradicts srun's {here} tasks here, each of them one worker"
+        )
+    if by_task and settings.spares:
+        raise BadInput("--spares needs one task a node; call forgelaunch without srun, or use --ntasks-per-node=1")
+    names = tuple(host for host, tasks in zip(step.hosts, step.tasks, strict=True) for _ in range(tasks))
+    most = len(names) - settings.spares
+    if most < 1:
+        raise BadInput(f"{count(settings.spares, 'spare')} leave no node to run on")
+    least = settings.nnodes[0] if settings.nnodes and not by_task else most
+    digest = hashlib.sha256(step.identity.encode()).digest()
+    meeting = Meeting(
+        address=step.hosts[0],
+        # Below the ephemeral range, and different for each step that shares the host.
+        ports=tuple(20000 + int.from_bytes(digest[i : i + 2], "big") % 9000 for i in (0, 2, 4)),
+        token=environ.get("FORGELAUNCH_TOKEN") or f"step {step.identity} of {os.getuid()}",
+        host=step.hosts[step.node_index],
+        rank=sum(step.tasks[: step.node_index]) + step.local_index,
+        nodes=(least, most),
+        names=names,
+    )
+    plan = Plan(
+        way="self",
+        hosts=(Host(meeting.host),),
+        least=least,
+        most=most,
+        meeting=meeting,
+        store_port=settings.master_port or 0,
+    )
+    if not by_task:
+        return plan
+    visible = len(devices.listing(environ).entries)
+    if 0 < visible < here and int(environ.get("SLURM_GPUS_ON_NODE", here)) < here and settings.backend != "gloo":
+        raise BadInput(f"srun runs {here} tasks here, each as one worker, but there are only {visible} GPUs")
+    variables = {
+        # A task that is bound to its own GPUs finds the first of them at index 0.
+        "LOCAL_RANK": str(0 if 0 < visible < here else step.local_index),
+        "LOCAL_WORLD_SIZE": str(here),
+        "GROUP_RANK": str(step.node_index),
+        "GROUP_WORLD_SIZE": str(len(step.hosts)),
+    }
+    return replace(plan, one_worker=True, task_variables=variables)
+
+
+def _refuse_selection(settings: Settings) -> None:
+    if settings.include or settings.exclude:
+        raise BadInput("--include and --exclude need forgelaunch to start the nodes; start only the nodes you want")

@@ -1,0 +1,60 @@
+"""A dry run: what would happen, as far as this host can tell without contacting another."""
+
+import os
+from dataclasses import dataclass
+
+from forgelaunch.diagnosis import interfaces as interface_faults
+from forgelaunch.errors import Faulted
+from forgelaunch.hosts.hostfile import Host
+from forgelaunch.launcher.request import Request
+from forgelaunch.network import choice, interfaces
+from forgelaunch.node import devices, environment, inventory
+from forgelaunch.runs.report import NodeReport, Report
+from forgelaunch.starters import ssh
+from forgelaunch.text import masked
+
+
+@dataclass(frozen=True)
+class Preview:
+    report: Report
+    variables: dict[str, str]
+    """What forgelaunch would add, change or send along, fit to be shown."""
+
+
+def preview(request: Request) -> Preview:
+    plan, settings = request.plan, request.settings
+    own = next(
+        (host for host in plan.hosts if plan.way in ("local", "self") or interfaces.is_own_name(host.name)), None
+    )
+    job = request.job(own or Host(plan.hosts[0].name), "local")
+    built = environment.build(job, os.environ)
+    variables, nodes = dict(built.variables), {}
+    if own and plan.way != "srun":
+        inventory.check_present(job, built.variables)
+        workers = devices.worker_count(job, len(built.gpus.entries)) or 1
+        variables, nodes[own] = built.for_workers(workers), NodeReport(own.name, workers)
+        if len(plan.hosts) == 1 and plan.way != "self":
+            offer = inventory.offer(job, built)
+            if faults := interface_faults.unmet_requests({own.name: offer}):
+                raise Faulted(*faults)
+            endpoint = choice.within_one_machine(offer)
+            variables = variables | built.with_network(choice.exports(offer, endpoint))
+            nodes[own] = NodeReport(own.name, workers, endpoint.interface, endpoint.address)
+
+    def node(index: int, host: Host) -> NodeReport:
+        workers = request.job(host, "local").workers if settings.nproc_per_node else str(host.slots)
+        role = "active" if index < plan.most else "spare"
+        return nodes.get(host) or NodeReport(
+            host.name, int(workers) if workers and workers.isdecimal() else None, role=role
+        )
+
+    sent = ssh.forwarded(os.environ, settings.forward_env) if plan.way == "ssh" else {}
+    shown = {name: value for name, value in variables.items() if name in sent or os.environ.get(name) != value}
+    report = Report(
+        status="planned",
+        exit_code=0,
+        nodes=tuple(node(index, host) for index, host in enumerate(plan.hosts)),
+        warnings=(*plan.notes, *built.warnings),
+        command=request.command(),
+    )
+    return Preview(report, {name: masked(name, value) for name, value in sorted(shown.items())})

@@ -1,0 +1,74 @@
+"""The few things asked of the kernel that have no portable spelling. Standard library only."""
+
+import contextlib
+import ctypes
+import os
+import resource
+import signal
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
+NOTICE_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)
+_PR_SET_CHILD_SUBREAPER = 36
+
+
+def adopt_orphans() -> None:
+    """Become the parent of every descendant that loses its own, so that none can slip away."""
+    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def read(path: str | Path) -> str:
+    """A small kernel file, or nothing if it is not there."""
+    try:
+        return Path(path).read_text(errors="replace").strip()
+    except OSError:
+        return ""
+
+
+def namespace_id(kind: str) -> str:
+    """Equal for two processes only if they share a kernel and their `kind` (net, pid) of namespace."""
+    return f"{read('/proc/sys/kernel/random/boot_id')}-{os.stat(f'/proc/self/ns/{kind}').st_ino}"
+
+
+def descendants(root: int) -> list[int]:
+    """The living processes below `root`."""
+    children: dict[int, list[int]] = {}
+    for name in filter(str.isdigit, os.listdir("/proc")):
+        fields = read(f"/proc/{name}/stat").rpartition(")")[2].split()
+        # A zombie with threads left is still alive.
+        if fields and (fields[0] != "Z" or fields[17] != "1"):
+            children.setdefault(int(fields[1]), []).append(int(name))
+    found = list(children.pop(root, ()))
+    for pid in found:
+        found.extend(children.pop(pid, ()))
+    return found
+
+
+def send(pid: int, number: int) -> None:
+    """Signal a process, or a group if `pid` is negative, unless it has gone."""
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.kill(pid, number)
+
+
+def kill_descendants(seconds: float = 5) -> None:
+    deadline = time.monotonic() + seconds
+    while (left := descendants(os.getpid())) and time.monotonic() < deadline:
+        for pid in left:
+            send(pid, signal.SIGKILL)
+        time.sleep(0.01)
+
+
+def reap() -> Iterator[tuple[int, int]]:
+    """The id and status of each child that has ended. A status is negative for a signal."""
+    with contextlib.suppress(ChildProcessError):
+        while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+            yield ended[0], os.waitstatus_to_exitcode(ended[1])
+
+
+def raise_limit(which: int) -> int:
+    """Lift a soft limit to the hard one, and return what is then in force."""
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(which, (resource.getrlimit(which)[1],) * 2)
+    return resource.getrlimit(which)[0]

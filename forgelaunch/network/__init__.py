@@ -1,0 +1,1 @@
+"""Interfaces, the choice between them, and the checks that prove it."""

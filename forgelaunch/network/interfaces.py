@@ -1,0 +1,104 @@
+"""This host's network interfaces."""
+
+import asyncio
+import contextlib
+import ipaddress
+import socket
+from dataclasses import dataclass
+
+import netifaces
+import psutil
+
+from forgelaunch.waiting import patiently
+
+IpInterface = ipaddress.IPv4Interface | ipaddress.IPv6Interface
+
+
+@dataclass(frozen=True)
+class Interface:
+    name: str
+    up: bool
+    addresses: tuple[str, ...]
+    """Each with its prefix length, in the kernel's order."""
+
+    def parsed(self) -> list[IpInterface]:
+        return [ipaddress.ip_interface(address) for address in self.addresses]
+
+    def first(self, version: int) -> IpInterface | None:
+        """The address that NCCL and gloo would use, if other hosts could dial it."""
+        usable = (a for a in self.parsed() if a.version == version and not (version == 6 and a.is_link_local))
+        return next(usable, None)
+
+    @property
+    def usable(self) -> bool:
+        return self.up and bool(self.addresses)
+
+    def __str__(self) -> str:
+        return f"{self.name} ({self.addresses[0].partition('/')[0]})" if self.addresses else self.name
+
+
+def read_interfaces() -> tuple[Interface, ...]:
+    """In the order in which NCCL meets them: those with IPv4 first, and within that by index."""
+    stats = psutil.net_if_stats()
+    found = []
+    for name in netifaces.interfaces():
+        with contextlib.suppress(ValueError):  # it went away while we looked
+            families = netifaces.ifaddresses(name)
+            entries = [*families.get(netifaces.AF_INET, []), *families.get(netifaces.AF_INET6, [])]
+            link = stats.get(name.partition(":")[0])
+            found.append(Interface(name, bool(link and link.isup), tuple(map(_with_prefix, entries))))
+    return tuple(sorted(found, key=lambda each: not any("." in address for address in each.addresses)))
+
+
+def resolve(host: str) -> list[str]:
+    """The numeric addresses of `host`; none if it does not resolve."""
+    try:
+        return list(dict.fromkeys(str(entry[4][0]) for entry in socket.getaddrinfo(host, 0, type=socket.SOCK_STREAM)))
+    except (OSError, UnicodeError):
+        return []
+
+
+def own_addresses() -> list[str]:
+    """Those that another host could dial."""
+    return [
+        str(address.ip)
+        for interface in read_interfaces()
+        for address in interface.parsed()
+        if interface.up and not (address.is_loopback or (address.version == 6 and address.is_link_local))
+    ]
+
+
+def is_own_name(host: str) -> bool:
+    """Whether `host` spells this machine, judged without asking DNS."""
+    own = socket.gethostname().lower()
+    if host.lower() in ("localhost", own, own.partition(".")[0]):
+        return True
+    try:
+        address = ipaddress.ip_address(host)
+    except ValueError:
+        return False
+    return address.is_loopback or address.is_unspecified or str(address) in own_addresses()
+
+
+async def resolve_soon(host: str, seconds: float = 1) -> list[str]:
+    """A name that takes longer than `seconds` counts as one that does not resolve."""
+    with contextlib.suppress(TimeoutError):
+        return await patiently(asyncio.to_thread(resolve, host), seconds)
+    return []
+
+
+async def is_own_host(host: str, seconds: float = 1) -> bool:
+    return is_own_name(host) or any(map(is_own_name, await resolve_soon(host, seconds)))
+
+
+def listen_everywhere(port: int = 0) -> socket.socket:
+    """A listening socket on all addresses of both families."""
+    if socket.has_dualstack_ipv6():
+        return socket.create_server(("::", port), family=socket.AF_INET6, dualstack_ipv6=True, backlog=4096)
+    return socket.create_server(("0.0.0.0", port), backlog=4096)
+
+
+def _with_prefix(entry: dict[str, str]) -> str:
+    address = ipaddress.ip_address(entry["addr"].partition("%")[0])
+    mask = entry.get("netmask", "").partition("/")[0]
+    return f"{address}/{int(ipaddress.ip_address(mask)).bit_count() if mask else address.max_prefixlen}"

@@ -1,0 +1,25 @@
+"""Who is paired with whom."""
+
+from collections.abc import Sequence
+from typing import TypeVar
+
+T = TypeVar("T")
+FULL_MESH_HOSTS = 32
+
+
+def link_offsets(hosts: int, *, every_pair: bool) -> list[int]:
+    """Host i calls host i + offset, around the ring. The sample holds near and far hosts, in both directions."""
+    if every_pair or hosts <= FULL_MESH_HOSTS:
+        return list(range(1, hosts))
+    return sorted({offset % hosts for step in (1, 2, hosts // 3) for offset in (step, -step)})
+
+
+def rounds(items: Sequence[T]) -> list[list[tuple[T, T]]]:
+    """The first few rounds of a tournament: in each, no item is in two pairs. Up to 8 items, all pairs meet."""
+    size = len(items) + len(items) % 2
+    result = []
+    for turn in range(min(size - 1, 7)):
+        circle = [0, *(1 + (seat + turn) % (size - 1) for seat in range(size - 1))]
+        seats = (sorted((circle[i], circle[-1 - i])) for i in range(size // 2))
+        result.append([(items[a], items[b]) for a, b in seats if b < len(items)])
+    return result

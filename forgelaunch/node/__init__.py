@@ -1,0 +1,1 @@
+"""One supervisor for each host. It never imports torch."""

@@ -1,0 +1,333 @@
+"""One attempt on one node: a fresh torchrun, and a worker for each stand-in that it starts."""
+
+import asyncio
+import contextlib
+import os
+import signal
+import socket
+import struct
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from forgelaunch.control import messages
+from forgelaunch.control.messages import TORCHRUN_RANK, Job, Ready, Start, Stream, Terminal, Trial
+from forgelaunch.diagnosis import signatures
+from forgelaunch.diagnosis.evidence import Exited, GateStep, Leaving, Progress, Snapshot
+from forgelaunch.diagnosis.fault import Fault
+from forgelaunch.hosts import hostfile
+from forgelaunch.node import environment, inventory
+from forgelaunch.node.children import Children
+from forgelaunch.node.environment import Environment
+from forgelaunch.node.rank import Rank
+from forgelaunch.node.scratch import Scratch
+from forgelaunch.node.streams import Relay, Tap
+from forgelaunch.node.template import Template
+from forgelaunch.runs.logs import attempt_folder
+from forgelaunch.text import ending_text, last_lines, signal_name
+from forgelaunch.waiting import happens
+from forgelaunch.worker.protocol import BEAT_S, Beat, Entry, ForkTorchrun, ForkWorker, Seat, Serving
+
+_EXIT_S = 2.5  # for a rank that is already on its way out, before it is signalled too
+_KILL_S = 5.0
+_STREAMS: dict[int, Stream] = {1: "out", 2: "err"}
+_LOGGING_FLAGS = ("--tee", "--redirects", "--logs-specs", "--event-log-handler")
+
+
+@dataclass(frozen=True)
+class Site:
+    """What lasts from one attempt to the next."""
+
+    job: Job
+    environment: Environment
+    scratch: Scratch
+    children: Children
+    template: Template
+    relay: Relay
+    send: Callable[[object], None]
+
+
+class Attempt:
+    def __init__(self, site: Site, start: Start, ready: Ready, terminal: Terminal) -> None:
+        self._site, self._start, self._ready, self.terminal = site, start, ready, terminal
+        self.ranks: dict[int, Rank] = {}
+        self._stopping = self._closing = False
+        self._forks = 0
+        self._input: int | None = None
+        self._oom_kills = inventory.out_of_memory_kills()
+        self._detail_flag = site.scratch.path / "detail"
+        self._inspecting = asyncio.Lock()
+        self._logs_for_user = any(flag.startswith(_LOGGING_FLAGS) for flag in site.job.torchrun_flags)
+        self._variables = self._prepare_files()
+
+        self._door_path = site.scratch.socket_path(f"stand-ins-{start.attempt}")
+        self._door = socket.socket(socket.AF_UNIX)
+        self._door.bind(self._door_path)
+        self._door.listen(4096)
+        asyncio.get_running_loop().add_reader(self._door, self._accept)
+        self._console = [Tap(site.relay, (start.attempt, TORCHRUN_RANK, stream)) for stream in _STREAMS.values()]
+        self._log = Tap(site.relay, None)
+        self._torchrun = site.template.fork(
+            self._torchrun_order(), [tap.descriptor for tap in (*self._console, self._log)], self._torchrun_ended
+        )
+
+    def take(self, report: object) -> None:
+        """A report from one of the attempt's processes."""
+        match report:
+            case Serving(port, ""):
+                self._site.send(messages.StoreOpen(port))
+            case Serving(port, error):
+                self._trouble("input", f"cannot listen on port {port}.", "Choose another --master-port.", error)
+                self._stopping = True
+            case GateStep():
+                self._site.send(report)
+            case Beat(number, progress, stacks, detailed) if rank := self.ranks.get(number):
+                rank.progress, rank.stacks, rank.heard_at = progress, stacks, time.monotonic()
+                if detailed:
+                    rank.inspected.set()
+            case Leaving(number) if rank := self.ranks.get(number):
+                rank.leaving, rank.progress = report, report.progress
+                self._site.send(report)
+
+    def progress(self) -> dict[str, Progress]:
+        return {str(number): rank.progress for number, rank in self.ranks.items() if rank.released}
+
+    def release(self) -> None:
+        for rank in self.ranks.values():
+            rank.let_go(into_script=True)
+
+    def run_trial(self, trial: Trial) -> None:
+        for number, place in trial.seats.items():
+            seat = Seat(trial.gate, self._ready.backend, place, trial.size)
+            self._fork(self.ranks[int(number)], seat, None, trial.variables)
+
+    def notify(self, number: int) -> None:
+        """To each worker alone, and not to its DataLoader's processes."""
+        for rank in self.ranks.values():
+            if rank.worker and rank.released:
+                rank.worker.signal(number, group=False)
+
+    def type_in(self, data: bytes) -> None:
+        if self._input is not None and data:
+            with contextlib.suppress(OSError):
+                os.write(self._input, data)
+        elif self._input is not None:
+            os.close(self._input)
+            self._input = None
+
+    async def inspect(self, *, thorough: bool) -> list[Snapshot]:
+        entry, ranks = self._site.job.entry, list(self.ranks.values())
+        watched = entry is not None and entry.kind != "program"
+        async with self._inspecting:
+            if thorough and watched:
+                awaited = [rank for rank in ranks if rank.alive and rank.released]
+                for rank in awaited:
+                    rank.inspected.clear()
+                with contextlib.suppress(OSError):
+                    self._detail_flag.touch()
+                await asyncio.gather(*(happens(rank.inspected, 1.4 * BEAT_S) for rank in awaited))
+                self._detail_flag.unlink(missing_ok=True)
+            host = self._site.job.host
+            return await asyncio.gather(*(rank.snapshot(host, watched=watched, thorough=thorough) for rank in ranks))
+
+    async def stop(self, number: int, seconds: float) -> None:
+        self._stopping = True
+        await asyncio.gather(*(self._stop_rank(rank, number, seconds) for rank in self.ranks.values()))
+
+    async def close(self, *, politely: bool) -> None:
+        """After `stop`. Leaves nothing of the attempt: no process, descriptor or socket."""
+        self._closing = True
+        asyncio.get_running_loop().remove_reader(self._door)
+        self._door.close()
+        with contextlib.suppress(OSError):
+            os.unlink(self._door_path)
+        for rank in self.ranks.values():
+            rank.dismiss_stand_in()
+        if politely and self._logs_for_user and self.ranks:
+            await happens(self._torchrun.ended, 3)  # it still has files to copy to the console
+        self._torchrun.signal(signal.SIGKILL, group=True)
+        await happens(self._torchrun.ended, _KILL_S)
+        if left := await self._site.children.sweep(self._site.template.pid, 2.0 if politely else 0):
+            host = self._site.job.host
+            summary = f"{host} has processes that not even SIGKILL ends: {', '.join(map(str, left))}."
+            fix = "They are stuck in the kernel, usually in a GPU or file system driver. The host may need a reboot."
+            self._site.send(messages.Warn(Fault("host", summary, fix, hosts=(host,))))
+        for rank in self.ranks.values():
+            rank.close()
+        for tap in (*self._console, self._log):
+            tap.close()
+        self.type_in(b"")
+
+    def _prepare_files(self) -> dict[str, str]:
+        """Write the host file, make the folder for dumps, and return the variables that the attempt adds."""
+        site, start = self._site, self._start
+        hosts = site.scratch.path / "hostfile"
+        with contextlib.suppress(OSError):  # a full disk is no reason not to train
+            hosts.write_text(hostfile.render(hostfile.parse(start.hostfile, "the job").hosts))
+        self._folder = attempt_folder(Path(start.run_folder), start.attempt)
+        try:
+            for folder in (self._folder.parent, self._folder):
+                folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        except OSError:
+            self._folder = site.scratch.path
+        given = site.environment.variables
+        return {
+            **{name: value for name, value in given.items() if name.startswith("PET_")},
+            **environment.flight_recorder(given, str(self._folder), self._ready.software.torch),
+            **site.environment.with_network(start.variables),
+            **site.job.task_variables,
+            "FORGELAUNCH_HOSTFILE": str(hosts),
+        }
+
+    def _torchrun_order(self) -> ForkTorchrun:
+        start = self._start
+        # Left alone, torchrun would leave a folder in /tmp at every start.
+        logs = (self._folder if self._logs_for_user else self._site.scratch.path) / "torchrun"
+        own = (f"--nproc-per-node={self._ready.workers}", f"--log-dir={logs}")
+        flags = (*own, *start.rendezvous_flags, *self._site.job.torchrun_flags)
+        name = f"torchrun-{start.attempt}"
+        return ForkTorchrun(name, flags, start.address, start.port, start.serves_store, self._door_path)
+
+    def _accept(self) -> None:
+        stand_in, _ = self._door.accept()
+        asyncio.get_running_loop().add_reader(stand_in, self._seat, stand_in)
+
+    def _seat(self, stand_in: socket.socket) -> None:
+        loop = asyncio.get_running_loop()
+        loop.remove_reader(stand_in)
+        _, descriptors, _, _ = socket.recv_fds(stand_in, 1, 3)
+        if not descriptors or self._stopping:
+            for descriptor in descriptors:
+                os.close(descriptor)
+            stand_in.close()
+            return
+        with open(descriptors[0], "rb") as file:
+            file.seek(0)
+            given = dict(os.fsdecode(pair).partition("=")[::2] for pair in file.read().split(b"\0") if pair)
+        number = int(given["RANK"])
+        pid = struct.unpack("3i", stand_in.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[0]
+        cpus = os.sched_getaffinity(0)
+        with contextlib.suppress(OSError):
+            cpus = os.sched_getaffinity(pid)  # --numa-binding
+        variables = given | self._variables
+        rank = self.ranks[number] = Rank(
+            number, stand_in, variables, tuple(cpus), [self._stdin(number), *descriptors[1:]], {}
+        )
+        self._tap_streams(rank)
+        loop.add_reader(stand_in, self._stand_in_spoke, rank)
+        self._site.send(messages.Seated(number))
+        gate = self._start.gate
+        seat = Seat(gate, self._ready.backend, number, int(given["WORLD_SIZE"])) if gate else None
+        self._fork(rank, seat, self._site.job.entry, {})
+
+    def _stdin(self, rank: int) -> int:
+        if self._site.job.stdin == "relayed" and rank == 0:
+            reading, self._input = os.pipe()
+            os.set_blocking(self._input, False)
+            return reading
+        return os.dup(0) if self._site.job.stdin == "inherited" else os.open(os.devnull, os.O_RDONLY)
+
+    def _tap_streams(self, rank: Rank) -> None:
+        """Replace the streams that the stand-in merely inherited. Those that torchrun redirected stay."""
+        for number, inherited in ((1, self._console[0]), (2, self._log)):
+            if os.path.sameopenfile(rank.streams[number], inherited.descriptor):
+                os.close(rank.streams[number])
+                stream = _STREAMS[number]
+                on_terminal = stream in self.terminal.streams and (rank.number == 0 or self._site.job.raw_console)
+                source = (self._start.attempt, rank.number, stream)
+                rank.taps[number] = Tap(self._site.relay, source, terminal=on_terminal)
+                rank.streams[number] = rank.taps[number].descriptor
+        rank.resize(self.terminal)
+
+    def _fork(self, rank: Rank, seat: Seat | None, entry: Entry | None, extra: dict[str, str]) -> None:
+        rank.let_go(into_script=False)
+        self._forks += 1
+        waiting, rank.release = os.pipe()
+        order = ForkWorker(
+            name=f"worker-{self._start.attempt}-{self._forks}",
+            rank=rank.number,
+            inbox=self._site.children.inbox_path,
+            environment=rank.environment | extra,
+            cpus=rank.cpus,
+            seat=seat,
+            entry=entry,
+            warm=self._ready.warm,
+            detail_flag=str(self._detail_flag),
+        )
+        rank.told_to_stop = False
+        rank.worker = self._site.template.fork(
+            order, [*rank.streams, waiting], lambda code: self._ended(rank, seat, code)
+        )
+        os.close(waiting)
+
+    def _ended(self, rank: Rank, seat: Seat | None, code: int) -> None:
+        if self._closing:
+            return
+        rank.inspected.set()
+        for tap in rank.taps.values():
+            tap.drain()
+        if seat and not rank.released:
+            if not rank.told_to_stop:
+                self._site.send(GateStep(seat.gate.name, rank.number, problem="died", detail=ending_text(code)))
+            return
+        exited = Exited(
+            rank.number, code, rank.told_to_stop, stderr=last_lines(rank.stderr_tail(), 100) if code else ""
+        )
+        if code and rank.worker and not rank.told_to_stop:
+            counted = inventory.out_of_memory_kills() > self._oom_kills
+            killed = code == -signal.SIGKILL
+            exited = replace(
+                exited, out_of_memory=counted or (killed and inventory.kernel_says_out_of_memory(rank.worker.pid))
+            )
+        self._site.send(exited)
+
+    async def _stop_rank(self, rank: Rank, number: int, seconds: float) -> None:
+        if rank.worker is None or not rank.alive:
+            return
+        if rank.released and number != signal.SIGKILL:
+            if rank.leaving and rank.leaving.code:
+                await happens(rank.worker.ended, min(seconds, _EXIT_S))
+            rank.interrupt(number)
+            deadline = time.monotonic() + seconds
+            await happens(rank.worker.ended, seconds)
+            # A shell dies at once, while the program that it started may still be saving.
+            is_program = self._site.job.entry is not None and self._site.job.entry.kind == "program"
+            while (
+                is_program and time.monotonic() < deadline and not rank.worker.doomed and _group_lives(rank.worker.pid)
+            ):
+                await asyncio.sleep(0.05)
+        rank.interrupt(signal.SIGKILL)
+        rank.worker.doomed = True
+        await happens(rank.worker.ended, _KILL_S)
+
+    def _stand_in_spoke(self, rank: Rank) -> None:
+        asyncio.get_running_loop().remove_reader(rank.stand_in)
+        said = b""
+        with contextlib.suppress(OSError):
+            said = rank.stand_in.recv(1)
+        if said:
+            self._trouble("torchrun", f"had its torchrun or a worker told to stop, by {signal_name(said[0])}.")
+        else:
+            self._trouble(
+                "crash", f"lost the process that stands for rank {rank.number} in torchrun.", rank=rank.number
+            )
+
+    def _torchrun_ended(self, code: int) -> None:
+        log = self._log.text()
+        last = f" {last_lines(log, 1)}" if code > 0 else ""
+        summary = f"lost its torchrun, which {ending_text(code)}.{last}"
+        self._trouble("torchrun", summary, signatures.explain(log), last_lines(log, 30) if code > 0 else "")
+
+    def _trouble(self, kind: str, said: str, fix: str = "", detail: str = "", rank: int | None = None) -> None:
+        if not self._stopping:
+            host, ranks = self._site.job.host, () if rank is None else (rank,)
+            self._site.send(messages.Trouble(Fault(kind, f"{host} {said}", fix, detail, (host,), ranks)))
+
+
+def _group_lives(leader: int) -> bool:
+    try:
+        os.killpg(leader, 0)
+    except OSError:
+        return False
+    return True

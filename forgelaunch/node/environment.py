@@ -1,0 +1,119 @@
+"""The workers' environment. What the user or nccl.conf set is kept, or overridden with a warning."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from forgelaunch import linux
+from forgelaunch.control.messages import Job
+from forgelaunch.diagnosis.fault import Fault
+from forgelaunch.network.grammar import Request
+from forgelaunch.node import devices
+from forgelaunch.node.devices import Listing
+from forgelaunch.text import masked
+
+LIBRARY_PATH, IFNAME, ASYNC_ERRORS = "LD_LIBRARY_PATH", "NCCL_SOCKET_IFNAME", "TORCH_NCCL_ASYNC_ERROR_HANDLING"
+_YIELD_TO_USER = ("GLOO_SOCKET_IFNAME", "TP_SOCKET_IFNAME", "NCCL_SOCKET_FAMILY")
+_DEPRECATED = ("NCCL_ASYNC_ERROR_HANDLING", "NCCL_BLOCKING_WAIT", "NCCL_DESYNC_DEBUG", "NCCL_ENABLE_TIMING")
+
+
+@dataclass(frozen=True)
+class Environment:
+    variables: dict[str, str]
+    nccl_conf: dict[str, str]
+    request: Request | None
+    gpus: Listing
+    warnings: tuple[Fault, ...]
+
+    def for_workers(self, workers: int) -> dict[str, str]:
+        """As torchrun does. It has to be in place before torch is imported."""
+        return {"OMP_NUM_THREADS": "1", **self.variables} if workers > 1 else self.variables
+
+    def nccl_settings(self) -> dict[str, str]:
+        given = {**self.nccl_conf, **self.variables}
+        return {name: masked(name, value) for name, value in sorted(given.items()) if name.startswith("NCCL_")}
+
+    def with_network(self, exports: Mapping[str, str]) -> dict[str, str]:
+        given = {**self.nccl_conf, **self.variables}
+        return {name: value for name, value in exports.items() if name not in _YIELD_TO_USER or not given.get(name)}
+
+
+def build(job: Job, own: Mapping[str, str]) -> Environment:
+    """`own` is the environment that the node was started with."""
+    inherited = {**own, **job.forwarded}
+    conf = read_nccl_conf({**inherited, **job.variables})
+    variables, said = dict(inherited), []
+    for name, value in job.variables.items():
+        origin = job.origins.get(f"env.{name}", "--env")
+        if name == LIBRARY_PATH:
+            continue
+        if origin.startswith("/") and inherited.get(name, value) != value:
+            said.append(f"{name} is set in the environment, which wins over {origin}.")
+            continue
+        if (earlier := inherited.get(name, conf.get(name, value))) != value:
+            where = "the environment" if name in inherited else "nccl.conf"
+            said.append(f"{name}={masked(name, value)} from {origin} overrides {masked(name, earlier)} from {where}.")
+        variables[name] = value
+
+    paths = [*job.library_path, *(each.get(LIBRARY_PATH, "") for each in (job.variables, inherited, own))]
+    variables.pop(LIBRARY_PATH, None)
+    if folders := dict.fromkeys(folder for path in paths for folder in path.split(":") if folder):
+        variables[LIBRARY_PATH] = ":".join(folders)  # an empty entry would mean the current folder
+
+    said += _async_error_handling(variables)
+    request = _request(job, variables, inherited, conf)
+    earlier = variables.get(IFNAME) or conf.get(IFNAME, "")
+    if request and not request.read_by_nccl and earlier and request.value not in ("none", earlier):
+        said.append(f"The interface {request.value} from {request.origin} overrides {IFNAME}={earlier}.")
+
+    gpus = devices.listing(variables)
+    variables |= devices.selection(job, gpus)
+    if gpus.entries:
+        gpus = replace(devices.listing(variables), source=gpus.source)
+    return Environment(variables, conf, request, gpus, tuple(Fault("environment", each) for each in said))
+
+
+def flight_recorder(given: Mapping[str, str], folder: str, torch_version: str) -> dict[str, str]:
+    """Turn the recorder on. Newer versions warn of the old names, and older ones know no others."""
+    old = tuple(int(part) for part in torch_version.split(".")[:2] if part.isdecimal()) < (2, 8)
+    wanted = {
+        ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE"): "2000",
+        ("TORCH_FR_DUMP_TEMP_FILE", "TORCH_NCCL_DEBUG_INFO_TEMP_FILE"): os.path.join(folder, "flight-recorder-rank-"),
+        ("TORCH_NCCL_DUMP_ON_TIMEOUT",) * 2: "1",
+    }
+    return {names[old]: value for names, value in wanted.items() if not any(name in given for name in names)}
+
+
+def read_nccl_conf(environ: Mapping[str, str]) -> dict[str, str]:
+    """As NCCL reads them: the first definition wins, and nothing is trimmed or unquoted."""
+    conf: dict[str, str] = {}
+    for path in (environ.get("NCCL_CONF_FILE") or os.path.expanduser("~/.nccl.conf"), "/etc/nccl.conf"):
+        for name, equals, value in (line.partition("=") for line in linux.read(path).split("\n")):
+            if equals and not name.startswith("#"):
+                conf.setdefault(name, value)
+    return conf
+
+
+def _async_error_handling(variables: dict[str, str]) -> list[str]:
+    variables[ASYNC_ERRORS] = variables.get(ASYNC_ERRORS) or "1"
+    said = [
+        f"{old}={variables[old]} is a deprecated spelling and has no effect: TORCH_{old}={new} masks it."
+        for old in _DEPRECATED
+        if old in variables and (new := variables.get(f"TORCH_{old}", variables[old])) != variables[old]
+    ]
+    if variables[ASYNC_ERRORS].strip() == "0":
+        said.append(f"{ASYNC_ERRORS}=0: a failed NCCL collective will hang the job instead of ending it.")
+    return said
+
+
+def _request(job: Job, variables: dict[str, str], inherited: dict[str, str], conf: dict[str, str]) -> Request | None:
+    """The flag, then NCCL_SOCKET_IFNAME, then settings files, then nccl.conf."""
+    ours = Request(job.interface, job.origins.get("interface", "--interface")) if job.interface else None
+    in_file = IFNAME not in inherited and job.origins.get(f"env.{IFNAME}", "").startswith("/")
+    if ours and (not ours.origin.startswith("/") or in_file):
+        return ours
+    if len(value := variables.get(IFNAME, "")) > 1:  # NCCL takes anything shorter as unset
+        return Request(value, IFNAME, read_by_nccl=True)
+    if not ours and IFNAME not in variables and len(conf.get(IFNAME, "")) > 1:
+        return Request(conf[IFNAME], "nccl.conf", read_by_nccl=True)
+    return ours

@@ -1,0 +1,76 @@
+"""Questions to a live run, through its folder.
+
+Files reach wherever the home folder does, and its permissions keep other users out. A run counts
+as live only if it answers, so no clock has to be trusted.
+"""
+
+import contextlib
+import os
+import secrets
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from forgelaunch.diagnosis.fault import Fault
+from forgelaunch.runs import folder, report
+from forgelaunch.runs.report import UNHEALTHY, Report
+
+POLL_S = 0.5
+ANSWER_S = 8.0
+MAILBOX = "questions"
+_BRIEF, _THOROUGH, _ANSWER = ".brief", ".thorough", ".answer"
+
+
+def questions(run_folder: Path) -> dict[Path, bool]:
+    """The open questions, and whether each wants stacks."""
+    try:
+        paths = list((run_folder / MAILBOX).iterdir())
+    except OSError:
+        return {}
+    return {path: path.suffix == _THOROUGH for path in paths if path.suffix in (_BRIEF, _THOROUGH)}
+
+
+def answer(question: Path, now: Report) -> None:
+    with contextlib.suppress(OSError):
+        question.unlink()
+        report.write_text(question.with_suffix(_ANSWER), report.to_json(now))
+
+
+def current(runs: Sequence[tuple[Path, Report]], *, thorough: bool) -> list[Report]:
+    """Each run as it is now. Those that are said to be running are asked, all at once."""
+    name = secrets.token_hex(8) + (_THOROUGH if thorough else _BRIEF)
+    results = {path: stored for path, stored in runs if stored.status != "running"}
+    asked = {path: path / MAILBOX / name for path, _ in runs if path not in results}
+    deadline = time.monotonic() + ANSWER_S
+    try:
+        for question in asked.values():
+            with contextlib.suppress(OSError):
+                question.touch(0o600)
+        while len(results) < len(runs):
+            for path, stored in runs:
+                if path not in results and (now := _look(path, stored, asked[path], time.monotonic() > deadline)):
+                    results[path] = now
+            time.sleep(0.02)
+    finally:
+        for question in asked.values():
+            with contextlib.suppress(OSError):
+                question.unlink(missing_ok=True)
+                question.with_suffix(_ANSWER).unlink(missing_ok=True)
+    return [results[path] for path, _ in runs]
+
+
+def _look(path: Path, stored: Report, question: Path, overdue: bool) -> Report | None:
+    alive = folder.is_alive(stored.launcher)
+    with contextlib.suppress(OSError):
+        os.listdir(question.parent)  # makes NFS look again
+    if answered := report.read(question.with_suffix(_ANSWER)):
+        return answered
+    if (ended := report.read(path / folder.REPORT)) and ended.status != "running":
+        return ended
+    if alive is not False and not overdue:
+        return None
+    host = stored.launcher.host if stored.launcher else "its host"
+    what = "was killed before it could give a verdict" if alive is False else "does not answer: it is dead or stopped"
+    fault = Fault("launcher", f"The launcher on {host} {what}.", "The ranks' logs show how far the job came.")
+    return replace(stored, status="failed", exit_code=UNHEALTHY, fault=fault, faults=(fault,))

@@ -1,0 +1,111 @@
+"""The one report that `run`, `probe`, `status` and `--dry-run` give. docs/report.md describes it."""
+
+import os
+import secrets
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from forgelaunch import wire
+from forgelaunch.diagnosis.evidence import Link, Snapshot, Speed
+from forgelaunch.diagnosis.fault import Fault
+
+BAD_INPUT, UNHEALTHY, PREEMPTED, HUNG = 2, 69, 75, 124
+
+
+@dataclass(frozen=True)
+class NodeReport:
+    host: str
+    workers: int | None = None
+    interface: str | None = None
+    address: str | None = None
+    role: str = "active"
+    start: str | None = None
+    torch: str | None = None
+    nccl: str | None = None
+    driver: str | None = None
+    gpus: int | None = None
+    libraries: dict[str, str] = field(default_factory=dict)
+    busbw: float | None = None
+
+
+@dataclass(frozen=True)
+class Health:
+    backend: str
+    seconds: float
+    speeds: tuple[Speed, ...] = ()
+
+
+@dataclass(frozen=True)
+class AttemptReport:
+    attempt: int
+    status: str
+    exit_code: int
+    hosts: tuple[str, ...]
+    fault: Fault | None = None
+    logs: str | None = None
+
+
+@dataclass(frozen=True)
+class Process:
+    """The launcher, named so that a later process with its id is not mistaken for it."""
+
+    host: str
+    namespace: str
+    pid: int
+    start_ticks: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Report:
+    schema: int = 1
+    status: str
+    exit_code: int | None = None
+    nodes: tuple[NodeReport, ...] = ()
+    health: Health | None = None
+    fault: Fault | None = None
+    warnings: tuple[Fault, ...] = ()
+    attempts: tuple[AttemptReport, ...] = ()
+    faults: tuple[Fault, ...] = ()
+    links_checked: int = 0
+    bad_links: tuple[Link, ...] = ()
+    ranks: tuple[Snapshot, ...] = ()
+    stalled_seconds: float | None = None
+    run_id: str | None = None
+    run_dir: str | None = None
+    command: tuple[str, ...] = ()
+    slurm_job_id: str | None = None
+    started: float | None = None
+    ended: float | None = None
+    launcher: Process | None = None
+
+
+def is_stream(path: Path) -> bool:
+    """Such as /dev/stdout or a pipe, which can be written to but must not be replaced."""
+    return path.is_fifo() or path.is_char_device() or path.parent in (Path("/dev"), Path("/dev/fd"))
+
+
+def write_text(path: Path, text: str, mode: int = 0o600) -> None:
+    """Replace `path` in one step, so that a reader never sees half of it."""
+    if is_stream(path):
+        with open(os.open(path, os.O_WRONLY | os.O_APPEND | os.O_NONBLOCK), "w") as stream:
+            os.set_blocking(stream.fileno(), True)
+            stream.write(text)
+        return
+    partial = path.with_name(f".{secrets.token_hex(8)}.partial")
+    try:
+        with open(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "w") as file:
+            file.write(text)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def to_json(report: object) -> str:
+    return wire.dumps(report, indent=2) + "\n"
+
+
+def read(path: Path) -> Report | None:
+    try:
+        return wire.load(Report, wire.parse(path.read_bytes()))
+    except (OSError, wire.WireError):
+        return None

@@ -1,0 +1,105 @@
+"""The kinds of value that a setting can take."""
+
+import re
+import signal
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+_MAX_SECONDS = 1e9
+_BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+
+
+@dataclass(frozen=True)
+class Kind:
+    """`convert` takes a value of one of `types`, or any text from a flag or a variable. It raises ValueError."""
+
+    metavar: str
+    expects: str
+    types: tuple[type, ...]
+    convert: Callable[[Any], Any]
+    is_path: bool = False
+    many: bool = False
+    """A list in files and a repeatable flag; the layers add to each other."""
+
+
+def _text(value: str) -> str:
+    if "\0" in value:
+        raise ValueError
+    return value
+
+
+def _filled(value: str) -> str:
+    if not value.strip():
+        raise ValueError
+    return _text(value)
+
+
+def _boolean(value: bool | str) -> bool:
+    if isinstance(value, str):
+        return _BOOLEANS[value.lower()] if value.lower() in _BOOLEANS else bool(int(value))
+    return value
+
+
+def _number(convert: Callable[[Any], float], low: float, high: float) -> Callable[[Any], float]:
+    def checked(value: object) -> float:
+        if not low <= convert(value) <= high:
+            raise ValueError
+        return convert(value)
+
+    return checked
+
+
+def whole(low: int, high: int = 1_000_000) -> Kind:
+    return Kind("N", f"a whole number from {low} to {high}", (int,), _number(int, low, high))
+
+
+def choice(*words: str) -> Kind:
+    return matching("|".join(words), f"one of {', '.join(words)}", "|".join(words))
+
+
+def matching(metavar: str, expects: str, pattern: str, types: tuple[type, ...] = (str,)) -> Kind:
+    def checked(value: object) -> str:
+        if not re.fullmatch(pattern, str(value).strip()):
+            raise ValueError
+        return str(value).strip()
+
+    return Kind(metavar, expects, types, checked)
+
+
+def text(metavar: str, *, many: bool = False, may_be_empty: bool = False) -> Kind:
+    return Kind(metavar, "text" if may_be_empty else "some text", (str,), _text if may_be_empty else _filled, many=many)
+
+
+def path(metavar: str, *, many: bool = False) -> Kind:
+    return Kind(metavar, "a path", (str,), _filled, is_path=True, many=many)
+
+
+def _node_range(value: object) -> tuple[int, int]:
+    low, colon, high = str(value).partition(":")
+    if not 1 <= int(low) <= int(high if colon else low) <= 100_000:
+        raise ValueError
+    return int(low), int(high or low)
+
+
+def _signals(value: str) -> str:
+    names = [name.strip() for name in value.split(",")]
+    if any(name not in signal.Signals.__members__ or name in ("SIGKILL", "SIGSTOP", "SIGCHLD") for name in names):
+        raise ValueError
+    return ",".join(names)
+
+
+def _variable(value: object) -> str:
+    return str(int(value)) if isinstance(value, bool) else _text(str(value))
+
+
+SWITCH = Kind("", "true or false", (bool,), _boolean)
+SECONDS = Kind("S", "a number of seconds above 0", (int, float), _number(float, 1e-3, _MAX_SECONDS))
+SECONDS_OR_ZERO = Kind("S", "a number of seconds, 0 or more", (int, float), _number(float, 0, _MAX_SECONDS))
+BANDWIDTH = Kind("GB/S", "a number of GB/s", (int, float), _number(float, 0, 1e6))
+NODE_RANGE = Kind("N|MIN:MAX", "a number of nodes, or MIN:MAX", (int, str), _node_range)
+SIGNALS = Kind("NAMES", "signals that can be caught, such as SIGTERM,SIGINT", (str,), _signals)
+WORKERS = matching("N", "from 1 to 9999, or auto, gpu, cpu or xpu", r"[1-9][0-9]{0,3}|auto|gpu|cpu|xpu", (int, str))
+STREAMS = matching("MAP", "0 to 3, or a map such as 0:1,1:2", r"[0-3]|\d+:[0-3](,\d+:[0-3])*", (int, str))
+PAIRS = matching("K=V,...", "pairs such as join_timeout=60,is_host=1", r"([^,=\s][^,=]*=[^,]+(,\s*(?=.)|$))*")
+VARIABLE = Kind("K=V", "text or a number", (str, int, float, bool), _variable)

@@ -1,0 +1,191 @@
+"""Settings in layers: defaults < site file < user file < project file < environment < flags."""
+
+import difflib
+import os
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from forgelaunch.errors import BadInput
+from forgelaunch.settings.kinds import SECONDS_OR_ZERO, Kind
+from forgelaunch.settings.schema import OPTIONS, Settings, flag
+from forgelaunch.text import decode_file, masked, parse_toml
+
+FILE_NAME = "forgelaunch.toml"
+SITE_FILE = Path("/etc/forgelaunch") / FILE_NAME
+MAX_FILE_BYTES = 1 << 20
+_TORCHRUN_VARIABLES = {"python": "PYTHON_EXEC", "shutdown_timeout": "TORCH_ELASTIC_SHUTDOWN_TIMEOUT"}
+_RIVALS = {"hosts": "hostfile", "hostfile": "hosts"}
+
+
+@dataclass(frozen=True)
+class Value:
+    """One layer's word on one setting, or on one key of a table such as `env.NCCL_DEBUG`."""
+
+    name: str
+    value: Any
+    origin: str
+
+
+@dataclass(frozen=True)
+class Resolved:
+    settings: Settings
+    origins: dict[str, str]
+    """Where each setting that is not a default came from: a flag, `$VARIABLE`, or a file."""
+
+    def from_file(self, name: str) -> bool:
+        return self.origins.get(name, "").startswith("/")
+
+
+def resolve(flags: Mapping[str, Any], config: str | None, environ: Mapping[str, str]) -> Resolved:
+    layers = [list(_from_file(path)) for path in _files(config, environ)]
+    layers += [list(_from_environment(environ)), list(_from_flags(flags))]
+    values: dict[str, Any] = {}
+    origins: dict[str, str] = {}
+    for layer in layers:
+        given = {each.name: each.origin for each in layer}
+        if _RIVALS.keys() <= given.keys():
+            raise BadInput(f"both hostfile ({given['hostfile']}) and hosts ({given['hosts']}) are given; choose one")
+        for each in layer:
+            _apply(each, values, origins)
+    _apply_rendezvous_options(values, origins)
+    return Resolved(Settings(**values), origins)
+
+
+def parse_file(text: str, path: Path) -> Iterator[Value]:
+    try:
+        document = parse_toml(text)
+    except (ValueError, RecursionError) as error:
+        raise BadInput(f"{path} is not valid TOML: {error}") from None
+    for key, value in document.items():
+        name = key.replace("-", "_")
+        if name not in OPTIONS:
+            inner = next(iter(value), name) if isinstance(value, dict) else name
+            nearest = difflib.get_close_matches(name[:80].lower(), OPTIONS, 1, cutoff=0)[0]
+            hint = f"{inner!r} belongs at the top level" if inner in OPTIONS else f"did you mean {nearest!r}?"
+            raise BadInput(f"{path}: unknown key {key[:80]!r}; {hint}")
+        if name != key and name in document:
+            raise BadInput(f"{path}: {key} and {name} are the same key")
+        option, where = OPTIONS[name], f"{path}: {key}"
+        if option.table:
+            if not isinstance(value, dict):
+                raise BadInput(f"{where} must be a table, written [{key}]")
+            for entry, item in value.items():
+                _check_entry(name, entry, where)
+                yield Value(f"{name}.{entry}", _typed(option.kind, item, f"{where}.{entry}", path), str(path))
+        elif option.kind.many:
+            items = value if isinstance(value, list) else [value]
+            yield Value(name, tuple(_typed(option.kind, item, where, path) for item in items), str(path))
+        else:
+            yield Value(name, _typed(option.kind, value, where, path), str(path))
+
+
+def convert(kind: Kind, value: object, where: str, base: Path | None = None) -> Any:
+    try:
+        result = kind.convert(value)
+    except (ValueError, OverflowError):
+        raise BadInput(f"{where} must be {kind.expects}, not {_shown(value)}") from None
+    return os.path.abspath(os.path.join(base or "", os.path.expanduser(result))) if kind.is_path else result
+
+
+def describe(resolved: Resolved) -> dict[str, dict[str, Any]]:
+    """Each setting with its value and origin, fit to be shown."""
+    shown: dict[str, dict[str, Any]] = {}
+    for name, value in vars(resolved.settings).items():
+        entries = {f"{name}.{key}": masked(key, item) for key, item in value.items()} if OPTIONS[name].table else {}
+        for key, item in (entries or {name: value}).items():
+            shown[key] = {"value": item, "source": resolved.origins.get(key, "default")}
+    return shown
+
+
+def _apply(each: Value, values: dict[str, Any], origins: dict[str, str]) -> None:
+    name, _, key = each.name.partition(".")
+    origin = each.origin
+    if key:
+        values.setdefault(name, {})[key] = each.value
+    elif OPTIONS[name].kind.many and name in values:
+        values[name] = tuple(dict.fromkeys(each.value + values[name]))
+        origin += f", {origins[name]}"
+    else:
+        values[name] = each.value
+    origins[each.name] = origin
+    if name in _RIVALS:
+        values.pop(_RIVALS[name], None)
+        origins.pop(_RIVALS[name], None)
+
+
+def _apply_rendezvous_options(values: dict[str, Any], origins: dict[str, str]) -> None:
+    """torchrun's users give their time-outs in --rdzv-conf."""
+    given = Settings(rdzv_conf=values.get("rdzv_conf"))
+    for key in ("last_call_timeout", "join_timeout", "timeout"):
+        if text := given.rendezvous_option(key):
+            seconds = convert(SECONDS_OR_ZERO, text, f"{key} in {origins['rdzv_conf']}")
+            if key != "last_call_timeout" and "join_timeout" not in values:
+                values["join_timeout"], origins["join_timeout"] = seconds, origins["rdzv_conf"]
+
+
+def _files(config: str | None, environ: Mapping[str, str]) -> list[Path]:
+    user = Path(environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")) / "forgelaunch" / FILE_NAME
+    found = [path for path in (SITE_FILE, user, Path(FILE_NAME)) if os.path.exists(path)]
+    named = environ.get("FORGELAUNCH_CONFIG") or None if config is None else config
+    return [path.absolute() for path in found + ([] if named is None else [Path(named)])]
+
+
+def _from_file(path: Path) -> Iterator[Value]:
+    try:
+        with open(path, "rb") as file:
+            data = file.read(MAX_FILE_BYTES + 1)
+    except OSError as error:
+        raise BadInput(f"cannot read the settings file {path}: {error.strerror}") from None
+    if len(data) > MAX_FILE_BYTES:
+        raise BadInput(f"the settings file {path} is larger than 1 MiB")
+    return parse_file(decode_file(data), path)
+
+
+def _from_environment(environ: Mapping[str, str]) -> Iterator[Value]:
+    for name, option in OPTIONS.items():
+        variables = [_TORCHRUN_VARIABLES.get(name, ""), f"PET_{name.upper()}" if option.torchrun else ""]
+        for variable in [*variables, f"FORGELAUNCH_{name.upper()}"]:
+            text = environ.get(variable)
+            if not text or option.table:
+                continue
+            items = filter(None, text.split(":" if option.kind.is_path else ",")) if option.kind.many else [text]
+            converted = tuple(convert(option.kind, item, variable) for item in items)
+            yield Value(name, converted if option.kind.many else converted[0], f"${variable}")
+
+
+def _from_flags(flags: Mapping[str, Any]) -> Iterator[Value]:
+    for name, given in flags.items():
+        option = OPTIONS[name]
+        if given is None or given is False or given == []:
+            continue
+        if option.table:
+            for pair in given:
+                key, equals, item = pair.partition("=")
+                _check_entry(name, key, flag(name))
+                if not equals:
+                    raise BadInput(f"{flag(name)} takes NAME=VALUE, and {key!r} has no value")
+                yield Value(f"{name}.{key}", item, flag(name))
+        elif option.kind.many:
+            yield Value(name, tuple(convert(option.kind, item, flag(name)) for item in given), flag(name))
+        else:
+            yield Value(name, convert(option.kind, given, flag(name)), flag(name))
+
+
+def _typed(kind: Kind, value: object, where: str, path: Path) -> Any:
+    if type(value) not in kind.types:
+        raise BadInput(f"{where} must be {kind.expects}, not {_shown(value)}")
+    return convert(kind, value, where, path.parent)
+
+
+def _check_entry(table: str, key: str, where: str) -> None:
+    if not key or (table == "env" and not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", key)):
+        raise BadInput(f"{where}: {key[:80]!r} is not a valid name")
+    if key in OPTIONS:
+        raise BadInput(f"{where}: {key!r} is a setting, and belongs above the first [table]")
+
+
+def _shown(value: object) -> str:
+    return "a list" if isinstance(value, list) else "a table" if isinstance(value, dict) else repr(value)[:80]

@@ -1,0 +1,129 @@
+"""Every setting, once. The flags, the variables, the keys in files and `forgelaunch config` all come from here."""
+
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+from forgelaunch.settings import kinds
+from forgelaunch.settings.kinds import SECONDS, SWITCH, Kind, choice, path, text, whole
+
+HOSTS, HEALTH, ENVIRONMENT, START, OUTPUT = "Hosts", "Health", "Environment", "Start", "Output"
+RECOVERY, RENDEZVOUS, TORCHRUN, FILES_ONLY = "Recovery", "Starting nodes yourself", "Passed to torchrun", ""
+
+
+@dataclass(frozen=True)
+class Option:
+    kind: Kind
+    group: str
+    help: str
+    torchrun: bool = False
+    """A flag of torchrun's, which therefore also has a PET_ variable."""
+    short: str = ""
+    table: bool = False
+
+
+def _own(default: object, kind: Kind, group: str, help: str) -> Any:
+    return field(default=default, metadata={"option": Option(kind, group, help)})
+
+
+def _table(kind: Kind, group: str, help: str) -> Any:
+    return field(default_factory=dict, metadata={"option": Option(kind, group, help, table=True)})
+
+
+def _torchrun(default: object, kind: Kind, group: str, help: str, short: str = "") -> Any:
+    return field(default=default, metadata={"option": Option(kind, group, help, torchrun=True, short=short)})
+
+
+def _any_text(metavar: str) -> Kind:
+    return text(metavar, may_be_empty=True)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    hostfile: str | None = _own(None, path("FILE"), HOSTS, "Run on the hosts in this file.")
+    hosts: str | None = _own(None, text("LIST"), HOSTS, "Run on these hosts: a:2,b:2 or n[01-04].")
+    include: str | None = _own(None, _any_text("LIST"), HOSTS, "Use only these hosts or slots: a@b:0,2.")
+    exclude: str | None = _own(None, _any_text("LIST"), HOSTS, "Leave out these hosts or slots.")
+    nnodes: tuple[int, int] | None = _torchrun(None, kinds.NODE_RANGE, HOSTS, "How many nodes take part.")
+    nproc_per_node: str | None = _torchrun(None, kinds.WORKERS, HOSTS, "Workers a node; else one for each GPU.")
+    standalone: bool = _torchrun(False, SWITCH, HOSTS, "Run on this host alone.")
+    interface: str | None = _own(None, text("X"), HOSTS, "A name, NCCL's grammar, a subnet, or none.")
+    interfaces: dict[str, str] = _table(text("X"), FILES_ONLY, "The interface by host or node list.")
+
+    backend: str = _own("auto", choice("auto", "nccl", "gloo"), HEALTH, "The gate's backend; gloo needs no GPU.")
+    join_timeout: float = _own(300.0, SECONDS, HEALTH, "Seconds for the nodes to arrive.")
+    init_timeout: float = _own(60.0, SECONDS, HEALTH, "Seconds for the gate's group to form.")
+    health_timeout: float = _own(10.0, SECONDS, HEALTH, "Seconds for the gate's all-reduce.")
+    no_health: bool = _own(False, SWITCH, HEALTH, "Skip the gate's all-reduce.")
+    min_bandwidth: float | None = _own(None, kinds.BANDWIDTH, HEALTH, "Fail a host whose bus bandwidth is lower.")
+    connect_timeout: float = _own(6.0, SECONDS, FILES_ONLY, "Seconds for ssh to reach a host.")
+    link_timeout: float = _own(2.5, SECONDS, FILES_ONLY, "Seconds without an answer before a link check fails.")
+    heartbeat_timeout: float = _own(15.0, SECONDS, FILES_ONLY, "Seconds of silence before a peer counts as lost.")
+
+    env: dict[str, str] = _table(kinds.VARIABLE, ENVIRONMENT, "Set a variable for the workers.")
+    forward_env: tuple[str, ...] = _own((), text("GLOB", many=True), ENVIRONMENT, "Also send these over ssh.")
+    library_path: tuple[str, ...] = _own((), path("DIR", many=True), ENVIRONMENT, "Add to LD_LIBRARY_PATH.")
+    python: str | None = _own(None, text("EXE"), ENVIRONMENT, "The workers' interpreter.")
+
+    start: str = _own("auto", choice("auto", "warm", "cold"), START, "Fork workers from one import of torch, or not.")
+    preload: tuple[str, ...] = _own((), text("MODULE", many=True), START, "Import this before forking, too.")
+    module: bool = _torchrun(False, SWITCH, START, "SCRIPT is a module, as for python -m.", "-m")
+    no_python: bool = _torchrun(False, SWITCH, START, "SCRIPT is a program to execute.")
+    run_path: bool = _torchrun(False, SWITCH, START, "SCRIPT is a Python file, despite --no-python.")
+
+    console: str = _own("tagged", choice("tagged", "rank0", "raw"), OUTPUT, "How other ranks than 0 are shown.")
+    run_dir: str | None = _own(None, path("DIR"), OUTPUT, "This run's folder, for its logs and report.")
+    report: str | None = _own(None, path("FILE"), OUTPUT, "Also write the report here.")
+    log_limit_mb: int = _own(32, whole(1), FILES_ONLY, "The most that one rank's logs may take, in MiB.")
+    keep_runs: int = _own(20, whole(1), FILES_ONLY, "How many ended runs keep their folders.")
+
+    max_restarts: int = _torchrun(0, whole(0, 2**31), RECOVERY, "Restarts after failures, for the whole job.")
+    spares: int = _own(0, whole(0), RECOVERY, "Hold the last N hosts back to replace bad ones.")
+    hang_timeout: float | None = _own(None, SECONDS, RECOVERY, "End an attempt that stalls this long.")
+    hang_warning: float = _own(120.0, SECONDS, FILES_ONLY, "Seconds of stall before a warning with stacks.")
+    shutdown_timeout: float = _torchrun(30.0, kinds.SECONDS_OR_ZERO, RECOVERY, "Seconds for workers to stop.")
+    signals_to_handle: str | None = _torchrun(None, kinds.SIGNALS, RECOVERY, "Further signals that stop the job.")
+    requeue: bool = _own(False, SWITCH, RECOVERY, "Requeue the SLURM job after SIGUSR1 or a bad node.")
+    max_requeues: int = _own(10, whole(0), RECOVERY, "How often a job may be requeued.")
+
+    node_rank: int | None = _torchrun(None, whole(0), RENDEZVOUS, "This node's place among the nodes.")
+    master_addr: str | None = _torchrun(None, _any_text("HOST"), RENDEZVOUS, "Where node 0 is.")
+    master_port: int | None = _torchrun(None, whole(0, 65535), RENDEZVOUS, "Its port, and the workers' MASTER_PORT.")
+    rdzv_backend: str = _torchrun("static", text("NAME"), RENDEZVOUS, "static, c10d, or a plug-in.")
+    rdzv_endpoint: str | None = _torchrun(None, _any_text("HOST:PORT"), RENDEZVOUS, "Where the nodes meet.")
+    rdzv_id: str | None = _torchrun(None, _any_text("ID"), RENDEZVOUS, "The job's name among its nodes.")
+    rdzv_conf: str | None = _torchrun(None, kinds.PAIRS, RENDEZVOUS, "Such as last_call_timeout=5.")
+    local_addr: str | None = _torchrun(None, text("HOST"), RENDEZVOUS, "Prefer the interface with this address.")
+
+    role: str | None = _torchrun(None, text("NAME"), TORCHRUN, "The workers' ROLE_NAME.")
+    monitor_interval: float | None = _torchrun(None, kinds.SECONDS_OR_ZERO, TORCHRUN, "Seconds between its polls.")
+    start_method: str | None = _torchrun(None, choice("spawn", "fork", "forkserver"), TORCHRUN, "Has no effect.")
+    log_dir: str | None = _torchrun(None, path("DIR"), TORCHRUN, "The folder for redirected streams.")
+    redirects: str | None = _torchrun(None, kinds.STREAMS, TORCHRUN, "Send streams to files.", "-r")
+    tee: str | None = _torchrun(None, kinds.STREAMS, TORCHRUN, "Send streams to files and the console.", "-t")
+    local_ranks_filter: str | None = _torchrun(
+        None, kinds.matching("RANKS", "local ranks such as 0,1", r"(\d+(, *\d+)*)?"), TORCHRUN, "Show only these."
+    )
+    duplicate_stdout_filters: str | None = _torchrun(None, _any_text("WORDS"), TORCHRUN, "Copy matching lines.")
+    duplicate_stderr_filters: str | None = _torchrun(None, _any_text("WORDS"), TORCHRUN, "Copy matching lines.")
+    logs_specs: str | None = _torchrun(None, text("NAME"), TORCHRUN, "A plug-in that places the logs.")
+    event_log_handler: str | None = _torchrun(None, text("NAME"), TORCHRUN, "Where its events are logged.")
+    numa_binding: str | None = _torchrun(
+        None, choice("node", "socket", "exclusive", "core-complex"), TORCHRUN, "Bind workers to CPUs near their GPU."
+    )
+    virtual_local_rank: bool = _torchrun(False, SWITCH, TORCHRUN, "Each worker sees one GPU, as LOCAL_RANK 0.")
+
+    def torchrun_flags(self) -> tuple[str, ...]:
+        """The flags that torchrun itself acts on."""
+        given = {name: getattr(self, name) for name, option in OPTIONS.items() if option.group == TORCHRUN}
+        return tuple(flag(name) + ("" if value is True else f"={value}") for name, value in given.items() if value)
+
+    def rendezvous_option(self, key: str) -> str | None:
+        pairs = (pair.partition("=") for pair in (self.rdzv_conf or "").split(","))
+        return next((value.strip() for name, _, value in pairs if name.strip() == key), None)
+
+
+OPTIONS: dict[str, Option] = {each.name: each.metadata["option"] for each in fields(Settings)}
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")

@@ -1,0 +1,123 @@
+"""A process that we start to get a node running: the node itself, ssh or srun."""
+
+import asyncio
+import contextlib
+import os
+import signal
+import subprocess
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+
+from forgelaunch import __version__, linux
+from forgelaunch.control.messages import PROTOCOL
+from forgelaunch.diagnosis.fault import Fault, host_fault
+from forgelaunch.text import last_lines
+from forgelaunch.waiting import patiently
+
+NODE_MODULE = "forgelaunch.node"
+_TAIL_BYTES = 8192
+
+
+def node_folder() -> str:
+    """Where a node starts: not in the user's folder, whose modules could shadow ours."""
+    parent = Path(__file__).parents[2]
+    return "/" if parent.name.endswith("-packages") else str(parent)
+
+
+def version_fault(host: str, version: str, protocol: int = PROTOCOL) -> Fault | None:
+    if (version, protocol) == (__version__, PROTOCOL):
+        return None
+    summary = f"{host} has forgelaunch {version[:40]}, and this host has {__version__}."
+    return host_fault("version", host, summary, "Install the same version on every host.")
+
+
+class Process:
+    """It has a session of its own, so that Ctrl-C reaches it only through us."""
+
+    def __init__(self, process: asyncio.subprocess.Process, errors: int, on_errors: Callable[[], None]) -> None:
+        self._process, self._errors, self._on_errors = process, errors, on_errors
+        self._tail = b""
+        os.set_blocking(errors, False)
+        asyncio.get_running_loop().add_reader(errors, self._read)
+
+    @classmethod
+    async def start(
+        cls,
+        command: Sequence[str],
+        *,
+        stdin: int | None,
+        stdout: int = subprocess.DEVNULL,
+        keep: Sequence[int] = (),
+        variables: Mapping[str, str] | None = None,
+        folder: str | None = None,
+        on_errors: Callable[[], None] = lambda: None,
+    ) -> "Process":
+        reading, writing = os.pipe()
+        try:
+            process = await asyncio.create_subprocess_exec(
+                *command,
+                stdin=stdin,
+                stdout=stdout,
+                stderr=writing,
+                pass_fds=keep,
+                env=variables,
+                cwd=folder,
+                start_new_session=True,
+            )
+        except OSError:
+            os.close(reading)
+            raise
+        finally:
+            os.close(writing)
+        return cls(process, reading, on_errors)
+
+    def errors(self, lines: int = 12) -> str:
+        return last_lines(self._tail.decode(errors="replace"), lines)
+
+    async def wait(self) -> int:
+        code = await self._process.wait()
+        self._read()
+        return code
+
+    async def ends_within(self, seconds: float) -> int | None:
+        with contextlib.suppress(TimeoutError):
+            return await patiently(self.wait(), seconds)
+        return None
+
+    async def end(self, seconds: float) -> None:
+        """Give it `seconds` to end by itself."""
+        for number, wait in ((signal.SIGTERM, seconds), (signal.SIGKILL, 0.3)):
+            if await self.ends_within(wait) is not None:
+                return
+            linux.send(-self._process.pid, number)
+        await self.ends_within(1)
+
+    def _read(self) -> None:
+        if self._errors < 0:
+            return
+        with contextlib.suppress(BlockingIOError):
+            if data := os.read(self._errors, 1 << 16):
+                self._tail = (self._tail + data)[-_TAIL_BYTES:]
+                self._on_errors()
+            else:
+                asyncio.get_running_loop().remove_reader(self._errors)
+                os.close(self._errors)
+                self._errors = -1
+
+
+async def output_of(*command: str, seconds: float) -> tuple[int, str]:
+    """The status and the output of a short command. It is -1 if the command is missing or overdue."""
+    try:
+        process = await asyncio.create_subprocess_exec(
+            *command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, start_new_session=True
+        )
+    except OSError as error:
+        return -1, f"{command[0]}: {error.strerror}"
+    try:
+        output, _ = await patiently(process.communicate(), seconds)
+    except TimeoutError:
+        return -1, f"{command[0]} gave no answer in {seconds:g} s"
+    finally:
+        if process.returncode is None:
+            linux.send(-process.pid, signal.SIGKILL)
+    return process.returncode or 0, output.decode(errors="replace").strip()

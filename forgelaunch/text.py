@@ -1,0 +1,106 @@
+"""Reading what people wrote, and wording what they will read."""
+
+import codecs
+import re
+import signal
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+MASK = "***"
+_BYTE_ORDER_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+_SECRET_NAME = re.compile(r"token(?!s|iz)|secret|passw|passphrase|credential|(api|[_-])key|^key$|auth(?!or)", re.I)
+_URL_PASSWORD = re.compile(r"(?<=://)[^/@\s]+(?=@)")
+_ESCAPE = re.compile(r"\x1b(\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]*(\x07|\x1b\\))")
+_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def decode_file(data: bytes) -> str:
+    """Text from a file as any editor saves it, with \\n for each line end."""
+    encoding = next((name for mark, name in _BYTE_ORDER_MARKS if data.startswith(mark)), None)
+    if encoding is None and b"\0" in data[:2]:
+        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
+    try:
+        text = data.decode(encoding or "utf-8-sig")
+    except UnicodeDecodeError:
+        text = data.decode(encoding or "cp1252", errors="replace")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def parse_toml(text: str) -> dict[str, Any]:
+    """Raises ValueError. The parser is imported late, since workers load this module and may not have it."""
+    if sys.version_info >= (3, 11):
+        import tomllib
+    else:
+        import tomli as tomllib
+    return tomllib.loads(text)
+
+
+def printable(text: str) -> str:
+    """`text` with nothing left in it that a terminal would act on."""
+    text = _ESCAPE.sub("", text.replace("\r\n", "\n"))
+    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def is_secret(name: str) -> bool:
+    return bool(_SECRET_NAME.search(name))
+
+
+def masked(name: str, value: str) -> str:
+    """The value of a variable or a flag, fit to be shown."""
+    return MASK if is_secret(name) else _URL_PASSWORD.sub(MASK, value)
+
+
+def masked_arguments(arguments: Iterable[str]) -> tuple[str, ...]:
+    shown, flag = [], ""
+    for argument in arguments:
+        name, equals, value = argument.partition("=")
+        shown.append(f"{name}={masked(name, value)}" if equals and not is_secret(flag) else masked(flag, argument))
+        flag = argument if argument.startswith("-") and not equals else ""
+    return tuple(shown)
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number} {noun}" + ("" if number == 1 else "s")
+
+
+def listed(names: Iterable[str], most: int = 6) -> str:
+    """`a, b and c`, cut short so that a thousand names still fit a line."""
+    words = list(names)
+    if len(words) > most:
+        words[most - 1 :] = [f"{len(words) - most + 1} more"]
+    return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
+
+
+def ranks_text(ranks: Iterable[int]) -> str:
+    """`rank 3`, or `ranks 0-2 and 5`."""
+    numbers = sorted(set(ranks))
+    spans: list[list[int]] = []
+    for number in numbers:
+        if spans and spans[-1][-1] == number - 1:
+            spans[-1].append(number)
+        else:
+            spans.append([number])
+    words = [word for span in spans for word in ([f"{span[0]}-{span[-1]}"] if len(span) > 2 else map(str, span))]
+    return ("rank " if len(numbers) == 1 else "ranks ") + listed(words)
+
+
+def signal_name(number: int) -> str:
+    try:
+        return signal.Signals(number).name
+    except ValueError:
+        return f"signal {number}"
+
+
+def ending_text(code: int) -> str:
+    """How a process ended, from a status that is negative for a signal."""
+    return f"was killed by {signal_name(-code)}" if code < 0 else f"exited with status {code}"
+
+
+def last_lines(text: str, most: int) -> str:
+    return "\n".join(text.rstrip().splitlines()[-most:])

@@ -1,0 +1,107 @@
+"""Dataclasses to JSON and back, checking every type on the way in.
+
+Workers use this too, so it stays within the standard library.
+"""
+
+import base64
+import dataclasses
+import functools
+import json
+import types
+import typing
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+Reader = Callable[[Any], Any]
+
+
+class WireError(ValueError):
+    """The data is not what it should be."""
+
+
+class Codec:
+    """Encodes each of a set of dataclasses as one line of JSON, tagged with its name."""
+
+    def __init__(self, *kinds: type) -> None:
+        self.kinds = {kind.__name__: kind for kind in kinds}
+
+    def encode(self, message: object) -> bytes:
+        return dumps([type(message).__name__, message]).encode() + b"\n"
+
+    def decode(self, line: bytes) -> object:
+        match parse(line):
+            case [str(name), body] if name in self.kinds:
+                return load(self.kinds[name], body)
+        raise WireError("not a known message")
+
+
+def dumps(value: object, indent: int | None = None) -> str:
+    return json.dumps(value, default=_plain, indent=indent, separators=None if indent else (",", ":"))
+
+
+def parse(text: bytes) -> object:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise WireError(f"not JSON: {error}") from None
+
+
+def load(kind: type[T], data: object) -> T:
+    """Build a `kind` from parsed JSON. Unknown fields are passed over, so that fields can be added."""
+    value: T = _reader(typing.cast(Any, kind))(data)
+    return value
+
+
+def _plain(value: object) -> object:
+    return base64.b64encode(value).decode() if isinstance(value, bytes) else vars(value)
+
+
+def _expect(value: Any, *kinds: type) -> Any:
+    if type(value) not in kinds:
+        raise WireError(f"expected {kinds[0].__name__}, got {type(value).__name__}")
+    return value
+
+
+@functools.cache
+def _reader(hint: Any) -> Reader:
+    origin, arguments = typing.get_origin(hint), typing.get_args(hint)
+    if origin in (types.UnionType, typing.Union):  # only `X | None`
+        present = _reader(arguments[0])
+        return lambda value: None if value is None else present(value)
+    if origin is tuple:
+        item = _reader(arguments[0])
+        return lambda value: tuple(map(item, _expect(value, list)))
+    if origin is dict:
+        entry = _reader(arguments[1])
+        return lambda value: {key: entry(each) for key, each in _expect(value, dict).items()}
+    if origin is typing.Literal:
+        return functools.partial(_read_choice, arguments)
+    if dataclasses.is_dataclass(hint):
+        readers = {field.name: _reader(typing.cast(Any, field.type)) for field in dataclasses.fields(hint)}
+        return functools.partial(_read_fields, hint, readers)
+    if hint is bytes:
+        return _read_bytes
+    kinds = (float, int) if hint is float else (hint,)
+    return lambda value: _expect(value, *kinds)
+
+
+def _read_choice(choices: tuple[str, ...], value: object) -> object:
+    if value not in choices:
+        raise WireError(f"expected one of {choices}")
+    return value
+
+
+def _read_fields(kind: Any, readers: dict[str, Reader], value: object) -> object:
+    fields = {name: readers[name](each) for name, each in _expect(value, dict).items() if name in readers}
+    try:
+        return kind(**fields)
+    except TypeError as error:
+        raise WireError(str(error)) from None
+
+
+def _read_bytes(value: object) -> bytes:
+    try:
+        return base64.b64decode(_expect(value, str), validate=True)
+    except ValueError as error:
+        raise WireError(str(error)) from None

@@ -1,0 +1,1 @@
+"""What runs in the job's own interpreter. It needs only torch and the standard library."""

@@ -1,0 +1,38 @@
+"""The file that the job's interpreter is started on: `boot.py ROLE DESCRIPTOR`.
+
+It loads this copy of forgelaunch by its path, so the job's environment need not have it installed.
+"""
+
+import importlib.util
+import os
+import sys
+
+
+def main() -> None:
+    here = os.path.dirname(os.path.realpath(__file__))
+    if sys.path and os.path.realpath(sys.path[0]) == here:
+        del sys.path[0]
+    spec = importlib.util.spec_from_file_location("forgelaunch", os.path.join(os.path.dirname(here), "__init__.py"))
+    assert spec and spec.loader
+    sys.modules["forgelaunch"] = package = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(package)
+
+    from forgelaunch.worker import handoff, protocol
+
+    role, descriptor = sys.argv[1], int(sys.argv[2])
+    if role == "template":
+        from forgelaunch.worker import template
+
+        order: object = template.serve(descriptor)  # returns only in a warm worker
+    else:
+        order = protocol.read_order(descriptor)
+    assert isinstance(order, protocol.ForkWorker)
+    if role == "gate":
+        from forgelaunch.worker import gate
+
+        gate.run(order, int(sys.argv[3]))
+    handoff.run(order)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,142 @@
+"""The timed all-reduce. It has no deadline of its own to rely on: the node kills it from outside."""
+
+import os
+import re
+import time
+import traceback
+from collections.abc import Callable
+from datetime import timedelta
+from functools import partial
+from typing import Any, NoReturn
+
+import torch
+import torch.distributed as dist
+
+from forgelaunch import linux
+from forgelaunch.diagnosis.evidence import GateStep, Speed
+from forgelaunch.worker.protocol import ForkWorker, Seat, report
+
+GATE_BYTES = 1 << 20  # a smaller all-reduce can pass through a link that drops large packets
+_MEASURED_BYTES = {"cpu": (8, GATE_BYTES, 8 << 20), "cuda": (8, GATE_BYTES, 16 << 20, 256 << 20)}
+_BUDGET_S = 0.15  # for the repeats at each size
+_MOST_REPEATS = 20
+
+
+class WrongResult(Exception):
+    pass
+
+
+def run(order: ForkWorker, release: int) -> NoReturn:
+    assert order.seat
+    name = order.seat.gate.name
+
+    def tell(**evidence: Any) -> None:
+        report(order.inbox, GateStep(name, order.rank, **evidence))
+
+    try:
+        try:
+            _take_part(order.seat, tell)
+        except WrongResult as error:
+            tell(problem="wrong", detail=str(error))
+        except Exception:
+            tell(problem="error", detail=traceback.format_exc()[-8000:], libraries=_libraries())
+        # Leaving now would fail the ranks that are still receiving.
+        os._exit(0 if os.read(release, 1) else 1)
+    finally:
+        os._exit(1)
+
+
+def _take_part(seat: Seat, tell: Callable[..., None]) -> None:
+    timeout = timedelta(seconds=seat.gate.timeout_s)
+    address, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+    store = dist.PrefixStore(f"forgelaunch/{seat.gate.name}", dist.TCPStore(address, port, timeout=timeout))
+    store.set(f"arrived/{seat.rank}", "")
+    tell(stage="arrived")
+
+    device = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if seat.backend == "nccl" else torch.device("cpu")
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    if seat.gate.measure:
+        _check_arithmetic(device)
+    dist.init_process_group(
+        seat.backend,
+        store=store,
+        rank=seat.rank,
+        world_size=seat.size,
+        timeout=timeout,
+        device_id=device if device.type == "cuda" else None,
+    )
+    dist.barrier()  # NCCL connects lazily, and that belongs to forming the group
+    tell(stage="formed")
+
+    seconds = _verified_all_reduce(seat, device, GATE_BYTES, partial(tell, stage="sent"))
+    speeds: tuple[Speed, ...] = ()
+    if seat.gate.measure:
+        tell(stage="verified", seconds=seconds)
+        speeds = _measure(seat, device, seconds)
+    tell(stage="passed", seconds=seconds, speeds=speeds, libraries=_libraries())
+
+
+def _verified_all_reduce(seat: Seat, device: torch.device, size: int, sent: Callable[[], None] = lambda: None) -> float:
+    # Whole numbers, so that the sum is exact in any order. They differ by rank and by position.
+    pattern = torch.arange(size // 4, dtype=torch.int32, device=device) % 251
+    values = pattern + (seat.rank + 1)
+    _synchronize(device)
+    start = time.perf_counter()
+    work = dist.all_reduce(values, async_op=True)
+    sent()
+    if work is not None:
+        work.wait()
+    _synchronize(device)
+    seconds = time.perf_counter() - start
+    expected = pattern * seat.size + seat.size * (seat.size + 1) // 2
+    if not torch.equal(values, expected):
+        at = int((values != expected).nonzero()[0])
+        raise WrongResult(f"element {at} of {len(values)} is {int(values[at])}, and should be {int(expected[at])}")
+    return seconds
+
+
+def _measure(seat: Seat, device: torch.device, gate_seconds: float) -> tuple[Speed, ...]:
+    speeds = []
+    for size in _MEASURED_BYTES[device.type]:
+        first = gate_seconds if size == GATE_BYTES else _verified_all_reduce(seat, device, size)
+        # All ranks must agree on the number of repeats, and on when the link is too slow for more.
+        slowest = torch.tensor([first], device=device)
+        dist.all_reduce(slowest, op=dist.ReduceOp.MAX)
+        slow = float(slowest) > 4 * _BUDGET_S
+        repeats = 0 if slow else max(3, min(_MOST_REPEATS, int(_BUDGET_S / float(slowest))))
+        values = torch.zeros(size // 4, dtype=torch.int32, device=device)
+        times = [_timed(values) for _ in range(repeats)] or [first]
+        mean, factor = sum(times) / len(times), 2 * (seat.size - 1) / seat.size
+        algbw = size / mean / 1e9
+        speeds.append(Speed(size, mean, algbw, algbw * factor, size / min(times) / 1e9 * factor))
+        if size >= GATE_BYTES and float(slowest) > _BUDGET_S:
+            break
+    return tuple(speeds)
+
+
+def _timed(values: torch.Tensor) -> float:
+    _synchronize(values.device)
+    start = time.perf_counter()
+    dist.all_reduce(values)
+    _synchronize(values.device)
+    return time.perf_counter() - start
+
+
+def _synchronize(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+
+
+def _check_arithmetic(device: torch.device) -> None:
+    # Small whole numbers multiply exactly even in TF32, so any difference is the device's.
+    left, right = (torch.arange(2 * 128 * 128) * 7 % 13).reshape(2, 128, 128)
+    product = left.float().to(device) @ right.float().to(device)
+    if not torch.equal(product.cpu().long(), (left[:, :, None] * right[None]).sum(1)):
+        raise WrongResult(f"a matrix product on {device} is wrong")
+
+
+def _libraries() -> dict[str, str]:
+    """The files that the loader really chose."""
+    pattern = r" (/\S*/(libnccl|librccl|libcuda)\.so\S*)$"
+    return {match[2]: match[1] for match in re.finditer(pattern, linux.read("/proc/self/maps"), re.M)}

@@ -1,0 +1,117 @@
+"""Becoming the user's script, as `python -u SCRIPT` or `python -u -m MODULE` would run it."""
+
+import builtins
+import contextlib
+import importlib
+import importlib.machinery
+import os
+import runpy
+import sys
+import traceback
+import types
+from typing import Any
+
+from forgelaunch.diagnosis.evidence import Leaving
+from forgelaunch.worker import import_order
+from forgelaunch.worker.protocol import Entry, ForkWorker, report
+from forgelaunch.worker.watch import PACKAGE, Watch
+
+
+def run(order: ForkWorker) -> None:
+    entry, pid, watch = order.entry, os.getpid(), Watch(order)
+    assert entry
+    # A real module that lives until the interpreter ends. runpy.run_path would drop the script's
+    # globals before that, and DDP's destructor can then deadlock with gloo.
+    main = _new_main()
+    importlib.invalidate_caches()
+    if order.warm:
+        import_order.watch_first_import(order.inbox)
+    watch.start()
+
+    def leave(code: int, error: BaseException | None) -> None:
+        if os.getpid() == pid:  # and not a child that the script forked
+            with contextlib.suppress(Exception):
+                report(order.inbox, _leaving(order.rank, code, error, watch))
+
+    try:
+        _execute(entry, main)
+    except SystemExit as request:
+        code = request.code & 0xFF if isinstance(request.code, int) else int(request.code is not None)
+        leave(code, request if code else None)
+        raise
+    except BaseException as error:
+        _drop_our_frames(error)
+        leave(130 if isinstance(error, KeyboardInterrupt) else 1, error)
+        sys.excepthook(type(error), error, error.__traceback__)
+        sys.excepthook = lambda *_: None  # it has been shown; Python is left to choose the exit status
+        raise
+    leave(0, None)
+
+
+def _new_main() -> types.ModuleType:
+    main = types.ModuleType("__main__")
+    vars(main).update(__builtins__=builtins, __annotations__={})
+    sys.modules["__main__"] = main
+    if "__mp_main__" in sys.modules:  # multiprocessing's alias, made when torch imported it
+        sys.modules["__mp_main__"] = main
+    return main
+
+
+def _execute(entry: Entry, main: types.ModuleType) -> None:
+    is_module = entry.kind == "module"
+    sys.argv = ["-m" if is_module else entry.target, *entry.arguments]
+    sys.orig_argv = [sys.executable, "-u", *(["-m"] if is_module else []), entry.target, *entry.arguments]
+    path = os.path.join(os.getcwd(), entry.target)
+    is_package = not is_module and (os.path.isdir(path) or path.endswith((".zip", ".pyz")))
+    if is_package or not getattr(sys.flags, "safe_path", False):
+        sys.path.insert(0, path if is_package else import_order.search_path(entry, os.getcwd()))
+    if is_module or is_package:
+        # What the interpreter itself calls for -m: it runs in the existing __main__.
+        run_as_main: Any = vars(runpy)["_run_module_as_main"]
+        run_as_main(entry.target if is_module else "__main__", is_module)
+        return
+    compiled = path.endswith(".pyc")
+    loader = (importlib.machinery.SourcelessFileLoader if compiled else importlib.machinery.SourceFileLoader)(
+        "__main__", path
+    )
+    vars(main).update(__file__=path, __cached__=None, __loader__=loader)
+    code = loader.get_code("__main__") if compiled else compile(loader.get_data(path), path, "exec", dont_inherit=True)
+    assert code
+    exec(code, vars(main))
+
+
+def _chain(error: BaseException | None) -> list[BaseException]:
+    """An exception after its causes."""
+    found: list[BaseException] = []
+    while error is not None and not any(error is each for each in found):
+        found.insert(0, error)
+        error = error.__cause__ or error.__context__
+    return found
+
+
+def _drop_our_frames(error: BaseException) -> None:
+    for each in _chain(error):
+        kept, step = [], each.__traceback__
+        while step is not None:
+            if not step.tb_frame.f_code.co_filename.startswith(PACKAGE + "worker"):
+                kept.append(step)
+            step = step.tb_next
+        for earlier, later in zip(kept, [*kept[1:], None], strict=False):
+            earlier.tb_next = later
+        each.__traceback__ = kept[0] if kept else None
+
+
+def _leaving(rank: int, code: int, error: BaseException | None, watch: Watch) -> Leaving:
+    if error is None:
+        return Leaving(rank, code, progress=watch.last_progress())
+    chain = _chain(error)
+    if isinstance(error, SystemExit):
+        _drop_our_frames(error)
+    messages = tuple(_clipped("".join(traceback.format_exception_only(each)), 1000) for each in chain[-4:])
+    text = _clipped("".join(traceback.format_exception(error)), 10_000)
+    return Leaving(rank, code, messages, text, watch.last_progress(), isinstance(chain[-1], SyntaxError | ImportError))
+
+
+def _clipped(text: str, most: int) -> str:
+    """Short enough for one datagram, even if every character needs an escape."""
+    return text if len(text) <= most else f"{text[: most // 2]} [...] {text[-most // 2 :]}"

@@ -1,0 +1,163 @@
+"""What a node and the processes below it say to each other.
+
+Orders reach the template in anonymous files, since they can be large and hold secrets. Everything
+comes back as datagrams to the node's inbox, so a worker holds no descriptor of ours.
+"""
+
+import contextlib
+import os
+import socket
+from dataclasses import dataclass, field
+from typing import Literal
+
+from forgelaunch.diagnosis.evidence import GateStep, Leaving, Progress
+from forgelaunch.wire import Codec
+
+BOOT = os.path.join(os.path.dirname(__file__), "boot.py")
+STAND_IN = os.path.join(os.path.dirname(__file__), "standin.py")
+STACK_SIGNAL = 57  # SIGRTMAX - 7, which neither scripts nor libc use
+BEAT_S = 1.0
+
+
+@dataclass(frozen=True)
+class Entry:
+    """The user's program."""
+
+    kind: Literal["script", "module", "program"]
+    target: str
+    arguments: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Gate:
+    """One timed all-reduce. `name` is its prefix in the store."""
+
+    name: str
+    timeout_s: float
+    measure: bool = False
+
+
+@dataclass(frozen=True)
+class Seat:
+    """A rank's place in a gate."""
+
+    gate: Gate
+    backend: str
+    rank: int
+    size: int
+
+
+@dataclass(frozen=True)
+class Load:
+    """The template's first order."""
+
+    inbox: str
+    warm: bool
+    preload: tuple[str, ...]
+    search_path: str
+    """What sys.path[0] will be for the user's program."""
+
+
+@dataclass(frozen=True)
+class Survey:
+    pass
+
+
+@dataclass(frozen=True)
+class ForkTorchrun:
+    """Descriptors: its console output, its console errors, its own log."""
+
+    name: str
+    flags: tuple[str, ...]
+    address: str
+    port: int
+    serves_store: bool
+    stand_in_socket: str
+
+
+@dataclass(frozen=True)
+class ForkWorker:
+    """Descriptors: standard input, output and error, and the pipe on which it is released."""
+
+    name: str
+    rank: int
+    inbox: str
+    environment: dict[str, str]
+    cpus: tuple[int, ...]
+    seat: Seat | None
+    entry: Entry | None
+    warm: bool = False
+    detail_flag: str = ""
+    """While this file exists, the watch also reports which collectives are pending."""
+
+
+@dataclass(frozen=True)
+class Surveyed:
+    torch: str = ""
+    nccl: str = ""
+    devices: dict[str, int] = field(default_factory=dict)
+    uuids: tuple[str, ...] = ()
+    torchrun_flags: tuple[str, ...] = ()
+    unforkable: str = ""
+    shadowed: str = ""
+    """A module of the user's that has the name of one that the template has imported."""
+    stale: bool = False
+    error: str = ""
+
+
+@dataclass(frozen=True)
+class Started:
+    name: str
+    pid: int
+
+
+@dataclass(frozen=True)
+class Ended:
+    name: str
+    code: int
+
+
+@dataclass(frozen=True)
+class Serving:
+    port: int
+    error: str = ""
+
+
+@dataclass(frozen=True)
+class Beat:
+    rank: int
+    progress: Progress
+    stacks: str
+    detailed: bool = False
+
+
+@dataclass(frozen=True)
+class Remark:
+    kind: str
+    summary: str
+    fix: str = ""
+
+
+ORDERS = Codec(Load, Survey, ForkTorchrun, ForkWorker)
+REPORTS = Codec(Surveyed, Started, Ended, Serving, GateStep, Beat, Leaving, Remark)
+MAX_REPORT_BYTES = 200_000
+
+
+def order_file(order: object) -> int:
+    descriptor = os.memfd_create("order")
+    with open(descriptor, "wb", closefd=False) as file:
+        file.write(ORDERS.encode(order))
+        file.seek(0)
+    return descriptor
+
+
+def read_order(descriptor: int) -> object:
+    with open(descriptor, "rb") as file:
+        return ORDERS.decode(file.read())
+
+
+def report(inbox: str, message: object) -> None:
+    """Tell the node. If it has gone there is nobody to tell, and the clean-up is already under way."""
+    with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sender:
+        sender.setblocking(True)
+        sender.sendto(REPORTS.encode(message), inbox)

@@ -1,0 +1,83 @@
+"""From a fork of the template to a worker that has passed the gate."""
+
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+import torch
+
+from forgelaunch import linux
+from forgelaunch.diagnosis.evidence import GateStep
+from forgelaunch.text import ending_text
+from forgelaunch.worker import gate
+from forgelaunch.worker.protocol import BOOT, ForkWorker, Started, order_file, report
+
+
+def become_worker(order: ForkWorker, descriptors: Sequence[int], *, forkable: bool) -> ForkWorker:
+    """Returns only for a warm start. A cold one replaces the process."""
+    *streams, release = descriptors
+    for number, descriptor in enumerate(streams):
+        os.dup2(descriptor, number)
+        os.close(descriptor)
+    os.environ.clear()
+    os.environ.update(order.environment)
+    os.sched_setaffinity(0, order.cpus)
+    for number in linux.STOP_SIGNALS:
+        signal.signal(number, signal.default_int_handler if number == signal.SIGINT else signal.SIG_DFL)
+    report(order.inbox, Started(order.name, os.getpid()))
+
+    released = _pass_gate(order, release, forkable) if order.seat else bool(os.read(release, 1))
+    os.close(release)
+    if not released or order.entry is None:
+        os._exit(0 if released else 1)
+    for number in linux.NOTICE_SIGNALS:
+        signal.signal(number, signal.SIG_DFL)
+    if order.entry.kind == "program":
+        _execute(order.entry.target, *order.entry.arguments)
+    if not order.warm:
+        _boot("cold", order)
+    _forget_the_template()
+    return order
+
+
+def _pass_gate(order: ForkWorker, release: int, forkable: bool) -> bool:
+    """A child does the all-reduce, so that the script finds CUDA and NCCL untouched."""
+    assert order.seat
+    if not (child := os.fork()):
+        if forkable:
+            gate.run(order, release)
+        _boot("gate", order, release)
+    code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    if code:
+        report(order.inbox, GateStep(order.seat.gate.name, order.rank, problem="died", detail=ending_text(code)))
+    return code == 0
+
+
+def _boot(role: str, order: ForkWorker, *more: int) -> NoReturn:
+    descriptors = (order_file(order), *more)
+    for descriptor in descriptors:
+        os.set_inheritable(descriptor, True)
+    _execute(sys.executable, "-u", BOOT, role, *map(str, descriptors), *sys.argv[3:])
+
+
+def _execute(*command: str) -> NoReturn:
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and exec would keep that
+        signal.signal(number, signal.SIG_DFL)
+    try:
+        os.execvp(command[0], command)
+    except OSError as error:
+        print(f"cannot execute {command[0]}: {error.strerror}", file=sys.stderr)
+        os._exit(127 if isinstance(error, FileNotFoundError) else 126)
+
+
+def _forget_the_template() -> None:
+    """Make what a fresh interpreter would have made anew."""
+    torch.default_generator.seed()  # the CPU's only: torch.seed() would reach for CUDA
+    if numpy_random := sys.modules.get("numpy.random"):
+        numpy_random.seed()
+    encoding, errors = sys.stdin.encoding, sys.stdin.errors
+    stdin = open(0, encoding=encoding, errors=errors, newline="\n", closefd=False)  # noqa: SIM115
+    stdin.buffer.raw.name = "<stdin>"  # type: ignore[attr-defined]
+    sys.stdin = sys.__stdin__ = stdin  # type: ignore[misc]

@@ -1,0 +1,105 @@
+"""A thread beside the script that tells the node, once a second, where this rank stands."""
+
+import _thread
+import atexit
+import contextlib
+import faulthandler
+import os
+import sys
+import time
+from collections.abc import Iterator
+from types import FrameType
+
+from forgelaunch.diagnosis.evidence import Progress
+from forgelaunch.worker import private
+from forgelaunch.worker.protocol import BEAT_S, STACK_SIGNAL, Beat, ForkWorker, Remark, report
+
+PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_C10D = ("torch/distributed/distributed_c10d.py", "torch/distributed/rendezvous.py")
+_DEEPEST = 60
+
+
+class Watch:
+    def __init__(self, order: ForkWorker) -> None:
+        self._order = order
+        self._pid = os.getpid()
+        self._main = _thread.get_ident()
+        self._lock = _thread.allocate_lock()
+        self._joined = False
+        self._ticks = 0
+        self._remarked: set[str] = set()
+
+    def start(self) -> None:
+        faulthandler.enable(2)
+        # For a rank that holds the GIL, where the thread below cannot run.
+        faulthandler.register(STACK_SIGNAL, 2)
+        atexit.register(self._stop)
+        # Not through `threading`, so that the script does not find it among its own threads.
+        _thread.start_new_thread(self._beat, ())
+
+    def last_progress(self) -> Progress:
+        with self._lock:
+            return self._progress("", detailed=False)
+
+    def _stop(self) -> None:
+        """A thread that is inside torch when the interpreter shuts down would abort the process."""
+        if os.getpid() == self._pid:
+            self._lock.acquire(timeout=5)
+
+    def _beat(self) -> None:
+        while True:
+            time.sleep(BEAT_S)
+            with self._lock, contextlib.suppress(Exception):
+                self._send_beat()
+
+    def _send_beat(self) -> None:
+        frames = sys._current_frames()
+        del frames[_thread.get_ident()]
+        main = frames.pop(self._main, None)
+        detailed = os.path.exists(self._order.detail_flag)
+        others = [stack for frame in frames.values() if (stack := _stack(frame))] if detailed else []
+        stacks = "\n".join([_stack(main), *(f"Another thread:\n{stack}" for stack in sorted(set(others)))])
+        waiting = _waiting_in(main)
+        del frames, main  # they would keep the script's tensors alive
+        progress = self._progress(waiting, detailed=detailed)
+        report(self._order.inbox, Beat(self._order.rank, progress, stacks[:24_000], detailed))
+
+    def _progress(self, waiting: str, *, detailed: bool) -> Progress:
+        groups = private.group_counts()
+        if groups is None:
+            self._degrade("This version of torch does not count collectives, so hangs are not watched for.")
+        try:
+            recorded = private.recorded_counts()
+            pending = private.pending_collectives() if detailed else ()
+        except (KeyError, TypeError, ValueError, RuntimeError):
+            recorded, pending = [], ()
+        groups = groups or {}
+        if any(groups.values()) and not recorded and detailed:
+            self._degrade("torch's flight recorder is off or absent for this backend: hangs are told in less detail.")
+        self._joined |= bool(groups or recorded)
+        self._ticks = sum(groups.values()) + sum(map(sum, recorded)) or self._ticks
+        unfinished = "a collective" if groups and any(issued > done for issued, done in recorded) else ""
+        return Progress(self._ticks, waiting or unfinished, self._joined, groups, pending)
+
+    def _degrade(self, summary: str) -> None:
+        if summary not in self._remarked:
+            self._remarked.add(summary)
+            report(self._order.inbox, Remark("watch", summary))
+
+
+def _frames(frame: FrameType | None) -> Iterator[FrameType]:
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def _stack(frame: FrameType | None) -> str:
+    """Outermost call first, without our own frames. The node adds the source lines."""
+    theirs = [each for each in _frames(frame) if not each.f_code.co_filename.startswith(PACKAGE)][:_DEEPEST]
+    return "\n".join(f'  File "{f.f_code.co_filename}", line {f.f_lineno}, in {f.f_code.co_name}' for f in theirs[::-1])
+
+
+def _waiting_in(frame: FrameType | None) -> str:
+    """The function of torch.distributed that the script called and is still inside."""
+    names = [each.f_code.co_name for each in _frames(frame) if each.f_code.co_filename.endswith(_C10D)]
+    return names[-1] if names and names[-1] not in ("<module>", "destroy_process_group") else ""

@@ -1,0 +1,69 @@
+"""`scripts/lab` from Python, for the tests and the benchmarks."""
+
+import os
+import secrets
+import shutil
+import subprocess
+from pathlib import Path
+
+LAB = str(Path(__file__).with_name("lab"))
+_PROGRAMS = ("ip", "nft", "tc", "nsenter", "unshare", "ssh", "sshd", "slurmd", "slurmctld", "munged")
+
+
+def why_unavailable() -> str:
+    if os.geteuid() != 0:
+        return "the lab cluster needs root"
+    missing = [program for program in _PROGRAMS if not shutil.which(program)]
+    return f"the lab cluster needs {', '.join(missing)}" if missing else ""
+
+
+class Lab:
+    """Hosts node01..N and login, in namespaces of this machine. Use it in a `with`."""
+
+    def __init__(self, nodes: int, *, slurm: bool = False) -> None:
+        self.name = f"fl-{secrets.token_hex(4)}"
+        self.nodes = [f"node{number:02}" for number in range(1, nodes + 1)]
+        self._services = ["--ssh", *(["--slurm"] if slurm else [])]
+
+    def __enter__(self) -> "Lab":
+        subprocess.run([LAB, "up", self.name, str(len(self.nodes)), *self._services], check=True)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.do("down")
+
+    def do(self, verb: str, *arguments: str) -> None:
+        """One of the lab's own commands, such as `cut` or `heal`."""
+        subprocess.run([LAB, verb, self.name, *arguments], check=True)
+
+    def on(self, host: str) -> list[str]:
+        """What to put before a command to run it on `host`."""
+        return [LAB, "exec", self.name, host]
+
+    def run(self, host: str, *command: str, **options) -> str:
+        return subprocess.run(
+            [*self.on(host), *command], check=True, text=True, stdout=subprocess.PIPE, **options
+        ).stdout
+
+    def isolate(self, host: str) -> None:
+        """The host stays up, but nothing reaches it."""
+        for other in (*self.nodes, "login"):
+            if other != host:
+                self.do("cut", host, other)
+
+    def refuse(self, host: str, source: str) -> None:
+        """A firewall on `host` rejects connections from the address `source`."""
+        rules = "add table ip f; add chain ip f i { type filter hook input priority 0; }; "
+        self.run(host, "nft", f"{rules}add rule ip f i ip saddr {source} tcp flags syn reject with tcp reset")
+
+    def pids(self, host: str) -> list[int]:
+        """The processes on `host`."""
+        inode = int(self.run(host, "stat", "-Lc", "%i", "/proc/self/ns/net"))
+        return [int(path.name) for path in Path("/proc").glob("[0-9]*") if _net_inode(path) == inode]
+
+
+def _net_inode(process: Path) -> int:
+    try:
+        return (process / "ns/net").stat().st_ino
+    except OSError:
+        return 0
