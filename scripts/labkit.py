@@ -1,8 +1,10 @@
 """`scripts/lab` from Python, for the tests and the benchmarks."""
 
+import contextlib
 import os
 import secrets
 import shutil
+import signal
 import subprocess
 from pathlib import Path
 
@@ -54,7 +56,13 @@ class Lab:
     def refuse(self, host: str, source: str) -> None:
         """A firewall on `host` rejects connections from the address `source`."""
         rules = "add table ip f; add chain ip f i { type filter hook input priority 0; }; "
-        self.run(host, "nft", f"{rules}add rule ip f i ip saddr {source} tcp flags syn reject with tcp reset")
+        self.run(host, "nft", f"{rules}add rule ip f i ip saddr {source} tcp flags == syn reject with tcp reset")
+
+    def crash(self, host: str) -> None:
+        """Kill all that runs on `host`, daemons too. It cannot be used afterwards."""
+        for pid in self.pids(host):
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
 
     def pids(self, host: str) -> list[int]:
         """The processes on `host`."""

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 
-_WAVE_S = 2.0
+_WAVE_S = 1.0  # a copy that comes by another way within this time is the same signal
 _WARNING_S = 600.0
 
 
@@ -14,13 +14,13 @@ class Notices:
 
     def receive(self, number: int, source: object) -> None:
         """`source` is a node, or None for the launcher. SLURM may signal all of them for one `scancel`."""
-        began, sources = self._waves.get(number, (0.0, set()))
-        if sources and source not in sources and time.monotonic() - began < _WAVE_S:
-            sources.add(source)
-        else:
-            self._waves[number] = time.monotonic(), {source}
+        last, sources = self._waves.get(number, (0.0, set()))
+        if not sources or source in sources or time.monotonic() - last > _WAVE_S:
+            sources = set()
             self._deliver(number)
+        sources.add(source)
+        self._waves[number] = time.monotonic(), sources
 
     def warned(self, *, forever: bool) -> bool:
         """Scripts also use these signals for other things, so unless `forever` a warning wears off."""
-        return any(forever or time.monotonic() - began < _WARNING_S for began, _ in self._waves.values())
+        return any(forever or time.monotonic() - last < _WARNING_S for last, _ in self._waves.values())

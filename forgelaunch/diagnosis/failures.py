@@ -13,6 +13,7 @@ from forgelaunch.linux import NOTICE_SIGNALS, STOP_SIGNALS
 from forgelaunch.text import ending_text, last_lines, listed, ranks_text
 
 _TRACEBACK_LINES = 60
+_CRASHES = (signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE)  # writing the core takes a while
 _OUR_FRAME = re.compile(r'^  File ".*/forgelaunch/worker/\w+\.py", line.*\n?', re.M)
 _EARLY_FIX = "Every rank must take part in every collective. Look for a return or an exit that only some ranks reach."
 
@@ -41,7 +42,7 @@ def role_of(fate: Fate) -> str:
 
 def is_root(fate: Fate) -> bool:
     """Whether the rank failed by itself. What it did once told to stop is no cause, but news of a crash can be slow."""
-    provoked = fate.late and (fate.exited is None or fate.exited.stopped)
+    provoked = fate.late and (fate.exited is None or (fate.exited.stopped and -fate.exited.code not in _CRASHES))
     return bool(code_of(fate)) and not provoked and role_of(fate) not in ("timeout", "secondary")
 
 

@@ -11,13 +11,6 @@ _FIRST_SPECIAL_STEP = 0xFFFFFFF0  # the batch, extern and interactive steps
 
 
 @dataclass(frozen=True)
-class Allocation:
-    hosts: tuple[str, ...]
-    gpus: dict[str, int]
-    """GPUs on each host, where they were asked for by the task and so must be claimed by number."""
-
-
-@dataclass(frozen=True)
 class Step:
     """This process as one of srun's tasks."""
 
@@ -42,19 +35,31 @@ def in_step(environ: Mapping[str, str]) -> bool:
     return number.isdecimal() and int(number) < _FIRST_SPECIAL_STEP and "SLURM_PTY_PORT" not in environ
 
 
-def allocation(environ: Mapping[str, str]) -> Allocation | None:
-    names = environ.get("SLURM_JOB_NODELIST") or environ.get("SLURM_NODELIST")
-    if not names or "SLURM_JOB_ID" not in environ:
-        return None
-    if environ.get("SLURM_HET_SIZE", "1") != "1":
+def is_heterogeneous(environ: Mapping[str, str]) -> bool:
+    return environ.get("SLURM_HET_SIZE", "1") != "1"
+
+
+def allocation(environ: Mapping[str, str]) -> list[str]:
+    """The job's hosts; none outside a job."""
+    if is_heterogeneous(environ):
         raise BadInput("heterogeneous SLURM jobs are not supported: use one component, or name hosts with --hosts")
-    hosts = tuple(nodelist.expand(names))
-    per_task = gpu_count(environ.get("SLURM_GPUS_PER_TASK", ""))
-    tasks = counts(environ, "SLURM_TASKS_PER_NODE", len(hosts)) if per_task else ()
-    return Allocation(hosts, {host: n * per_task for host, n in zip(hosts, tasks, strict=False)})
+    names = environ.get("SLURM_JOB_NODELIST") or environ.get("SLURM_NODELIST", "")
+    return nodelist.expand(names) if "SLURM_JOB_ID" in environ else []
+
+
+def granted_gpus(shown: str) -> dict[str, int]:
+    """The GPUs on each host, from the output of `scontrol --details show job`."""
+    granted: dict[str, int] = {}
+    for names, resources in re.findall(r"^\s+Nodes=(\S+) .*GRES=(\S*)", shown, re.M):
+        items = re.sub(r"\(.*?\)", "", resources).split(",")
+        gpus = gpu_count(",".join(item for item in items if item.removeprefix("gres/").startswith("gpu")))
+        granted |= dict.fromkeys(nodelist.expand(names), gpus)
+    return granted
 
 
 def step(environ: Mapping[str, str]) -> Step:
+    if is_heterogeneous(environ):
+        raise BadInput("heterogeneous SLURM jobs are not supported: use one component")
     hosts = tuple(nodelist.expand(environ.get("SLURM_STEP_NODELIST", "")))
     tasks = counts(environ, "SLURM_STEP_TASKS_PER_NODE", len(hosts))
     node, local = environ.get("SLURM_NODEID", ""), environ.get("SLURM_LOCALID", "")

@@ -19,16 +19,16 @@ from forgelaunch.starters.meeting import Meeting
 from forgelaunch.text import count
 
 MASTER_PORT, RENDEZVOUS_PORT = 29500, 29400  # torchrun's defaults
+Way = Literal["local", "ssh", "srun", "self"]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
-    way: Literal["local", "ssh", "srun", "self"]
+    way: Way
     hosts: tuple[Host, ...]
     """Spares included. For nodes that start themselves, only this one."""
     least: int = 1
     most: int = 1
-    allocation: slurm.Allocation | None = None
     meeting: Meeting | None = None
     store_port: int = 0
     one_worker: bool = False
@@ -52,11 +52,11 @@ def make(settings: Settings, environ: Mapping[str, str]) -> Plan:
     says_where = settings.node_rank is not None or settings.master_addr or settings.rdzv_endpoint
     if listed:
         # With hosts named, a heterogeneous job is no obstacle: they are reached by ssh.
-        allocation = None if step or "SLURM_HET_SIZE" in environ else slurm.allocation(environ)
-        by_srun = allocation and all(host.name in allocation.hosts and not host.user for host in listed.hosts)
-        return _started_by_us(settings, listed, allocation if by_srun else None)
+        ours = set() if step or slurm.is_heterogeneous(environ) else set(slurm.allocation(environ))
+        by_srun = all(host.name in ours and not host.user for host in listed.hosts)
+        return _started_by_us(settings, listed, "srun" if by_srun else "ssh")
     if not (step or settings.standalone or says_where) and (allocation := slurm.allocation(environ)):
-        return _started_by_us(settings, HostList(tuple(map(Host, allocation.hosts))), allocation)
+        return _started_by_us(settings, HostList(tuple(map(Host, allocation))), "srun")
     if most and most > 1 and not settings.standalone:
         return _by_hand(settings, environ)
     return _alone(settings, environ)
@@ -66,9 +66,9 @@ def _alone(settings: Settings, environ: Mapping[str, str]) -> Plan:
     if settings.node_rank:
         raise BadInput(f"--node-rank {settings.node_rank} needs --nnodes {settings.node_rank + 1} or more")
     here = Host(environ.get("SLURMD_NODENAME") or socket.gethostname())
-    plan = _started_by_us(settings, HostList((here,)), None)
+    plan = _started_by_us(settings, HostList((here,)), "local")
     static_port = _endpoint(settings)[1] if settings.rdzv_endpoint and settings.rdzv_backend == "static" else 0
-    return replace(plan, way="local", store_port=static_port or plan.store_port)
+    return replace(plan, store_port=static_port or plan.store_port)
 
 
 def _listed_hosts(settings: Settings) -> HostList | None:
@@ -77,7 +77,7 @@ def _listed_hosts(settings: Settings) -> HostList | None:
     return hostfile.parse_flag(settings.hosts) if settings.hosts else None
 
 
-def _started_by_us(settings: Settings, listed: HostList, allocation: slurm.Allocation | None) -> Plan:
+def _started_by_us(settings: Settings, listed: HostList, way: Way) -> Plan:
     hosts = selection.select(listed.hosts, settings.include, settings.exclude)
     usable = len(hosts) - settings.spares
     least, most = settings.nnodes or (usable, usable)
@@ -87,15 +87,13 @@ def _started_by_us(settings: Settings, listed: HostList, allocation: slurm.Alloc
     most = min(most, usable)
     hosts = hosts[:most] + hosts[usable:]
     own = [host.name for host in hosts if not host.user and interfaces.is_own_name(host.name)]
-    if len(own) > 1 and not allocation:
+    if len(own) > 1 and way == "ssh":
         raise BadInput(twins(*own[:2]).summary)
-    way: Literal["ssh", "srun"] = "srun" if allocation else "ssh"
     return Plan(
         way=way,
         hosts=hosts,
         least=least,
         most=most,
-        allocation=allocation,
         store_port=settings.master_port or 0,
         notes=tuple(Fault("hostfile", note) for note in listed.notes),
     )

@@ -69,6 +69,6 @@ def _starter(request: Request, cluster: Cluster, run_id: str) -> Starter:
     if plan.meeting:
         return MeetingStarter(cluster, plan.meeting, request.job, settings, run_id)
     members = [cluster.add(host) for host in plan.hosts]
-    if plan.allocation:
-        return SlurmStarter(cluster, plan.allocation, request.job, settings.join_timeout)
+    if plan.way == "srun":
+        return SlurmStarter(cluster, request.job, settings.join_timeout)
     return DirectStarter(cluster, members, request.job, settings, local_only=plan.way == "local")

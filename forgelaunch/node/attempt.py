@@ -82,8 +82,9 @@ class Attempt:
                 self._stopping = True
             case GateStep():
                 self._site.send(report)
-            case Beat(number, progress, stacks, detailed) if rank := self.ranks.get(number):
+            case Beat(number, progress, stacks, detailed, thread) if rank := self.ranks.get(number):
                 rank.progress, rank.stacks, rank.heard_at = progress, stacks, time.monotonic()
+                rank.watch_thread = thread
                 if detailed:
                     rank.inspected.set()
             case Leaving(number) if rank := self.ranks.get(number):

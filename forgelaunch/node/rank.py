@@ -47,6 +47,7 @@ class Rank:
     progress: Progress = field(default_factory=Progress)
     stacks: str = ""
     heard_at: float = 0.0
+    watch_thread: int = 0
     inspected: asyncio.Event = field(default_factory=asyncio.Event)
 
     @property
@@ -136,7 +137,9 @@ class Rank:
         if tap:
             tap.muted = True
         try:
-            linux.send(pid, STACK_SIGNAL)
+            # Linux prefers the thread that is named, so none of the script's own calls is interrupted.
+            watching = os.path.exists(f"/proc/{pid}/task/{self.watch_thread}")
+            linux.send(self.watch_thread if watching else pid, STACK_SIGNAL)
             await asyncio.sleep(_DUMP_S)
             dump = self.stderr_tail().rpartition("(most recent call first):")[2]  # the main thread comes last
         finally:

@@ -6,6 +6,7 @@ import importlib
 import importlib.machinery
 import json
 import os
+import re
 import sys
 import threading
 import traceback
@@ -115,7 +116,7 @@ def _torch_facts() -> dict[str, Any]:
         "nccl": private.nccl_version(),
         "devices": {"gpu": torch.cuda.device_count(), "xpu": torch.xpu.device_count()},
         "uuids": private.gpu_uuids(),
-        "torchrun_flags": [word for word in get_args_parser().format_help().split() if word.startswith("--")],
+        "torchrun_flags": re.findall(r"--[\w-]+", get_args_parser().format_help()),
     }
 
 

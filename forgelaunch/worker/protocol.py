@@ -128,7 +128,9 @@ class Beat:
     rank: int
     progress: Progress
     stacks: str
-    detailed: bool = False
+    detailed: bool
+    thread: int
+    """The watch's own, as the kernel numbers it."""
 
 
 @dataclass(frozen=True)

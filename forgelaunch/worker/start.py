@@ -79,5 +79,6 @@ def _forget_the_template() -> None:
         numpy_random.seed()
     encoding, errors = sys.stdin.encoding, sys.stdin.errors
     stdin = open(0, encoding=encoding, errors=errors, newline="\n", closefd=False)  # noqa: SIM115
+    stdin.reconfigure(write_through=True)
     stdin.buffer.raw.name = "<stdin>"  # type: ignore[attr-defined]
     sys.stdin = sys.__stdin__ = stdin  # type: ignore[misc]

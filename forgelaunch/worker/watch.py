@@ -25,6 +25,8 @@ class Watch:
         self._pid = os.getpid()
         self._main = _thread.get_ident()
         self._lock = _thread.allocate_lock()
+        self._begun = _thread.allocate_lock()
+        self._begun.acquire()
         self._joined = False
         self._ticks = 0
         self._remarked: set[str] = set()
@@ -36,6 +38,7 @@ class Watch:
         atexit.register(self._stop)
         # Not through `threading`, so that the script does not find it among its own threads.
         _thread.start_new_thread(self._beat, ())
+        self._begun.acquire(timeout=1)  # the node needs its id before the script can take the GIL for good
 
     def last_progress(self) -> Progress:
         with self._lock:
@@ -48,9 +51,11 @@ class Watch:
 
     def _beat(self) -> None:
         while True:
-            time.sleep(BEAT_S)
             with self._lock, contextlib.suppress(Exception):
                 self._send_beat()
+            if self._begun.locked():
+                self._begun.release()
+            time.sleep(BEAT_S)
 
     def _send_beat(self) -> None:
         frames = sys._current_frames()
@@ -62,7 +67,7 @@ class Watch:
         waiting = _waiting_in(main)
         del frames, main  # they would keep the script's tensors alive
         progress = self._progress(waiting, detailed=detailed)
-        report(self._order.inbox, Beat(self._order.rank, progress, stacks[:24_000], detailed))
+        report(self._order.inbox, Beat(self._order.rank, progress, stacks[:24_000], detailed, _thread.get_native_id()))
 
     def _progress(self, waiting: str, *, detailed: bool) -> Progress:
         groups = private.group_counts()

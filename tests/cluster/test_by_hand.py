@@ -1,0 +1,117 @@
+"""Nodes that start themselves, with torchrun's flags."""
+
+import signal
+
+import pytest
+
+COLD = "--start=cold"
+STATIC = ["--nnodes=2", "--master-addr=node01", "--master-port=29555"]
+ROUND = """
+note(f"round{ATTEMPT}", step())
+while not os.path.exists(f"finish{ATTEMPT}"):
+    step()
+    time.sleep(0.05)
+"""
+
+
+def on_each(work, lab, *arguments, ranks=None, **options):
+    return [
+        work.forgelaunch("run", *([f"--node-rank={ranks[i]}"] if ranks else []), *arguments, on=lab.on(host), **options)
+        for i, host in enumerate(lab.nodes[: len(ranks) if ranks else None])
+    ]
+
+
+@pytest.mark.core
+def test_static_flags_work_and_workers_see_the_given_port(work, make_lab):
+    lab = make_lab(2)
+    lab.do("loopname")
+    script = work.script(
+        """
+        print(RANK, step(), os.environ["MASTER_PORT"])
+        if (RANK, ATTEMPT) == (1, 0):
+            sys.exit(1)
+        step()
+    """,
+        join=True,
+    )
+    first, second = (launch.ends(0) for launch in on_each(work, lab, *STATIC, "--max-restarts=1", script, ranks=[0, 1]))
+    assert (first.out, second.out) == ("0 2 29555\n" * 2, "[node02 rank 1] 1 2 29555\n" * 2)
+    assert first.report["nodes"] == second.report["nodes"]
+
+
+def test_every_node_gives_the_same_verdict(work, make_lab):
+    lab = make_lab(2)
+    script = work.script("sys.exit(9) if RANK == 1 else time.sleep(999)")
+    launches = on_each(work, lab, COLD, "--nnodes=2", "--rdzv-backend=c10d", "--rdzv-endpoint=node02", script)
+    assert [launch.ends(9).blamed for launch in launches] == [("exit", ["node01"], [1])] * 2
+
+
+def test_a_missing_node_is_named_while_waiting_and_at_the_end(work, make_lab):
+    lab = make_lab(2)
+    arguments = [COLD, "--nnodes=4", "--master-addr=node01", "--join-timeout=12", work.script("")]
+    first, second = on_each(work, lab, *arguments, ranks=[0, 2])
+    first.sees("waiting for node rank 1 and node rank 3")
+    for launch in (first, second):
+        assert "node rank 1 and node rank 3 did not arrive" in launch.ends(69).err
+
+
+def test_a_node_without_a_first_node_says_so(work, make_lab):
+    lab = make_lab(2)
+    launch = work.forgelaunch(
+        "probe", "--quick", *STATIC, "--node-rank=1", "--join-timeout=2", on=lab.on("node02")
+    ).ends(69)
+    assert launch.blamed == ("absent", ["node01"], [])
+
+
+@pytest.mark.parametrize(("ranks", "claimants"), [([0, 1, 1], {"node02", "node03"}), ([0, 0], {"node01", "node02"})])
+def test_two_nodes_that_claim_one_rank_are_named(work, make_lab, ranks, claimants):
+    lab = make_lab(3)
+    launches = on_each(work, lab, COLD, "--nnodes=3", "--master-addr=node01", work.script(""), ranks=ranks)
+    assert all(set(launch.ends(2).fault["hosts"]) == claimants for launch in launches)
+
+
+def test_when_the_coordinators_host_is_lost_the_rest_end_and_say_why(work, make_lab):
+    lab = make_lab(2)
+    _, second = on_each(work, lab, COLD, *STATIC, work.script('note("up"); time.sleep(999)'), ranks=[0, 1])
+    work.await_notes(second, "up", 2)
+    lab.crash("node01")
+    assert "coordinator on node01 was lost" in second.ends(69).err
+    work.await_no_process()
+
+
+@pytest.mark.core
+def test_an_elastic_job_takes_nodes_in_and_lets_them_go_despite_strangers(work, make_lab):
+    lab = make_lab(3)
+    script = work.script(ROUND, join=True)
+    flags = [
+        "--nnodes=1:3",
+        "--rdzv-backend=c10d",
+        "--rdzv-endpoint=node01:29444",
+        "--rdzv-id=7",
+        "--rdzv-conf=last_call_timeout=0",
+    ]
+
+    def start(host, token="right"):
+        return work.forgelaunch("run", *flags, script, on=lab.on(host), env={"FORGELAUNCH_TOKEN": token})
+
+    first = start("node01")
+    assert work.await_notes(first, "round0", 1) == {0: 1}
+    assert "FORGELAUNCH_TOKEN differs" in start("node03", "wrong").ends(2).err
+    strangers = """
+import os, socket, time
+silent = [socket.create_connection(("node01", 29444)) for _ in range(20)]
+for junk in (os.urandom(100_000), b"GET / HTTP/1.1\\r\\n\\r\\n", b'["Close",{}]\\n' * 9):
+    with socket.create_connection(("node01", 29444)) as connection:
+        connection.send(junk)
+print("sent", flush=True)
+time.sleep(999)
+"""
+    work.spawn(*lab.on("node03"), "python", "-c", strangers).sees("sent")
+    second = start("node02")
+    assert work.await_notes(first, "round1", 2) == {0: 2, 1: 2}
+    second.send(signal.SIGTERM)
+    second.ends(143)
+    assert work.await_notes(first, "round2", 1) == {0: 1}
+    work.write("finish2", "")
+    assert [len(each["hosts"]) for each in first.ends(0).report["attempts"]] == [1, 2, 1]
+    assert first.err.count("healthy: gloo") == 3

@@ -1,0 +1,140 @@
+"""Faults of the network, named by `probe` and by `run`."""
+
+import pytest
+
+HOSTS = "--hosts=node[01-04]"
+
+
+def probe(work, lab, *flags, on="login", **options):
+    return work.forgelaunch("probe", "--quick", *flags, on=lab.on(on), **options)
+
+
+def faults(launch):
+    return sorted((each["kind"], each["hosts"]) for each in launch.report["faults"])
+
+
+def add_network(lab, names, subnet):
+    """A second link between node01 and node02."""
+    peer = lab.run("node02", "sh", "-c", "setsid -f sh -c 'echo $$; exec sleep 999 >&- 2>&-'").strip()
+    lab.run("node01", "ip", "link", "add", names[0], "type", "veth", "peer", "name", names[1], "netns", peer)
+    for number, (host, name) in enumerate(zip(lab.nodes, names, strict=False), 1):
+        lab.run(host, "ip", "address", "add", f"{subnet}.{number}/24", "dev", name)
+        lab.run(host, "ip", "link", "set", name, "up")
+
+
+def add_dead_end(lab, name, subnet):
+    for number, host in enumerate(lab.nodes, 1):
+        # A bridge with no carrier would be passed over, so this is a link that leads nowhere.
+        lab.run(host, "sh", "-ec", f"ip link add {name} type veth peer name x{name}; ip link set x{name} up")
+        lab.run(host, "sh", "-ec", f"ip address add {subnet}.{number}/24 dev {name}; ip link set {name} up")
+
+
+@pytest.mark.parametrize(
+    ("damage", "on", "expected", "words"),
+    [
+        ([("cut", "node02", "node03")], "login", [("link", ["node02", "node03"])], "dropped"),
+        ([("cut", "node01", "node03")], "node01", [("link", ["node01", "node03"])], "dropped"),
+        ([("mtu", "node02")], "login", [("host", ["node02"])], "small packets pass"),
+        ([("mtu", "node01")], "node01", [("host", ["node01"])], "small packets pass"),
+        ([("cut", "node03", f"node0{n}") for n in (1, 2, 4)], "login", [("host", ["node03"])], "every other host"),
+        (
+            [("cut", "node04", "login"), ("cut", "node01", "node02")],
+            "login",
+            [("host", ["node04"]), ("link", ["node01", "node02"])],
+            "--exclude",
+        ),
+        (
+            [("cut", a, b) for a in ("node01", "node02") for b in ("node03", "node04")],
+            "login",
+            [("partition", [f"node0{n}" for n in range(1, 5)])],
+            "node01 and node02 | node03 and node04",
+        ),
+    ],
+    ids=["link", "the launcher's link", "MTU", "the launcher's MTU", "host", "two at once", "partition"],
+)
+def test_each_fault_is_named_exactly(work, make_lab, damage, on, expected, words):
+    lab = make_lab(4)
+    for each in damage:
+        lab.do(*each)
+    launch = probe(work, lab, HOSTS, on=on).ends(69)
+    assert faults(launch) == expected
+    assert words in launch.err
+    work.await_no_process()
+
+
+def test_a_firewall_is_told_from_a_cut_and_the_advice_works(work, make_lab):
+    lab = make_lab(4)
+    lab.refuse("node04", "10.77.0.2")
+    launch = probe(work, lab, HOSTS, "--write-hostfile=good").ends(69)
+    assert launch.report["bad_links"] == [{"source": "node02", "target": "node04", "outcome": "refused"}]
+    assert " 2 node02 . \\ . R" in launch.err
+    assert launch.err.endswith("--exclude node04\n")
+    assert (work.path / "good").read_text() == "node01\nnode02\nnode03\n"
+    assert probe(work, lab, "--hostfile=good").ends(0).report["links_checked"] == 6
+    probe(work, lab, HOSTS, "--exclude=node04").ends(0)
+
+
+def test_run_names_a_cut_link_before_the_script_starts(work, make_lab):
+    lab = make_lab(3)
+    lab.do("cut", "node02", "node03")
+    launch = work.forgelaunch(
+        "run", "--start=cold", "--hosts=node[01-03]", work.script('note("ran")'), on=lab.on("login")
+    ).ends(69)
+    assert (launch.blamed, work.notes("ran")) == (("link", ["node02", "node03"], []), {})
+
+
+def test_a_slow_host_is_named_and_its_partners_are_not(work, make_lab):
+    lab = make_lab(4)
+    lab.do("slow", "node03")
+    report = work.forgelaunch("probe", HOSTS, on=lab.on("login")).ends(0).report
+    assert [(each["kind"], each["hosts"]) for each in report["warnings"]] == [("slow", ["node03"])]
+
+
+def test_a_host_that_fails_only_with_others_is_isolated(work, make_lab):
+    lab = make_lab(3)
+    work.sabotage("os.uname().nodename == 'node02' and SIZE > 1", "args[0].add_(1)")
+    launch = work.forgelaunch("probe", "--hosts=node[01-03]", on=lab.on("login")).ends(69)
+    assert (launch.blamed, launch.fault["exclude"]) == (("gate", ["node02"], [1]), ["node02"])
+
+
+def test_infiniband_is_preferred_only_if_it_works(work, make_lab):
+    lab = make_lab(2)
+    add_dead_end(lab, "ib0", "10.80.0")
+    assert [node["interface"] for node in probe(work, lab, "--hosts=node01,node02").ends(0).report["nodes"]] == [
+        "fab0"
+    ] * 2
+    add_network(lab, ["ib1", "ibp5s0"], "10.81.0")
+    assert [node["interface"] for node in probe(work, lab, "--hosts=node01,node02").ends(0).report["nodes"]] == [
+        "ib1",
+        "ibp5s0",
+    ]
+
+
+def test_a_chosen_interface_is_validated_and_never_replaced(work, make_lab):
+    lab, hosts = make_lab(2), "--hosts=node01,node02"
+    lab.do("decoy")
+    add_network(lab, ["eth1", "eth1"], "10.81.0")
+    add_dead_end(lab, "eth10", "10.82.0")
+    add_network(lab, ["eno1", "eth0"], "10.83.0")
+
+    def chosen(*flags, **options):
+        return [node["interface"] for node in probe(work, lab, hosts, *flags, **options).ends(0).report["nodes"]]
+
+    assert chosen("--interface=eth1") == chosen(env={"NCCL_SOCKET_IFNAME": "=eth1"}) == ["eth1", "eth1"]
+    assert chosen("--interface=10.83.0.0/24") == ["eno1", "eth0"]
+    work.write("per-host.toml", 'interface = "eno1"\n[interfaces]\n"node[02-09]" = "eth0"')
+    assert chosen("--config=per-host.toml") == ["eno1", "eth0"]
+
+    prefix = probe(work, lab, hosts, env={"NCCL_SOCKET_IFNAME": "eth1"}).ends(69)
+    assert "eth10" in prefix.fault["summary"]
+    tunnel = probe(work, lab, hosts, "--interface=rsip").ends(69)
+    assert "172.30.48.181" in tunnel.fault["summary"]
+    assert "eth1 would" in tunnel.fault["fix"]
+    missing = probe(work, lab, hosts, "--interface=eno1").ends(69)
+    assert (missing.fault["hosts"], missing.fault["kind"]) == (["node02"], "interface")
+
+
+def test_sixteen_hosts_raise_no_alarm(work, make_lab):
+    lab = make_lab(16)
+    report = probe(work, lab, "--hosts=node[01-16]").ends(0).report
+    assert (report["links_checked"], report["warnings"]) == (16 * 15, [])

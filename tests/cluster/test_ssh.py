@@ -1,0 +1,209 @@
+"""Hosts from a host file, over real sshd."""
+
+import signal
+
+import pytest
+import torch
+from support import EXAMPLE, ROOT
+
+WHERE = """
+hosts = open(os.environ["FORGELAUNCH_HOSTFILE"]).read()
+note("where", [os.uname().nodename, step(), dict(os.environ), os.getcwd(), hosts])
+"""
+IDLE = 'note("up", os.getpid()); time.sleep(999)'
+COLD = "--start=cold"
+
+
+def node_process(work, lab, host):
+    on_host = set(lab.pids(host))
+    return next(
+        process
+        for process in work.processes("forgelaunch.node")
+        if process.pid in on_host and "ssh" not in process.name()
+    )
+
+
+@pytest.mark.core
+def test_a_job_trains_across_hosts_with_decoys_bad_names_and_a_chatty_shell(work, make_lab):
+    lab = make_lab(3)
+    lab.do("decoy")
+    lab.do("loopname")
+    chatty = work.write("bashrc", 'echo "Welcome!"; printf "no newline"; echo "[\\"Job\\"]" >&2')
+    lab.run("node02", "mount", "--bind", str(work.path / chatty), "/etc/bash.bashrc")
+    work.write("hosts", "node03 slots=2\r\nnode01:1  # the launcher's own\r\nroot@node02")
+    awkward = {
+        "NCCL_A": "64(x2)",
+        "TORCH_B": '{"a": "b\'s"}',
+        "UCX_C": "two\nlines $HOME `x`",
+        "LD_LIBRARY_PATH": "/a b:/c",
+        "MY_TOKEN": "hunter2",
+    }
+    script = work.script(WHERE + 'print("from", RANK); await_file("go")', join=True)
+    launch = work.forgelaunch(
+        "run", "--hostfile=hosts", "--forward-env=MY_*", script, on=lab.on("node01"), env={**awkward, "OTHER": "x"}
+    )
+    seen = work.await_notes(launch, "where", 4)
+    assert not [process for process in work.processes() if "hunter2" in " ".join(process.cmdline())]
+    assert len([process for process in work.processes() if process.name() == "ssh"]) == 2
+    work.write("go", "")
+    launch.ends(0)
+    assert [seen[rank][:2] for rank in range(4)] == [["node03", 4], ["node03", 4], ["node01", 4], ["node02", 4]]
+    _, _, env, folder, hosts = seen[3]
+    assert {name: env[name] for name in awkward} == awkward
+    assert not {"OTHER", "CUDA_VISIBLE_DEVICES"} & env.keys()
+    assert (env["NCCL_SOCKET_IFNAME"], env["GLOO_SOCKET_IFNAME"], env["MASTER_ADDR"]) == ("=fab0", "fab0", "10.77.0.3")
+    assert (folder, hosts) == (str(work.path), "node03 slots=2\nnode01 slots=1\nnode02 slots=1\n")
+    assert sorted(launch.out.splitlines()) == [
+        "[node01 rank 2] from 2",
+        "[node02 rank 3] from 3",
+        "[node03 rank 1] from 1",
+        "from 0",
+    ]
+    assert "hunter2" not in launch.report_path.read_text()
+    work.await_no_process()
+
+
+def test_ipv6_only_hosts_without_a_shared_disk(work, make_lab):
+    lab = make_lab(2)
+    for number, host in enumerate(lab.nodes, 1):
+        lab.run(host, "sysctl", "-q", "net.ipv6.conf.fab0.disable_ipv6=0")
+        lab.run(host, "ip", "address", "add", f"fd77::{number}/64", "dev", "fab0", "nodad")
+        lab.run(host, "ip", "-4", "address", "flush", "dev", "fab0")
+    lab.run(
+        "node02",
+        "sh",
+        "-c",
+        "sed -n 's/^node02,/fd77::2,/p' /etc/ssh/ssh_known_hosts >/run/k; cat /run/k >>/etc/ssh/ssh_known_hosts",
+    )
+    lab.run("node02", "mount", "-t", "tmpfs", "own", str(work.path / "home"))
+    script = work.script('print("sum", step(), os.environ["NCCL_SOCKET_FAMILY"])', join=True)
+    launch = work.forgelaunch("run", "--hosts=[fd77::1]:1,fd77::2", script, on=lab.on("node01")).ends(0)
+    assert [node["address"] for node in launch.report["nodes"]] == ["fd77::1", "fd77::2"]
+    with open(f"{launch.report['run_dir']}/attempt-0/rank-1.log") as log:
+        assert "sum 2 AF_INET6" in log.read()
+
+
+def test_what_one_host_lacks_is_named(work, make_lab):
+    lab = make_lab(3)
+    script = work.script("", "src/train.py")
+    lab.run("node02", "mount", "-t", "tmpfs", "own", str(work.path / "src"))
+    launch = work.forgelaunch("run", "--hosts=node[01-03]", script, on=lab.on("login")).ends(2)
+    assert launch.fault["hosts"] == ["node02"]
+    assert "no script" in launch.err
+
+    other = work.write("version.py", '__version__ = "0.0.1"')
+    lab.run("node03", "mount", "--bind", str(work.path / other), str(ROOT / "forgelaunch/__init__.py"))
+    lab.run("node01", "mount", "-t", "tmpfs", "own", str(work.path.parent))
+    launch = work.forgelaunch("probe", "--quick", "--hosts=node[02-03],nobody@node09", on=lab.on("login")).ends(69)
+    assert [(each["kind"], each["hosts"]) for each in sorted(launch.report["faults"], key=lambda f: f["hosts"])] == [
+        ("version", ["node03"]),
+        ("host", ["node09"]),
+    ]
+    assert "Could not resolve hostname node09" in launch.err
+    assert "node01 has no folder" in work.forgelaunch("run", "--hosts=node01", script, on=lab.on("login")).ends(2).err
+
+
+def test_one_machine_under_two_names_is_refused_and_an_alias_works(work, make_lab):
+    lab = make_lab(1)
+    lab.run("login", "sh", "-c", "printf 'Host big\\n HostName node01\\n' >>/etc/ssh/ssh_config")
+    assert (
+        work.forgelaunch("probe", "--quick", "--hosts=big", on=lab.on("login")).ends(0).report["nodes"][0]["host"]
+        == "big"
+    )
+    assert (
+        "same machine" in work.forgelaunch("probe", "--quick", "--hosts=big,10.77.0.1", on=lab.on("login")).ends(2).err
+    )
+
+
+def test_slots_can_be_picked(work, make_lab):
+    lab = make_lab(2)
+    script = work.script('note("gpus", os.environ["CUDA_VISIBLE_DEVICES"])')
+    work.forgelaunch(
+        "run", COLD, "--backend=gloo", "--hosts=node01:4,node02:4", "--include=node02:1,3", script, on=lab.on("login")
+    ).ends(0)
+    assert work.notes("gpus") == {0: "1,3", 1: "1,3"}
+
+
+def test_the_first_failure_stops_every_node(work, make_lab):
+    lab = make_lab(2)
+    script = work.script("RANK == 3 and 1 / 0\nstep() if RANK else time.sleep(999)", join=True)
+    launch = work.forgelaunch("run", "--hosts=node01:2,node02:2", script, on=lab.on("login")).ends(1)
+    assert launch.blamed == ("error", ["node02"], [3])
+    work.await_no_process()
+
+
+def test_a_pause_is_no_death_but_a_killed_node_is_lost(work, make_lab):
+    lab = make_lab(2)
+    script = work.script('note("up"); await_file("go"); note("on"); time.sleep(999)')
+    launch = work.forgelaunch("run", COLD, "--hosts=node01,node02", script, on=lab.on("login"))
+    work.await_notes(launch, "up", 2)
+    node = node_process(work, lab, "node02")
+    for pid in (launch.process.pid, node.pid):
+        work.spawn("sh", "-c", f"kill -STOP {pid}; sleep 4; kill -CONT {pid}").ends(0)
+    work.write("go", "")
+    work.await_notes(launch, "on", 2)
+    node.kill()
+    assert launch.ends(69).blamed == ("lost", ["node02"], [])
+    work.await_no_process()
+
+
+@pytest.mark.parametrize("how", ["killed", "cut off"])
+def test_nodes_end_their_workers_when_the_launcher_is_gone(work, make_lab, how):
+    lab = make_lab(2)
+    launch = work.forgelaunch(
+        "run",
+        COLD,
+        "--hosts=node01,node02",
+        work.script(IDLE),
+        on=lab.on("login"),
+        env={"FORGELAUNCH_HEARTBEAT_TIMEOUT": "6"},
+    )
+    work.await_notes(launch, "up", 2)
+    if how == "killed":
+        launch.send(signal.SIGKILL)
+    else:
+        lab.isolate("login")
+        launch.ends(69)
+    work.await_no_process()
+
+
+def test_when_all_ranks_wait_alike_the_links_are_checked(work, make_lab):
+    lab = make_lab(3)
+    script = work.script('note("up")\nwhile True: step(); time.sleep(0.01)', join=True)
+    launch = work.forgelaunch("run", "--hosts=node[01-03]", "--hang-timeout=4", script, on=lab.on("login"))
+    work.await_notes(launch, "up", 3)
+    lab.do("cut", "node02", "node03")
+    assert launch.ends(124).blamed == ("link", ["node02", "node03"], [])
+
+
+def test_spares_replace_a_host_that_fails_the_gate_and_the_lost_first_host(work, make_lab):
+    lab = make_lab(4)
+    options = ["--steps=40", "--save-every=10"]
+    work.run(2, EXAMPLE, *options, "--checkpoint=calm.pt").ends(0)
+    work.sabotage("os.uname().nodename == 'node02'", "os.abort()")
+    script = work.script("""
+        import runpy
+        from torch.optim.optimizer import register_optimizer_step_post_hook
+        def after_step(optimizer, *_):
+            if (ATTEMPT, int(next(iter(optimizer.state.values()))["step"])) == (0, 25):
+                note("midway")
+                time.sleep(999)
+        register_optimizer_step_post_hook(after_step)
+        example = runpy.run_path(sys.argv.pop(1), run_name="__main__")
+    """)
+    launch = work.forgelaunch(
+        "run",
+        "--hosts=node[01-04]",
+        "--spares=2",
+        script,
+        EXAMPLE,
+        *options,
+        "--checkpoint=upset.pt",
+        on=lab.on("login"),
+    )
+    work.await_notes(launch, "midway", 2)
+    lab.crash("node01")
+    attempts = launch.ends(0).report["attempts"]
+    assert [each["hosts"] for each in attempts] == [["node01", "node02"], ["node01", "node03"], ["node04", "node03"]]
+    calm, upset = (torch.load(work.path / name)["model"] for name in ("calm.pt", "upset.pt"))
+    assert all(torch.equal(calm[name], upset[name]) for name in calm)

@@ -1,0 +1,41 @@
+import contextlib
+import os
+
+import hypothesis
+import labkit
+import pytest
+from support import Workspace
+
+# Seeded, so that a failure repeats. HYPOTHESIS_PROFILE=fuzz explores instead.
+_QUIET = {"deadline": None, "database": None, "suppress_health_check": list(hypothesis.HealthCheck)}
+hypothesis.settings.register_profile("seeded", derandomize=True, max_examples=200, **_QUIET)
+hypothesis.settings.register_profile("fuzz", derandomize=False, max_examples=20_000, **_QUIET)
+hypothesis.settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "seeded"))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item, call):
+    """In CI everything that a test needs is installed, so a skip would hide something."""
+    report = yield
+    if report.skipped and os.environ.get("CI") and not item.get_closest_marker("kernel"):
+        report.outcome, report.longrepr = "failed", f"skipped in CI: {report.longrepr}"
+    return report
+
+
+@pytest.fixture
+def work(tmp_path):
+    workspace = Workspace(tmp_path)
+    yield workspace
+    workspace.close()
+
+
+@pytest.fixture
+def root():
+    if reason := labkit.why_unavailable():
+        pytest.skip(reason)
+
+
+@pytest.fixture
+def make_lab(root):
+    with contextlib.ExitStack() as labs:
+        yield lambda nodes, **options: labs.enter_context(labkit.Lab(nodes, **options))

@@ -1,0 +1,90 @@
+import asyncio
+import contextlib
+import dataclasses
+import json
+import socket
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from forgelaunch.control import messages, tcp
+from forgelaunch.control.channel import MAX_MESSAGE_BYTES, Channel, ChannelClosed
+from forgelaunch.control.messages import CODEC
+from forgelaunch.wire import WireError
+from forgelaunch.worker.protocol import Entry
+
+anything = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text(),
+    lambda inner: st.lists(inner) | st.dictionaries(st.text(), inner),
+    max_leaves=5,
+)
+
+
+@st.composite
+def near_misses(draw):
+    kind = draw(st.sampled_from(list(CODEC.kinds.values())))
+    body = {field.name: draw(anything) for field in dataclasses.fields(kind) if draw(st.integers(0, 4))}
+    return json.dumps([kind.__name__, body]).encode()
+
+
+@given(st.binary() | anything.map(lambda value: json.dumps(value).encode()) | near_misses())
+def test_any_line_is_a_whole_message_or_an_error(line):
+    with contextlib.suppress(WireError):
+        message = CODEC.decode(line)
+        assert CODEC.decode(CODEC.encode(message)) == message
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        b"[" * 100_000,
+        b'["Stop",{"signal":true,"seconds":1}]',
+        b'["Stop",{}]',
+        b'["os.system",{}]',
+        b'["Input",{"data":"*"}]',
+    ],
+    ids=range(5),
+)
+def test_malformed_messages_are_refused(line):
+    with pytest.raises(WireError):
+        CODEC.decode(line)
+
+
+def test_bytes_that_are_not_text_survive():
+    for message in (
+        messages.Job(host="a", folder="/", python="p", entry=Entry("script", "\udcff")),
+        messages.Input(bytes(range(256))),
+    ):
+        assert CODEC.decode(CODEC.encode(message)) == message
+
+
+def test_an_endless_message_closes_the_channel():
+    async def flood():
+        ours, theirs = socket.socketpair()
+        sender = await Channel.over(theirs)
+        sender.send_encoded(b"x" * (MAX_MESSAGE_BYTES + 2))
+        with pytest.raises(ChannelClosed, match="over 16 MiB"):
+            await (await Channel.over(ours)).receive()
+
+    asyncio.run(flood())
+
+
+def test_only_the_token_gets_in_and_a_crowd_of_strangers_does_not_keep_it_out(monkeypatch):
+    monkeypatch.setattr(tcp, "MOST_STRANGERS", 8)
+
+    async def meet():
+        admitted = asyncio.Queue()
+        listener = tcp.Listener(0, "right", admitted.put)
+        place = ("127.0.0.1", listener.port)
+        with contextlib.ExitStack() as crowd:
+            for _ in range(40):
+                crowd.enter_context(socket.create_connection(place))
+            with pytest.raises(tcp.WrongToken):
+                await tcp.dial([place], "wrong")
+            (await tcp.dial([place], "right")).send(messages.Release())
+            assert await (await admitted.get()).receive() == messages.Release()
+        assert admitted.empty()
+        listener.close()
+
+    asyncio.run(meet())

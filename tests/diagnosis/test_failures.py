@@ -1,0 +1,94 @@
+import pytest
+
+from forgelaunch.diagnosis import failures, machines, signatures
+from forgelaunch.diagnosis.evidence import Exited, Fate, Leaving, Machine, Software
+
+IN_ALL_REDUCE = 'File "/torch/distributed/distributed_c10d.py", line 9, in all_reduce'
+
+
+def raised(rank, order, error):
+    leaving = Leaving(rank, 1, (error,), f"Traceback\n  {IN_ALL_REDUCE}\n{error}")
+    return Fate(rank, f"n{rank}", order, leaving, Exited(rank, 1))
+
+
+def test_a_root_wins_however_late_it_is_heard_of():
+    fates = [
+        raised(0, 1, "RuntimeError: Connection closed by peer"),
+        Fate(1, "n1", 2, exited=Exited(1, -11, stopped=True), late=True),
+    ]
+    assert failures.blame(fates, [], "").fault.ranks == (1,)
+
+
+def test_hardware_outranks_an_earlier_error_and_its_host_can_be_left_out():
+    ecc = "RuntimeError: Watchdog caught collective operation timeout: uncorrectable ECC error encountered"
+    fault = failures.blame([raised(0, 1, "ValueError: nan"), raised(1, 2, ecc)], [], "").fault
+    assert (fault.ranks, fault.exclude) == ((1,), ("n1",))
+
+
+def test_when_every_rank_only_lost_a_peer_none_is_blamed():
+    fates = [raised(rank, rank + 1, "RuntimeError: Connection closed by peer") for rank in range(3)]
+    assert failures.blame(fates, [], "").fault.ranks == ()
+
+
+@pytest.mark.parametrize(
+    ("error", "version"),
+    [
+        (
+            "NCCL error in: NCCLUtils.cpp:77, unhandled system error, NCCL version 2.21.5\nLast error:\n",
+            "2.21.5",
+        ),
+        (
+            "RuntimeError: NCCL error in: a.cpp:1, internal error, NCCL version 2.20.5\nncclInternalError: failed.",
+            "2.20.5",
+        ),
+        ("RuntimeError: RCCL error: (null)", "2.29.7"),
+        ("RuntimeError: NCCL error", "2.29.7"),
+        ("RuntimeError: basic_string::_M_construct null not valid", "2.29.7"),
+    ],
+)
+def test_an_nccl_error_without_detail(error, version):
+    summary = failures.blame([raised(3, 1, error)], [], "2.29.7").fault.summary
+    assert summary.startswith("Rank 3 on n3 failed: Unknown NCCL error in all_reduce (")
+    assert f"CCL version {version})" in summary
+
+
+def test_an_nccl_error_with_detail_is_explained_by_that():
+    error = "NCCL error in: a.cpp:1, unhandled system error, NCCL version 2.21.5\n"
+    error += "Last error:\nError while creating shared memory segment"
+    fault = failures.blame([raised(0, 1, error)], [], "").fault
+    assert ("Unknown" in fault.summary, "/dev/shm" in fault.fix) == (False, True)
+
+
+def test_every_signature_is_reachable_and_noise_is_never_blamed():
+    for row in signatures.table():
+        for fragment in row.match:
+            assert signatures.find(f"RuntimeError: {fragment} ...") == (None if row.role == "noise" else row)
+        assert row.role == "noise" or (row.cause and row.fix)
+    assert signatures.explain("ValueError: something new") == ""
+
+
+def test_the_odd_host_out_is_named_and_a_tie_names_both():
+    def odd(*versions):
+        software = {f"n{i}": Software(torch=version) for i, version in enumerate(versions)}
+        return [fault.hosts for fault in machines.odd_ones({}, software)]
+
+    assert (odd("2.6", "2.6"), odd("2.6", "2.7", "2.6"), odd("2.6", "2.7")) == ([], [("n1",)], [("n0", "n1")])
+    settings = {
+        "a": Machine(),
+        "b": Machine(),
+        "c": Machine(nccl_settings={"NCCL_ALGO": "Tree", "NCCL_SOCKET_IFNAME": "x"}),
+    }
+    (fault,) = machines.odd_ones(settings, {})
+    assert fault.summary == "The hosts differ in NCCL_ALGO: Tree on c; unset on a and b."
+
+
+def test_each_finding_about_a_host_has_a_fix():
+    poor = Machine(
+        cpus=1, shm_free_bytes=64 << 20, memlock_bytes=65536, open_files=1024, infiniband={"mlx5_0:1": "ACTIVE"}
+    )
+    found = list(machines.warnings("a", poor, Software(), 8))
+    assert [each.kind for each in found] == ["limit", "limit", "shm", "cpus"]
+    assert all(each.fix for each in found)
+    assert [each.kind for each in machines.warnings("a", Machine(infiniband={"mlx5_0:1": "DOWN"}), Software(), 1)] == [
+        "infiniband"
+    ]

@@ -1,0 +1,106 @@
+"""Signals, and what is left afterwards."""
+
+import os
+import signal
+
+import pytest
+
+COLD = "--start=cold"
+STUBBORN = """
+    import subprocess
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    subprocess.run(["setsid", "--fork", "sleep", "999"])  # detached, and deaf to SIGTERM
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda received, _: note("got", received))
+    note("up", os.getpid())
+    time.sleep(999)
+"""
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_workers_get_the_signal_and_their_time_to_save(work, number):
+    script = work.script(f"""
+        signal.signal({int(number)}, lambda *_: (time.sleep(2), note("saved"), sys.exit(0)))
+        note("up")
+        time.sleep(999)
+    """)
+    launch = work.run(2, script)
+    work.await_notes(launch, "up", 2)
+    os.killpg(launch.process.pid, number)
+    assert launch.ends(128 + number).report["status"] == "interrupted"
+    assert (len(work.notes("saved")), work.processes()) == (2, [])
+
+
+def test_workers_that_will_not_stop_are_killed_after_the_shutdown_timeout(work):
+    launch = work.run(2, COLD, "--shutdown-timeout=1", work.script(STUBBORN))
+    work.await_notes(launch, "up", 2)
+    launch.send(signal.SIGTERM)
+    launch.ends(143)
+    assert work.processes() == []
+
+
+def test_a_second_ctrl_c_forces(work):
+    launch = work.run(2, COLD, "--shutdown-timeout=9999", work.script(STUBBORN))
+    work.await_notes(launch, "up", 2)
+    launch.send(signal.SIGINT)
+    assert work.await_notes(launch, "got", 2) == {0: 2, 1: 2}
+    launch.send(signal.SIGINT)
+    launch.ends(130)
+    assert work.processes() == []
+
+
+@pytest.mark.parametrize("victims", [["run"], ["forgelaunch.node"], ["run", "forgelaunch.node"]])
+def test_nothing_outlives_a_killed_launcher_or_node(work, victims):
+    launch = work.run(2, COLD, "--shutdown-timeout=1", work.script(STUBBORN))
+    work.await_notes(launch, "up", 2)
+    for process in [p for word in victims for p in work.processes(f" {word} ")]:
+        process.kill()
+    launch.ends(-9 if "run" in victims else 69)
+    work.await_no_process()
+    work.forgelaunch("probe", "--quick").ends(0)  # sweeps what a killed node left
+    assert os.listdir(work.path / f"tmp/forgelaunch-{os.getuid()}") == []
+
+
+def test_ctrl_c_while_torch_is_importing(work):
+    work.write("site/torch.py", "import time\nopen('importing', 'w')\ntime.sleep(999)")
+    launch = work.run(2, work.script(""))
+    launch.until((work.path / "importing").exists)
+    launch.send(signal.SIGINT)
+    launch.ends(130)
+    assert work.processes() == []
+
+
+def test_under_nohup_a_hang_up_changes_nothing(work):
+    script = work.script("""
+        signal.signal(signal.SIGUSR2, lambda *_: sys.exit(0))
+        note("up")
+        time.sleep(999)
+    """)
+    launch = work.run(1, COLD, script, on=["nohup"])
+    work.await_notes(launch, "up", 1)
+    os.killpg(launch.process.pid, signal.SIGHUP)
+    launch.send(signal.SIGUSR2)
+    launch.ends(0)
+
+
+def test_a_program_behind_a_shell_gets_its_time_too(work):
+    work.script('signal.signal(15, lambda *_: (time.sleep(4), note("saved"), sys.exit())); note("up"); time.sleep(999)')
+    launch = work.run(1, "--no-python", "sh", "-c", "python train.py; true")
+    work.await_notes(launch, "up", 1)
+    launch.send(signal.SIGTERM)
+    launch.ends(143)
+    assert len(work.notes("saved")) == 1
+
+
+def test_after_a_failure_a_rank_gets_more_than_torchruns_30_seconds(work):
+    script = work.script("""
+        if RANK == 1:
+            await_file("up.0")
+            sys.exit(7)
+        signal.signal(signal.SIGTERM, lambda *_: (time.sleep(45), note("saved"), sys.exit(0)))
+        note("up")
+        time.sleep(999)
+    """)
+    launch = work.run(2, COLD, "--shutdown-timeout=90", script).ends(7)
+    assert (launch.fault["ranks"], list(work.notes("saved"))) == ([1], [0])

@@ -1,0 +1,78 @@
+"""The gate, with real workers that are wedged, stopped, killed or wrong."""
+
+import pytest
+
+QUICK = ["--start=cold", "--health-timeout=3"]
+
+
+@pytest.mark.parametrize(
+    ("function", "action", "flags", "words"),
+    [
+        pytest.param(
+            "all_reduce", "time.sleep(999)", [], "never entered the health all-reduce", marks=pytest.mark.core
+        ),
+        ("all_reduce", "os.kill(os.getpid(), signal.SIGSTOP)", [], "was stopped"),
+        ("all_reduce", "os.kill(os.getpid(), signal.SIGKILL)", [], "killed by SIGKILL"),
+        ("all_reduce", "os.kill(os.getppid(), signal.SIGKILL); time.sleep(999)", [], "killed by SIGKILL"),
+        ("all_reduce", "args[0].add_(1)", [], "wrong sum even alone"),
+        ("all_reduce", "work = real(*args, **options); work.wait(); args[0][-1] += 1; return work", [], "wrong result"),
+        ("all_reduce", "raise RuntimeError('CUDA error: uncorrectable ECC error encountered')", [], "memory is faulty"),
+        ("PrefixStore", "time.sleep(999)", ["--init-timeout=5"], "never checked in"),
+        ("init_process_group", "time.sleep(999)", ["--init-timeout=5"], "even alone"),
+    ],
+)
+def test_a_bad_rank_is_named_and_the_script_never_starts(work, function, action, flags, words):
+    work.sabotage("RANK == 1", action, function)
+    launch = work.run(3, *QUICK, *flags, work.script('note("ran")')).ends(69)
+    assert (launch.report["status"], launch.fault["ranks"]) == ("unhealthy", [1])
+    assert words in launch.err
+    assert (work.notes("ran"), work.processes()) == ({}, [])
+
+
+def test_a_rank_that_fails_only_with_others_is_found_in_pairs(work):
+    work.sabotage("RANK == 2 and SIZE > 1", "args[0].add_(1)")
+    launch = work.forgelaunch("probe", "--nproc-per-node=4").ends(69)
+    assert launch.fault["ranks"] == [2]
+    assert "with any partner" in launch.fault["summary"]
+
+
+def test_with_two_ranks_both_are_named_and_a_remedy_is_only_a_diagnosis(work):
+    work.sabotage("RANK == 1 and SIZE > 1 and 'NCCL_P2P_DISABLE' not in os.environ", "args[0].add_(1)")
+    launch = work.run(2, *QUICK, work.script('note("ran")')).ends(69)
+    assert launch.fault["ranks"] == [0, 1]
+    assert "no telling which" in launch.fault["summary"]
+    assert "It passes with NCCL_P2P_DISABLE=1" in launch.fault["fix"]
+    assert work.notes("ran") == {}
+
+
+def test_no_health_skips_the_gate(work):
+    work.sabotage("True", "time.sleep(999)")
+    launch = work.run(2, "--start=cold", "--no-health", work.script('note("ran")')).ends(0)
+    assert (launch.report["health"], len(work.notes("ran"))) == (None, 2)
+
+
+@pytest.mark.core
+def test_a_probe_measures_as_nccl_tests_does(work):
+    report = work.forgelaunch("probe", "--nproc-per-node=3", "--json").ends(0)
+    assert report.out == report.report_path.read_text()
+    speeds = report.report["health"]["speeds"]
+    assert [each["size_bytes"] for each in speeds][:2] == [8, 1 << 20]
+    for each in speeds:
+        assert each["algbw"] == pytest.approx(each["size_bytes"] / each["seconds"] / 1e9)
+        assert each["busbw"] == pytest.approx(each["algbw"] * 2 * 2 / 3)
+
+
+def test_a_probe_ends_at_its_bound_whatever_is_wedged(work):
+    work.write("site/torch.py", "import time\ntime.sleep(999)")
+    launch = work.forgelaunch("probe", "--timeout=6").ends(69)
+    assert "has not finished importing torch" in launch.err
+    work.forgelaunch("probe", "--quick").ends(0)
+    assert work.processes() == []
+
+
+def test_a_run_can_demand_bandwidth(work):
+    script = work.script('note("ran", ATTEMPT)')
+    assert work.run(2, "--start=cold", "--min-bandwidth=100000", script).ends(69).fault["kind"] == "slow"
+    assert work.notes("ran") == {}
+    work.run(2, "--start=cold", "--min-bandwidth=0.000001", script).ends(0)
+    assert work.notes("ran") == {0: 0, 1: 0}

@@ -1,0 +1,150 @@
+"""The verdict on a job that stands still."""
+
+import pytest
+
+HANG = "--hang-timeout=4"
+
+
+def stalls(work, action):
+    return work.script(
+        f"""
+    def culprit():
+        {action}
+    if RANK == 1:
+        culprit()
+    step()
+    """,
+        join=True,
+    )
+
+
+@pytest.mark.parametrize(
+    ("action", "words"),
+    [
+        pytest.param("time.sleep(999)", "has not reached the collective", marks=pytest.mark.core),
+        ("import ctypes; ctypes.PyDLL(None).sleep(999)", "holding the GIL"),
+        ("time.sleep(1.5); os.kill(os.getpid(), signal.SIGSTOP)", "is stopped"),
+        ("dist.broadcast(torch.ones(4), 0)", "different collectives"),
+        ("dist.recv(torch.ones(4), 0)", "different collectives"),
+    ],
+)
+def test_the_rank_that_the_others_wait_for_is_named_with_its_stack(work, action, words):
+    launch = work.run(3, HANG, stalls(work, action)).ends(124)
+    assert (launch.report["status"], launch.blamed[::2]) == ("hung", ("hang", [1]))
+    assert words in launch.fault["summary"]
+    assert "in culprit" in launch.fault["detail"] or "stopped" in words
+    assert launch.fault["detail"].count("Stack of ranks 0 and 2") == 1
+    assert work.processes() == []
+
+
+def test_a_hang_in_ddps_backward_pass(work):
+    script = work.script(
+        """
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 4))
+        for number in range(20):
+            loss = model(torch.ones(4)).sum()
+            if (RANK, number) == (2, 9):
+                time.sleep(999)
+            loss.backward()
+    """,
+        join=True,
+    )
+    assert work.run(3, HANG, script).ends(124).fault["ranks"] == [2]
+
+
+def test_a_hang_in_a_subgroup_is_not_blamed_on_those_who_wait_behind_it(work):
+    script = work.script(
+        """
+        low, high = dist.new_group([0, 1]), dist.new_group([2, 3])
+        if RANK == 3:
+            time.sleep(999)
+        for _ in range(5 if RANK < 2 else 1):
+            step(low if RANK < 2 else high)
+        step()
+    """,
+        join=True,
+    )
+    assert work.run(4, HANG, script).ends(124).fault["ranks"] == [3]
+
+
+def test_a_rank_that_never_reaches_init_process_group(work):
+    script = work.script(
+        'import torch.distributed as dist\ntime.sleep(999) if RANK == 2 else dist.init_process_group("gloo")'
+    )
+    launch = work.run(3, HANG, script).ends(124)
+    assert launch.fault["ranks"] == [2]
+    assert "has not reached init_process_group" in launch.err
+
+
+@pytest.mark.parametrize("how", ["atexit.register(linger)", "threading.Thread(target=linger).start()"])
+def test_a_rank_that_is_stuck_while_exiting(work, how):
+    script = work.script(
+        f"""
+        import atexit, threading
+        def linger():
+            time.sleep(999)
+        dist.destroy_process_group()
+        if RANK == 1:
+            {how}
+    """,
+        join=True,
+    )
+    launch = work.run(2, HANG, script).ends(124)
+    assert launch.fault["ranks"] == [1]
+    assert "stuck while exiting" in launch.err
+    assert "in linger" in launch.fault["detail"]
+
+
+def test_when_torchs_own_time_out_comes_first_the_absent_rank_is_blamed(work):
+    script = work.script(
+        """
+        import datetime
+        group = dist.new_group(timeout=datetime.timedelta(seconds=5))
+        step(group)
+        def absent():
+            time.sleep(999)
+        absent() if RANK == 2 else step(group)
+    """,
+        join=True,
+    )
+    launch = work.run(3, script).ends(1)
+    assert launch.blamed[::2] == ("hang", [2])
+    assert "in absent" in launch.fault["detail"]
+
+
+def test_by_default_a_stall_is_warned_of_once_and_nothing_is_killed(work):
+    launch = work.run(2, stalls(work, 'await_file("go"); time.sleep(4)'), env={"FORGELAUNCH_HANG_WARNING": "2"})
+    launch.sees("in culprit")
+    work.write("go", "")
+    (warning,) = launch.ends(0).report["warnings"]
+    assert (warning["kind"], warning["ranks"]) == ("hang", [1])
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        pytest.param("time.sleep(8)", id="no collectives"),
+        pytest.param("JOIN\nfor _ in range(16): time.sleep(0.5 * RANK); step()", id="slow steps"),
+        pytest.param(
+            "JOIN\nfor _ in range(16): time.sleep(RANK / 2); [dist.recv, dist.send][RANK](torch.ones(1), 1 - RANK)",
+            id="sends only",
+        ),
+        pytest.param("JOIN\ndist.destroy_process_group(); time.sleep(8 * (RANK == 0))", id="saving at the end"),
+    ],
+)
+def test_a_job_that_is_not_hung_is_left_alone(work, body):
+    script = work.script(body.removeprefix("JOIN\n"), join=body.startswith("JOIN"))
+    assert work.run(2, "--hang-timeout=5", script).ends(0).report["warnings"] == []
+
+
+def test_the_watch_degrades_with_a_note_where_torch_lacks_its_api(work):
+    script = work.script(
+        """
+        del torch._C._distributed_c10d._dump_fr_trace_json
+        time.sleep(999) if RANK == 1 else step()
+    """,
+        join=True,
+    )
+    launch = work.run(2, HANG, script).ends(124)
+    assert launch.fault["ranks"] == [1]
+    assert "flight recorder is off or absent" in launch.err

@@ -1,0 +1,137 @@
+"""The console and the logs."""
+
+import os
+import pty
+import re
+import subprocess
+import threading
+from pathlib import Path
+
+import pytest
+from support import FORGELAUNCH, wait_for
+
+COLD = "--start=cold"
+
+
+class Terminal:
+    def __init__(self):
+        self.master, self.slave = pty.openpty()
+        self.streams = dict.fromkeys(("stdin", "stdout", "stderr"), self.slave)
+        self.screen = b""
+        threading.Thread(target=self._read, daemon=True).start()
+
+    def _read(self):
+        while True:
+            self.screen += os.read(self.master, 65536)
+
+    def shows(self, text):
+        wait_for(lambda: text in self.screen, lambda: f"{text} in {self.screen}")
+
+
+def logs(launch):
+    return Path(launch.report["run_dir"]) / "attempt-0"
+
+
+def test_rank_0_passes_unchanged_and_other_ranks_lines_stay_whole(work):
+    script = work.script("""
+        note("up")
+        await_file("go")
+        for number in range(3000):
+            print("line", RANK, number)
+        if RANK:
+            os.write(1, b"no newline \\xff")
+        else:
+            await_file("done.1"), await_file("done.2")
+        note("done")
+    """)
+    launch = work.run(3, COLD, script)
+    work.await_notes(launch, "up", 3)
+    work.write("go", "")
+    lines = launch.ends(0).raw.splitlines()
+    for rank in range(3):
+        tag = rb"\[\S+ rank %d\] " % rank if rank else b""
+        own = [line.split()[-1] for line in lines if re.fullmatch(tag + rb"line %d \d+" % rank, line)]
+        assert own == [b"%d" % number for number in range(3000)]
+    assert sum(line.endswith(b"] no newline \xff") for line in lines) == 2
+    assert (logs(launch) / "rank-2.log").read_bytes().endswith(b"line 2 2999\nno newline \xff")
+
+
+@pytest.mark.parametrize(("console", "copies"), [("rank0", 1), ("raw", 2)])
+def test_console_modes(work, console, copies):
+    launch = work.run(2, COLD, "--console", console, work.script("os.write(1, bytes(range(256)))")).ends(0)
+    assert launch.raw == bytes(range(256)) * copies
+    assert (logs(launch) / "rank-1.log").read_bytes() == bytes(range(256))
+
+
+def test_a_huge_line_is_relayed_and_its_log_is_capped(work):
+    script = work.script('sys.stdout.write("x" * 30_000_000 + "end")')
+    launch = work.run(2, COLD, script, env={"FORGELAUNCH_LOG_LIMIT_MB": "1"}).ends(0)
+    assert re.sub(rb"\[\S+ rank 1\] ", b"", launch.raw).count(b"x") == 60_000_000
+    assert sum(path.stat().st_size for path in logs(launch).glob("rank-1.log*")) <= 1 << 20
+    assert (logs(launch) / "rank-1.log").read_bytes().endswith(b"end")
+
+
+def test_a_closed_pipe_and_a_full_disk_cost_only_the_output(work, root):
+    script = work.script('print("x" * 1_000_000); print("y" * 1_000_000, file=sys.stderr); note("done")')
+    shell = 'mount -t tmpfs -o size=16k tmpfs home && set -o pipefail && "$@" 2>/dev/full | true'
+    launch = work.spawn(
+        "unshare", "--mount", "bash", "-c", shell, "-", FORGELAUNCH, "run", COLD, "--nproc-per-node=2", script
+    ).ends(0)
+    assert len(work.notes("done")) == 2
+    assert [each["kind"] for each in launch.report["warnings"]] == ["logs"]
+
+
+def test_a_reader_that_stalls_does_not_keep_a_signal_from_the_workers(work):
+    script = work.script('note("up")\nwhile True: print("x" * 1000)')
+    launch = work.run(2, COLD, script, stdout=subprocess.PIPE)
+    work.await_notes(launch, "up", 2)
+    launch.send(15)
+    launch.ends(143)
+
+
+def test_on_a_terminal_rank_0_has_one_and_a_breakpoint_works(work):
+    script = work.script("""
+        note("tty", [os.isatty(1), os.isatty(2)])
+        if RANK == 0:
+            print("10%", end="\\r", file=sys.stderr)
+            secret = 6 * 7
+            breakpoint()
+            print("after")
+    """)
+    terminal = Terminal()
+    launch = work.run(2, script, env={"NO_COLOR": "1", "TERM": "dumb"}, **terminal.streams)
+    terminal.shows(b"(Pdb) ")
+    os.write(terminal.master, b"p secret + 1000\n")
+    terminal.shows(b"1042")
+    os.write(terminal.master, b"c\n")
+    launch.ends(0)
+    terminal.shows(b"after\r\n")
+    assert work.notes("tty") == {0: [True, True], 1: [False, False]}
+    assert b"10%\r" in terminal.screen
+    assert b"\x1b" not in terminal.screen
+
+
+@pytest.mark.parametrize("no_color", ["", "1"])
+def test_colour_is_for_terminals_without_no_color(work, no_color):
+    terminal = Terminal()
+    work.forgelaunch("probe", "--quick", env={"NO_COLOR": no_color, "TERM": "xterm"}, **terminal.streams).ends(0)
+    terminal.shows(b"warnings")
+    assert (b"\x1b" in terminal.screen) == (not no_color)
+
+
+def test_a_breakpoint_works_on_a_rank_0_on_another_host(work, make_lab):
+    lab, terminal = make_lab(1), Terminal()
+    script = work.script('print("got", input("name? ").upper())')
+    launch = work.forgelaunch("run", COLD, "--hosts=node01", script, on=lab.on("login"), **terminal.streams)
+    terminal.shows(b"name? ")
+    os.write(terminal.master, b"ada\n")
+    terminal.shows(b"got ADA")
+    launch.ends(0)
+
+
+def test_old_runs_are_pruned_but_not_a_folder_that_the_user_chose(work):
+    keep = {"FORGELAUNCH_KEEP_RUNS": "2"}
+    work.forgelaunch("probe", "--quick", "--run-dir", "mine", env=keep).ends(0)
+    ids = [work.forgelaunch("run", "absent.py", env=keep).ends(2).report["run_id"] for _ in range(3)]
+    assert sorted(os.listdir(work.path / "home/.local/state/forgelaunch/runs")) == ids[1:]
+    assert (work.path / "mine/report.json").exists()

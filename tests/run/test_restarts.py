@@ -1,0 +1,142 @@
+"""Restarts and warnings, on one node."""
+
+import signal
+
+import psutil
+import pytest
+import torch
+from support import EXAMPLE
+
+# Runs the example as it is, but upsets rank 1 in the given step of each attempt.
+UPSET = """
+import runpy, torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
+def after_step(optimizer, *_):
+    done = int(next(iter(optimizer.state.values()))["step"])
+    if RANK == 1 and (ATTEMPT, done) == (0, 25):
+        os.kill(os.getpid(), signal.SIGKILL)
+    if RANK == 1 and (ATTEMPT, done) == (1, 45):
+        time.sleep(999)
+register_optimizer_step_post_hook(after_step)
+note(f"attempt{ATTEMPT}", os.environ["TORCHELASTIC_MAX_RESTARTS"])
+example = runpy.run_path(sys.argv.pop(1), run_name="__main__")
+"""
+
+
+@pytest.mark.core
+def test_the_example_survives_a_crash_and_a_hang_with_the_same_weights(work):
+    options = ["--steps=60", "--save-every=10"]
+    work.run(3, EXAMPLE, *options, "--checkpoint=calm.pt").ends(0)
+    launch = work.run(
+        3, "--max-restarts=2", "--hang-timeout=5", work.script(UPSET), EXAMPLE, *options, "--checkpoint=upset.pt"
+    ).ends(0)
+    calm, upset = (torch.load(work.path / name)["model"] for name in ("calm.pt", "upset.pt"))
+    assert all(torch.equal(calm[name], upset[name]) for name in calm)
+    attempts = launch.report["attempts"]
+    assert [(each["status"], each["fault"] and each["fault"]["ranks"]) for each in attempts] == [
+        ("failed", [1]),
+        ("hung", [1]),
+        ("ok", None),
+    ]
+    assert launch.err.count("healthy: gloo") == 3
+    assert work.notes("attempt2") == dict.fromkeys(range(3), "2")
+    with open(f"{launch.report['run_dir']}/{attempts[1]['logs']}/rank-0.log") as log:
+        assert "resuming after step 20" in log.read()
+
+
+def test_a_hundred_restarts_leak_nothing_and_then_run_out(work):
+    script = work.script("""
+        if ATTEMPT in (10, 100):
+            note(f"at{ATTEMPT}")
+            await_file(f"go{ATTEMPT}")
+        os._exit(3)
+    """)
+    launch, usage = work.run(1, "--max-restarts=100", script), []
+    for attempt in (10, 100):
+        work.await_notes(launch, f"at{attempt}", 1)
+        (node,) = work.processes("forgelaunch.node")
+        lasting = [psutil.Process(launch.process.pid), node, *node.children()]
+        descriptors = [process.num_fds() for process in lasting[1:]]
+        usage.append(
+            (
+                len(node.children(recursive=True)),
+                descriptors,
+                lasting[0].num_fds(),
+                sum(p.memory_info().rss for p in lasting),
+            )
+        )
+        work.write(f"go{attempt}", "")
+    early, late = usage
+    assert early[:2] == late[:2]
+    assert late[2] <= early[2] + 2  # it may be writing its report or a log just then
+    assert late[3] - early[3] < 8 << 20
+    assert len(launch.ends(3).report["attempts"]) == 101
+
+
+def test_a_restart_runs_the_code_that_is_now_on_disk(work):
+    work.write("helper.py", "VERSION = 1")
+    script = work.script("""
+        import helper
+        note(f"saw{ATTEMPT}", [helper.VERSION, "first"])
+        if not ATTEMPT:
+            text = open(__file__).read().replace('"first"', '"second"')
+            open(__file__, "w").write(text)
+            open("helper.py", "w").write("VERSION = 22")
+            sys.exit(1)
+    """)
+    work.run(1, "--max-restarts=1", "--preload=helper", script).ends(0)
+    assert (work.notes("saw0")[0], work.notes("saw1")[0]) == ([1, "first"], [22, "second"])
+
+
+@pytest.mark.parametrize("entry", [["train.py"], ["-m", "absent_module"]])
+def test_what_cannot_heal_is_not_retried(work, entry):
+    work.script("import absent_module")
+    launch = work.run(2, "--start=cold", "--max-restarts=3", *entry).ends(1)
+    assert len(launch.report["attempts"]) == 1
+    assert "not restarting" in launch.err
+
+
+def test_notices_reach_each_rank_once_and_start_no_countdown(work):
+    script = work.script("""
+        import torch
+        got = []
+        def count(number, _):
+            got.append(number)
+            note(f"got{len(got)}" if os.getpid() == pid else "child")
+        pid = os.getpid()
+        signal.signal(signal.SIGUSR1, count), signal.signal(signal.SIGUSR2, count)
+        batches = iter(torch.utils.data.DataLoader(range(99), num_workers=1))
+        next(batches)
+        note("up")
+        await_file("got3.0"), await_file("got3.1")
+        time.sleep(2)
+        note("all", [got, len(list(batches))])
+    """)
+    launch = work.run(2, "--shutdown-timeout=0", script)
+    work.await_notes(launch, "up", 2)
+    for index, number in enumerate([signal.SIGUSR1, signal.SIGUSR2, signal.SIGUSR1], 1):
+        launch.send(number)
+        work.await_notes(launch, f"got{index}", 2)
+    launch.ends(0)
+    assert (work.notes("all"), work.notes("child")) == ({rank: [[10, 12, 10], 98] for rank in (0, 1)}, {})
+
+
+@pytest.mark.parametrize(
+    ("flags", "ending", "code"),
+    [([], "sys.exit(3)", 3), (["--requeue"], "sys.exit(3)", 75), (["--requeue"], "1 / 0", 1)],
+)
+def test_a_warned_job_is_not_restarted_and_a_bug_is_not_preemption(work, flags, ending, code):
+    script = work.script(f"""
+        def warned(*_):
+            time.sleep(2 * (RANK == 0))
+            note("saved")
+            {ending}
+        signal.signal(signal.SIGUSR1, warned)
+        note("up")
+        time.sleep(999)
+    """)
+    launch = work.run(2, "--start=cold", "--max-restarts=2", *flags, script)
+    work.await_notes(launch, "up", 2)
+    launch.send(signal.SIGUSR1)
+    assert len(launch.ends(code).report["attempts"]) == 1
+    assert code == 1 or len(work.notes("saved")) == 2

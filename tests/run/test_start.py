@@ -1,0 +1,216 @@
+"""One node: from the command line to a script that runs."""
+
+import os
+import socket
+import stat
+import sys
+
+import pytest
+import torch
+from support import BIN, EXAMPLE, ROOT
+
+DUMP = 'note("env", dict(os.environ))'
+
+
+@pytest.mark.core
+def test_the_example_trains_behind_the_gate_and_leaves_nothing(work):
+    launch = work.run(2, EXAMPLE, "--steps", "100").ends(0)
+    losses = [float(line.split()[-1]) for line in launch.out.splitlines() if " loss " in line]
+    assert losses[-1] < losses[0] / 3
+    assert torch.load(work.path / "checkpoints/example.pt")["step"] == 100
+    assert launch.err.count("\n") == 1
+    assert "gloo all-reduce in" in launch.err
+    report = launch.report
+    assert (report["schema"], report["status"], report["exit_code"], report["fault"]) == (1, "ok", 0, None)
+    assert [(n["workers"], n["interface"], n["address"], n["start"]) for n in report["nodes"]] == [
+        (2, "lo", "127.0.0.1", "warm")
+    ]
+    assert report["health"]["backend"] == "gloo"
+    assert report["health"]["seconds"] > 0
+    assert work.processes() == []
+    assert os.listdir(work.path / f"tmp/forgelaunch-{os.getuid()}") == []
+    assert not list((work.path / "tmp").glob("torchelastic*"))
+
+
+@pytest.mark.core
+@pytest.mark.parametrize(
+    "way", [["--start=warm", "train.py"], ["--start=cold", "-m", "train"], ["--no-python", sys.executable, "train.py"]]
+)
+def test_arguments_arrive_byte_for_byte(work, way):
+    work.script('note("argv", [os.fsencode(each).hex() for each in sys.argv[1:]])')
+    words = [
+        b"--log",
+        b"x",
+        b"--r=16",
+        b"",
+        b"${local_rank}",
+        b"--",
+        b"-m",
+        b"--help",
+        b"a b\n'\"",
+        b"\xff\xfe",
+        b"--nnodes=9",
+    ]
+    work.run(1, *way, *words).ends(0)
+    assert work.notes("argv")[0] == [word.hex() for word in words]
+
+
+def test_the_environment_is_in_place_before_exec(work):
+    script = work.script("""
+        note("env", dict(os.environ))
+        note("at_exec", open("/proc/self/environ").read().split("\\0"))
+        path = os.environ["FORGELAUNCH_HOSTFILE"]
+        note("hosts", [open(path).read(), os.stat(os.path.dirname(path)).st_mode])
+    """)
+    work.write("forgelaunch.toml", 'library_path = ["lib"]\n[env]\nNCCL_DEBUG = "WARN"\nNCCL_ALGO = "Tree"')
+    given = {"LD_LIBRARY_PATH": ":/old::/older:", "NCCL_ALGO": "Ring", "PET_ROLE": "trainer", "PET_MAX_RESTARTS": "4"}
+    launch = work.run(2, "--library-path", "/first", "--env", "A=b=c", "--rdzv_id", "job7", script, env=given).ends(0)
+    env = work.notes("env")[1]
+    assert f"LD_LIBRARY_PATH=/first:{work.path}/lib:/old:/older" in work.notes("at_exec")[1]
+    expected = {
+        **{"A": "b=c", "NCCL_DEBUG": "WARN", "NCCL_ALGO": "Ring", "OMP_NUM_THREADS": "1", "PET_ROLE": "trainer"},
+        **{"NCCL_SOCKET_IFNAME": "=lo", "GLOO_SOCKET_IFNAME": "lo", "TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"},
+        **{"ROLE_NAME": "trainer", "TORCHELASTIC_MAX_RESTARTS": "4", "TORCHELASTIC_RUN_ID": "job7"},
+        **{"RANK": "1", "LOCAL_RANK": "1", "WORLD_SIZE": "2", "TORCH_FR_BUFFER_SIZE": "2000"},
+    }
+    assert {name: env.get(name) for name in expected} == expected
+    assert env["TORCH_FR_DUMP_TEMP_FILE"].startswith(launch.report["run_dir"])
+    assert "NCCL_ALGO is set in the environment" in launch.err
+    text, mode = work.notes("hosts")[0]
+    assert (text, stat.S_IMODE(mode)) == (f"{socket.gethostname()} slots=2\n", 0o700)
+
+
+def test_interface_none_exports_nothing_and_the_given_port_is_seen(work):
+    with socket.create_server(("127.0.0.1", 0)) as finder:
+        port = finder.getsockname()[1]
+        busy = work.run(1, "--start=cold", f"--master-port={port}", work.script(DUMP)).ends(2)
+    assert f"cannot listen on port {port}" in busy.err
+    work.run(1, "--start=cold", "--interface=none", f"--master_port={port}", "train.py").ends(0)
+    env = work.notes("env")[0]
+    assert env["MASTER_PORT"] == str(port)
+    assert not [name for name in env if name.endswith("IFNAME")]
+
+
+def test_listed_gpus_that_torch_cannot_see_are_a_fault_unless_gloo_is_asked_for(work):
+    script, gpus = work.script(DUMP), {"CUDA_VISIBLE_DEVICES": "GPU-8f6e,MIG-4b1d,7"}
+    refused = work.run(4, script, env=gpus).ends(2)
+    assert "4 workers but has 3 GPUs" in refused.err
+    unseen = work.forgelaunch("run", "--start=cold", script, env=gpus).ends(69)
+    assert "libcuda.so.1" in unseen.err
+    assert "LD_LIBRARY_PATH" in unseen.err
+    assert work.notes("env") == {}
+    work.forgelaunch("run", "--start=cold", "--backend=gloo", "--virtual-local-rank", script, env=gpus).ends(0)
+    assert [work.notes("env")[rank]["CUDA_VISIBLE_DEVICES"] for rank in range(3)] == ["GPU-8f6e", "MIG-4b1d", "7"]
+
+
+def test_ten_launches_at_once(work):
+    command = ["--no-python", "sh", "-c", "echo $MASTER_PORT; until [ -e go ]; do sleep 0.2; done"]
+    launches = [work.run(1, *command) for _ in range(10)]
+    for launch in launches:
+        launch.sees(r"(?m)^\d+$")
+    work.write("go", "")
+    assert len({launch.ends(0).out for launch in launches}) == 10
+
+
+def test_a_host_name_that_does_not_resolve_and_a_very_long_tmpdir_change_nothing(work, make_lab):
+    lab, long = make_lab(1), work.path / ("d" * 200) / ("e" * 200)
+    long.mkdir(parents=True)
+    lab.run("node01", "hostname", "nowhere")
+    script = work.script('note("sum", step())', join=True)
+    work.run(2, script, on=lab.on("node01"), env={"TMPDIR": str(long)}).ends(0)
+    assert work.notes("sum") == {0: 2, 1: 2}
+
+
+@pytest.mark.core
+def test_torchruns_own_logging_flags_work(work):
+    script = work.script('print("out", RANK); print("err", RANK, file=sys.stderr)')
+    launch = work.run(2, "--log-dir", "logs", "-r", "0:1", "--tee=1:3", script).ends(0)
+    (first,) = (work.path / "logs").glob("*/attempt_0/0/stdout.log")
+    assert first.read_text() == "out 0\n"
+    assert launch.out == "[default1]:out 1\n"
+    assert {"err 0", "[default1]:err 1"} <= set(launch.err.splitlines())
+
+
+def test_workers_can_use_an_interpreter_without_forgelaunch(work):
+    work.spawn(sys.executable, "-m", "venv", "--without-pip", "other").ends(0)
+    python = str(work.path / "other/bin/python")
+    script = work.script('note("python", sys.executable)')
+    assert "No module named 'torch'" in work.run(1, "--python", python, script).ends(69).err
+    (packages,) = work.path.glob("other/lib/*/site-packages")
+    (packages / "torch.pth").write_text(os.path.dirname(torch.__path__[0]))
+    work.run(1, "--python", python, "--start=cold", script).ends(0)
+    assert work.notes("python") == {0: python}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ([], "nothing to run"),
+        (["absent.py"], "no script"),
+        (["--no-python", "absent-program"], "no program"),
+        (["--nproc-per-node", "0", "train.py"], "--nproc-per-node must be"),
+        (["--nproc-per-node", "4(x2)", "train.py"], "'4(x2)'"),
+        (["--nnodes", "3:2", "train.py"], "MIN:MAX"),
+        (["--health-timeout", "nan", "train.py"], "seconds above 0"),
+        (["--interface", "nope0", "train.py"], "lo (127.0.0.1)"),
+        (["--env", "NOVALUE", "train.py"], "NAME=VALUE"),
+        (["--python", "/no/python", "train.py"], "no interpreter"),
+        (["--config", "absent.toml", "train.py"], "absent.toml"),
+        (["--hostfile", "absent", "train.py"], "cannot read the host file"),
+        (["--hosts", "localhost,127.0.0.1", "train.py"], "same machine"),
+        (["--run-dir", "train.py/x", "train.py"], "run folder"),
+        (["--report", "home", "train.py"], "--report"),
+        (["--node-rank", "1", "train.py"], "--nnodes"),
+        (["--spares", "1", "train.py"], "1 spare"),
+        (["--rdzv", "x", "train.py"], "could be any of"),
+        (["--helth-timeout", "3", "train.py"], "--health-timeout"),
+        (["--no-python", "-m", "train"], "do not go together"),
+        (["[bold]x[/].py"], "[bold]x[/].py"),
+    ],
+)
+def test_bad_input_gets_one_message_and_status_2(work, arguments, message):
+    work.script("note('ran')")
+    launch = work.forgelaunch("run", *arguments).ends(2)
+    assert message in launch.err
+    assert "Traceback" not in launch.err
+    assert (launch.out, work.notes("ran")) == ("", {})
+
+
+def test_both_commands_give_the_version_and_completions(work):
+    assert work.forgelaunch("--version").ends(0).out.startswith("forgelaunch 0.")
+    assert work.spawn(sys.executable, "-m", "forgelaunch", "--version").ends(0).out.startswith("forgelaunch 0.")
+    asking = {"_FORGELAUNCH_COMPLETE": "complete_bash", "COMP_WORDS": "forgelaunch run --nproc", "COMP_CWORD": "2"}
+    assert work.forgelaunch(env=asking).ends(0).out.split() == ["--nproc-per-node"]
+
+
+def test_a_dry_run_shows_the_plan_and_hides_secrets(work):
+    work.write("forgelaunch.toml", "health_timeout = 7")
+    hosts = str(ROOT / "configs/hostfile")
+    arguments = [
+        "--dry-run",
+        "--hostfile",
+        hosts,
+        "--env",
+        "HF_TOKEN=hunter2",
+        "--forward-env",
+        "MY_*",
+        "train.py",
+        "--api-key",
+        "hunter3",
+    ]
+    # With no ssh on the path, no host can be contacted.
+    launch = work.forgelaunch("run", *arguments, env={"MY_SECRET": "hunter4", "MY_SIZE": "big", "PATH": str(BIN)}).ends(
+        0
+    )
+    assert launch.report["status"] == "planned"
+    assert [(n["host"], n["workers"]) for n in launch.report["nodes"]] == [
+        ("gpu01", 8),
+        ("gpu02", 8),
+        ("gpu03", 8),
+        ("gpu04", 4),
+    ]
+    assert ["health_timeout", "7", str(work.path / "forgelaunch.toml")] in [
+        line.split() for line in launch.out.splitlines()
+    ]
+    assert "big" in launch.out
+    assert "hunter" not in launch.out + launch.err + launch.report_path.read_text()

@@ -1,0 +1,115 @@
+import contextlib
+import json
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from support import ROOT
+from torch.distributed.run import get_args_parser
+
+from forgelaunch.cli import arguments
+from forgelaunch.errors import BadInput
+from forgelaunch.settings import layers
+from forgelaunch.settings.schema import OPTIONS, Settings
+
+SAMPLES = {"nnodes": "2", "rdzv_conf": "a=b", "signals_to_handle": "SIGTERM", "max_restarts": "2"}
+TORCHRUN_FLAGS = [action for action in get_args_parser()._actions if action.option_strings and action.dest != "help"]
+
+
+@pytest.fixture(autouse=True)
+def isolated(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setattr(layers, "SITE_FILE", tmp_path / "site.toml")
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("action", TORCHRUN_FLAGS, ids=lambda action: action.dest)
+def test_every_torchrun_flag_is_taken_in_every_spelling(action):
+    value = [] if action.nargs == 0 else [next(iter(action.choices or ()), SAMPLES.get(action.dest, "1"))]
+    expected = layers.resolve({}, None, {f"PET_{action.dest.upper()}": "".join(value) or "1"})
+    assert action.dest in expected.origins
+    for spelling in action.option_strings:
+        for words in ([spelling, *value], ["=".join([spelling, *value])]):
+            line = arguments.split([*words, "train.py", spelling])
+            assert (line.understood, line.rest) == (True, ["train.py", spelling])
+            assert layers.resolve(line.flags, None, {}).settings == expected.settings
+
+
+def test_abbreviations_and_a_module_flag_that_is_not_last():
+    line = arguments.split(["-m", "--nproc=2", "--stand", "pkg.mod", "-m"])
+    assert (line.flags, line.rest) == ({"module": True, "nproc_per_node": "2", "standalone": True}, ["pkg.mod", "-m"])
+
+
+def test_each_layer_beats_the_one_before(tmp_path):
+    keys = ["join_timeout", "init_timeout", "health_timeout", "hang_timeout", "link_timeout"]
+    user = tmp_path / ".config/forgelaunch/forgelaunch.toml"
+    user.parent.mkdir(parents=True)
+    for number, path in enumerate([layers.SITE_FILE, user, tmp_path / "forgelaunch.toml"], 1):
+        lines = [f"{key} = {number}" for key in keys[number - 1 :]]
+        path.write_text("\n".join([*lines, f'library-path = ["/{number}"]', "[env]", f"K{number} = {number}"]))
+    environ = {"FORGELAUNCH_HANG_TIMEOUT": "4", "FORGELAUNCH_LINK_TIMEOUT": "4"}
+    found = layers.resolve({"link_timeout": "5"}, None, environ)
+    assert [getattr(found.settings, key) for key in keys] == [1, 2, 3, 4, 5]
+    assert [found.origins[key] for key in keys[1:]] == [
+        str(user),
+        f"{tmp_path}/forgelaunch.toml",
+        "$FORGELAUNCH_HANG_TIMEOUT",
+        "--link-timeout",
+    ]
+    assert (found.settings.library_path, found.settings.env) == (("/3", "/2", "/1"), {"K1": "1", "K2": "2", "K3": "3"})
+
+
+def test_hosts_on_the_command_line_replace_a_host_file_in_the_settings():
+    Path("forgelaunch.toml").write_text('hostfile = "many"')
+    settings = layers.resolve({"hosts": "a"}, None, {}).settings
+    assert (settings.hosts, settings.hostfile) == ("a", None)
+
+
+@pytest.mark.parametrize("path", sorted((ROOT / "configs").glob("*.toml")), ids=lambda path: path.name)
+def test_the_examples_load(path):
+    assert layers.resolve({}, str(path), {}).settings != Settings()
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("helth_timeout = 3", "unknown key 'helth_timeout'; did you mean 'health_timeout'"),
+        ('health_timeout = "3"', "health_timeout must be a number"),
+        ("max_restarts = true", "max_restarts must be a whole number"),
+        ('backend = "mpi"', "one of auto, nccl, gloo"),
+        ("preload = [1]", "preload must be"),
+        ("env = 1", "must be a table"),
+        ("[env]\nspares = 1", "belongs above"),
+        ("[run]\nspares = 1", "'spares' belongs at the top level"),
+        ("spares = ", "not valid TOML"),
+    ],
+)
+def test_mistakes_name_the_file_and_the_key(text, message):
+    Path("forgelaunch.toml").write_text(text)
+    with pytest.raises(BadInput, match=f"forgelaunch.toml.*{message}"):
+        layers.resolve({}, None, {})
+
+
+values = st.recursive(st.booleans() | st.integers() | st.floats() | st.text(), st.lists, max_leaves=3).map(json.dumps)
+tables = st.tuples(st.text(), values).map(lambda pair: f"{{{json.dumps(pair[0])} = {pair[1]}}}")
+
+
+@given(st.text() | st.tuples(st.sampled_from(list(OPTIONS)), values | tables).map(" = ".join))
+def test_any_file_gives_known_settings_or_is_refused(text):
+    with contextlib.suppress(BadInput):
+        assert all(each.name.partition(".")[0] in OPTIONS for each in layers.parse_file(text, Path("/f.toml")))
+
+
+def test_the_config_command_shows_values_and_origins(work):
+    work.write("forgelaunch.toml", 'spares = 2\n[env]\nWANDB_API_KEY = "hunter2"')
+    shown = json.loads(work.forgelaunch("config", "--json", "--nproc_per_node", "3").ends(0).out)
+    assert shown["spares"] == {"value": 2, "source": f"{work.path}/forgelaunch.toml"}
+    assert (shown["nproc_per_node"]["source"], shown["health_timeout"]) == (
+        "--nproc-per-node",
+        {"value": 10, "source": "default"},
+    )
+    assert ["env.WANDB_API_KEY", "***"] in [
+        line.split()[:2] for line in work.forgelaunch("config").ends(0).out.splitlines()
+    ]

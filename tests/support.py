@@ -1,0 +1,194 @@
+"""Running forgelaunch as a user would, and waiting for what it does."""
+
+import contextlib
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+import textwrap
+import time
+from pathlib import Path
+
+import psutil
+
+ROOT = Path(__file__).parents[1]
+BIN = Path(sys.executable).parent
+FORGELAUNCH = str(BIN / "forgelaunch")
+EXAMPLE = str(ROOT / "scripts/train_example.py")
+PATIENCE_S = 150
+
+# Every test script starts with this. `note` leaves a file that the test can read, even from a silenced rank.
+PRELUDE = """\
+import json, os, signal, sys, time
+RANK = int(os.environ["RANK"])
+ATTEMPT = int(os.environ["TORCHELASTIC_RESTART_COUNT"])
+def note(name, value=None):
+    with open(f".{name}.{RANK}", "w") as file:
+        json.dump(value, file)
+    os.rename(file.name, file.name[1:])
+def await_file(name):
+    while not os.path.exists(name):
+        time.sleep(0.02)
+"""
+JOIN = """\
+import torch, torch.distributed as dist
+dist.init_process_group("gloo")
+def step(group=None):
+    values = torch.ones(4)
+    dist.all_reduce(values, group=group)
+    return int(values[0])
+step()
+"""
+# Spoils one function of torch.distributed in every fork of the template, which is where the gate runs.
+SABOTAGE = """\
+import os, signal, sys, time
+def patch():
+    dist = sys.modules.get("torch.distributed")
+    if dist and not hasattr(dist, "sabotaged"):
+        dist.sabotaged = real = getattr(dist, {function!r})
+        def spoiled(*args, **options):
+            RANK, SIZE = int(os.environ.get("RANK", -1)), dist.get_world_size() if dist.is_initialized() else 0
+            if {when}:
+                {action}
+            return real(*args, **options)
+        setattr(dist, {function!r}, spoiled)
+os.register_at_fork(after_in_child=patch)
+"""
+
+
+def wait_for(condition, what="the condition"):
+    deadline = time.monotonic() + PATIENCE_S
+    while not (found := condition()):
+        assert time.monotonic() < deadline, f"gave up waiting for {what() if callable(what) else what}"
+        time.sleep(0.03)
+    return found
+
+
+class Launch:
+    """A command that is running or has ended, with its output in files."""
+
+    def __init__(self, command, folder, name, **options):
+        self._paths = {kind: folder / f".{name}.{kind}" for kind in ("out", "err")}
+        self.report_path = folder / f".{name}.json"
+        with open(self._paths["out"], "wb") as out, open(self._paths["err"], "wb") as err:
+            streams = {"stdin": subprocess.DEVNULL, "stdout": out, "stderr": err}
+            environ = {"FORGELAUNCH_REPORT": str(self.report_path), **options["env"]}
+            options["env"] = {name: value for name, value in environ.items() if value is not None}
+            self.process = subprocess.Popen(command, **{"cwd": folder, **streams, **options}, start_new_session=True)
+
+    @property
+    def raw(self):
+        return self._paths["out"].read_bytes()
+
+    @property
+    def out(self):
+        return self.raw.decode(errors="replace")
+
+    @property
+    def err(self):
+        return self._paths["err"].read_text(errors="replace")
+
+    @property
+    def report(self):
+        return json.loads(self.report_path.read_text())
+
+    @property
+    def fault(self):
+        return self.report["fault"]
+
+    @property
+    def blamed(self):
+        return self.fault["kind"], self.fault["hosts"], self.fault["ranks"]
+
+    def until(self, condition):
+        def met():
+            ended = self.process.poll() is not None
+            found = condition()
+            assert found or not ended, f"it ended with {self.process.returncode}:\n{self.out}\n{self.err}"
+            return found
+
+        return wait_for(met, lambda: f"a running job:\n{self.out}\n{self.err}")
+
+    def sees(self, pattern):
+        return self.until(lambda: re.search(pattern, self.out + self.err))
+
+    def send(self, number):
+        self.process.send_signal(number)
+
+    def ends(self, code=0):
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self.process.wait(PATIENCE_S)
+        assert self.process.returncode == code, f"status {self.process.returncode}:\n{self.out[-3000:]}\n{self.err}"
+        assert "forgelaunch/cli/main.py" not in self.err, self.err
+        return self
+
+
+class Workspace:
+    """A folder to launch from, with a home, state and temp folder of its own."""
+
+    def __init__(self, path):
+        self.path = path
+        self._launches = []
+        for name in ("home", "tmp", "site"):
+            (path / name).mkdir()
+        foreign = ("NCCL_", "GLOO_", "TORCH", "PET_", "SLURM_", "FORGELAUNCH_", "OMP_", "XDG_", "PYTHON", "NO_COLOR")
+        self.environ = {name: value for name, value in os.environ.items() if not name.startswith(foreign)}
+        self.environ |= {
+            "HOME": str(path / "home"),
+            "TMPDIR": str(path / "tmp"),
+            "PATH": f"{BIN}:{os.environ['PATH']}",
+            "PYTHONPATH": str(path / "site"),  # also marks every process of this test, on every host
+            "CUDA_VISIBLE_DEVICES": "",
+        }
+
+    def write(self, name, text):
+        (self.path / name).parent.mkdir(parents=True, exist_ok=True)
+        (self.path / name).write_text(textwrap.dedent(text))
+        return name
+
+    def script(self, body, name="train.py", *, join=False):
+        return self.write(name, PRELUDE + (JOIN if join else "") + textwrap.dedent(body))
+
+    def sabotage(self, when, action, function="all_reduce"):
+        self.write("site/sitecustomize.py", SABOTAGE.format(when=when, action=action, function=function))
+
+    def spawn(self, *command, env=None, **options):
+        environ = self.environ | (env or {})
+        self._launches.append(Launch(command, self.path, f"launch{len(self._launches)}", env=environ, **options))
+        return self._launches[-1]
+
+    def forgelaunch(self, *arguments, on=(), **options):
+        return self.spawn(*on, FORGELAUNCH, *arguments, **options)
+
+    def run(self, workers, *arguments, **options):
+        return self.forgelaunch("run", f"--nproc-per-node={workers}", *arguments, **options)
+
+    def notes(self, name):
+        """What each rank has noted under `name`, by rank."""
+        return {int(path.suffix[1:]): json.loads(path.read_text()) for path in self.path.glob(f"{name}.[0-9]*")}
+
+    def await_notes(self, launch, name, count):
+        launch.until(lambda: len(self.notes(name)) >= count)
+        return self.notes(name)
+
+    def processes(self, word=""):
+        found = []
+        for process in psutil.process_iter():
+            with contextlib.suppress(psutil.Error):
+                ours = self.environ["PYTHONPATH"] in process.environ().get("PYTHONPATH", "")
+                if ours and word in " ".join(process.cmdline()):
+                    found.append(process)
+        return found
+
+    def await_no_process(self):
+        wait_for(lambda: not self.processes(), lambda: f"the end of {[p.cmdline() for p in self.processes()]}")
+
+    def close(self):
+        for process in self.processes():
+            with contextlib.suppress(psutil.Error):
+                process.send_signal(signal.SIGKILL)
+        for launch in self._launches:
+            launch.process.kill()
+            launch.process.wait()
