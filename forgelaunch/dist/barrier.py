@@ -63,6 +63,8 @@ def roll_call(store: dist.Store, name: str, rank: int, ranks: Sequence[int], dea
     if cause:
         by_agent = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
         server = "the first node's torchrun" if by_agent else "rank 0"
-        said += f"{', and ' if said else ''}the store, served by {server}, does not answer ({bounded.first_line(cause)})"
+        said += (
+            f"{', and ' if said else ''}the store, served by {server}, does not answer ({bounded.first_line(cause)})"
+        )
         missing = missing or ([] if by_agent or rank == 0 else [0])
     raise CollectiveError(f"{reason}: {said}", reason, missing or ()) from cause

@@ -42,7 +42,9 @@ def broadcast_float(value: float | None, src: int, timeout_sec: float = 300, gro
     try:
         return deadline.run(call, device)
     except (RuntimeError, TimeoutError) as error:
-        warnings.warn(f"{_failure('broadcast_float', src, deadline, error)} Returning NaN.", RuntimeWarning, stacklevel=2)
+        warnings.warn(
+            f"{_failure('broadcast_float', src, deadline, error)} Returning NaN.", RuntimeWarning, stacklevel=2
+        )
         return math.nan
 
 

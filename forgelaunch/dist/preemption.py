@@ -31,7 +31,9 @@ class PreemptionFlag:
             try:
                 self._agreed = bounded.all_reduce(Deadline(self._timeout_sec), int(self._seen), self._group) > 0
             except (RuntimeError, TimeoutError) as error:
-                raise CollectiveError(f"the ranks could not agree on whether to stop ({bounded.first_line(error)})") from error
+                raise CollectiveError(
+                    f"the ranks could not agree on whether to stop ({bounded.first_line(error)})"
+                ) from error
         return self._agreed or (self._seen and not bounded.takes_part(self._group))
 
     def close(self) -> None:

@@ -40,7 +40,12 @@ def restore_output() -> None:
 
 
 def force_print(
-    *values: object, sep: str | None = " ", end: str | None = "\n", file: Any = None, flush: bool = True, force: bool = True
+    *values: object,
+    sep: str | None = " ",
+    end: str | None = "\n",
+    file: Any = None,
+    flush: bool = True,
+    force: bool = True,
 ) -> None:
     """Print on every rank, tagged with the rank and its GPU. `force` is taken only so that it can replace `print`."""
     device = f" cuda:{torch.cuda.current_device()}" if torch.cuda.is_initialized() else ""

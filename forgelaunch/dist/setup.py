@@ -75,7 +75,9 @@ def dist_init(
         try:
             total = bounded.all_reduce(Deadline(timeout_sec), 1, group)
         except (RuntimeError, TimeoutError) as error:
-            raise CollectiveError(f"{_ARRIVAL}: the warm-up all-reduce failed ({bounded.first_line(error)})", _ARRIVAL) from error
+            raise CollectiveError(
+                f"{_ARRIVAL}: the warm-up all-reduce failed ({bounded.first_line(error)})", _ARRIVAL
+            ) from error
         if total != world_size:
             raise CollectiveError(f"{_ARRIVAL}: the warm-up all-reduce gave {total}, not {world_size}", _ARRIVAL)
     return World(rank, world_size, local_rank, chosen, tuple(group for group in groups if group))
@@ -96,7 +98,9 @@ def _meet(init_method: str | None, rank: int, world_size: int, arrival: Deadline
         return dist.HashStore()
     timeout = timedelta(seconds=arrival.seconds)
     try:
-        store: dist.Store = arrival.run(lambda: next(dist.rendezvous(init_method or "env://", rank, world_size, timeout=timeout))[0])
+        store: dist.Store = arrival.run(
+            lambda: next(dist.rendezvous(init_method or "env://", rank, world_size, timeout=timeout))[0]
+        )
     except (RuntimeError, TimeoutError) as error:
         message = f"{_ARRIVAL}: the ranks did not all meet within {arrival.seconds:g} s ({bounded.first_line(error)})"
         raise CollectiveError(message, _ARRIVAL) from error

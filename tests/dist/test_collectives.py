@@ -27,7 +27,9 @@ def library(work, body):
 
 @pytest.mark.core
 def test_it_all_works_under_plain_torchrun(work):
-    script = library(work, """
+    script = library(
+        work,
+        """
         import copy
         from torch.distributed.device_mesh import init_device_mesh
         from torch.nn.parallel import DistributedDataParallel as DDP
@@ -38,12 +40,14 @@ def test_it_all_works_under_plain_torchrun(work):
         init_device_mesh("cpu", (3,))
         barrier_with_timeout(60, "only two", pair)
         results = [check_nccl_health(60), check_nccl_health(60, pair), broadcast_float(RANK + 0.1, 2)]
-        results += [broadcast_object({"from": RANK, "big": "x" * 3_000_000}, 1)["from"], broadcast_object(RANK, 2, group=pair)]
+        results += [broadcast_object({"from": RANK, "big": "x" * 3_000_000}, 1)["from"]]
+        results += [broadcast_object(RANK, 2, group=pair)]
         results += ["could not pickle" in timed(lambda: broadcast_object(lambda: 0, 0))[0][0]]
 
         torch.manual_seed(0)
         network = torch.nn.Sequential(*(torch.nn.Linear(600, 600) for _ in range(4)))
-        plain, spread = DDP(copy.deepcopy(network), bucket_cap_mb=1), world.spread_gradients(DDP(network, bucket_cap_mb=1))
+        plain = DDP(copy.deepcopy(network), bucket_cap_mb=1)
+        spread = world.spread_gradients(DDP(network, bucket_cap_mb=1))
         before = [group._get_sequence_number_for_group() for group in world.groups]
         for model in (plain, spread) * 2:
             model(torch.full((2, 600), RANK + 1.0)).sum().backward()
@@ -59,14 +63,19 @@ def test_it_all_works_under_plain_torchrun(work):
         note("results", [*results, number, sorted({"typer", "rich"} & sys.modules.keys())])
         dist.barrier()
         dist.destroy_process_group()
-    """)
+    """,
+    )
     work.spawn(BIN / "torchrun", "--standalone", "--nproc-per-node=3", script).ends(0)
-    assert work.notes("results") == {rank: [True, True, 2.1, 1, 2 * bool(rank), True, [True, True], 7, []] for rank in range(3)}
+    assert work.notes("results") == {
+        rank: [True, True, 2.1, 1, 2 * bool(rank), True, [True, True], 7, []] for rank in range(3)
+    }
 
 
 @pytest.mark.core
 def test_each_call_returns_within_its_bound_when_a_peer_is_wedged(work):
-    script = library(work, f"""
+    script = library(
+        work,
+        f"""
         dist_init()
         groups = [dist.new_group() for _ in range(3)]
         dist.barrier()
@@ -83,7 +92,8 @@ def test_each_call_returns_within_its_bound_when_a_peer_is_wedged(work):
         note("results", [results, [str(each.message) for each in warned]])
         await_file("results.0"), await_file("results.2")
         os._exit(0)
-    """)
+    """,
+    )
     work.run(3, script).ends(0)
     assert sorted(work.notes("results")) == [0, 2]
     for results, warned in work.notes("results").values():
@@ -95,7 +105,9 @@ def test_each_call_returns_within_its_bound_when_a_peer_is_wedged(work):
 
 
 def test_the_bound_holds_however_the_backend_misbehaves(work):
-    script = library(work, """
+    script = library(
+        work,
+        """
         world = dist_init()
         class Work:
             def __init__(self, answer): self.wait = lambda timeout: answer
@@ -105,7 +117,8 @@ def test_the_bound_holds_however_the_backend_misbehaves(work):
             dist.all_reduce = fake
             results.append(timed(lambda: check_nccl_health(1))[0])
         note("results", results)
-    """)
+    """,
+    )
     work.spawn(sys.executable, script, env={"RANK": "0", "TORCHELASTIC_RESTART_COUNT": "0"}).ends(0)
     assert work.notes("results") == {0: [1, True, "False", "False", "False"]}
 
@@ -113,7 +126,9 @@ def test_the_bound_holds_however_the_backend_misbehaves(work):
 def test_ranks_may_arrive_further_apart_than_collectives_may_take(work):
     with socket.create_server(("127.0.0.1", 0)) as finder:
         place = f"tcp://127.0.0.1:{finder.getsockname()[1]}"
-    script = library(work, f"""
+    script = library(
+        work,
+        f"""
         if RANK:
             await_file("waiting.0")
             time.sleep(6)
@@ -126,14 +141,19 @@ def test_ranks_may_arrive_further_apart_than_collectives_may_take(work):
         except RuntimeError as error:
             note("error", str(error))
         os._exit(0)
-    """)
-    first, _ = (work.spawn(sys.executable, script, env={"RANK": rank, "TORCHELASTIC_RESTART_COUNT": "0"}) for rank in "01")
+    """,
+    )
+    first, _ = (
+        work.spawn(sys.executable, script, env={"RANK": rank, "TORCHELASTIC_RESTART_COUNT": "0"}) for rank in "01"
+    )
     first.ends(0)
     assert "4000ms" in work.notes("error")[0]
 
 
 def test_dist_init_names_the_rank_that_never_comes(work):
-    script = library(work, 'await_file("result.0") if RANK else note("result", timed(lambda: dist_init(arrival_timeout_sec=2)))')
+    script = library(
+        work, 'await_file("result.0") if RANK else note("result", timed(lambda: dist_init(arrival_timeout_sec=2)))'
+    )
     work.run(2, script).ends(0)
     result, seconds = work.notes("result")[0]
     assert (result[2], seconds < 3) == ([1], True)

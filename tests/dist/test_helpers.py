@@ -16,7 +16,9 @@ def test_21_items_over_8_ranks():
 
 @given(st.integers(0, 300), st.integers(1, 40))
 def test_shards_cover_the_data_and_have_one_length(size, world):
-    shards = [range(first, last + 1) for first, last in (dist.get_shard_range(size, rank, world) for rank in range(world))]
+    shards = [
+        range(first, last + 1) for first, last in (dist.get_shard_range(size, rank, world) for rank in range(world))
+    ]
     assert {index for shard in shards for index in shard} == set(range(size))
     assert {len(shard) for shard in shards} == {math.ceil(size / world)}
 

@@ -1,0 +1,148 @@
+"""Launch to the first DDP + AdamW step, and from a crash to the next one, beside other launchers.
+
+The launchers take turns, so that a change in the machine's load falls on all of them.
+"""
+
+import argparse
+import os
+import socket
+import statistics
+import time
+from pathlib import Path
+
+import labkit
+from benchkit import BIN, FORGELAUNCH, TORCHRUN, family, heading, kill, row, spread, stamps, start, workspace
+
+JOB = """
+import os, sys, time, torch, torch.distributed as dist
+def stamp(name):
+    with open(f"{name}.{os.environ['RANK']}", "w") as file:
+        file.write(repr(time.time()))
+gpu = "gpu" in sys.argv
+dist.init_process_group("nccl" if gpu else "gloo")
+device = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if gpu else torch.device("cpu")
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(64, 64).to(device))
+optimizer = torch.optim.AdamW(model.parameters())
+def step():
+    model(torch.ones(8, 64, device=device)).sum().backward()
+    optimizer.step()
+step()
+if "crash" in sys.argv and os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
+    for number in range(10**9):
+        if number == 20 and os.environ["RANK"] == "1":
+            stamp("crashed")
+            raise RuntimeError("a crash")
+        step()
+stamp("stepped")
+time.sleep(600)
+"""
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as finder:
+        return finder.getsockname()[1]
+
+
+def launchers(workers: int, gpu: bool, peers: Path) -> dict[str, list[str]]:
+    size, job = f"--nproc-per-node={workers}", ["job.py", *["gpu"] * gpu]
+    commands = {
+        "forgelaunch": [FORGELAUNCH, "run", size, *["--backend=gloo"] * (not gpu), *job],
+        "torchrun": [TORCHRUN, "--standalone", size, *job],
+    }
+    if (peers / "accelerate").exists() and workers > 1:
+        flags = ["--multi_gpu", f"--num_processes={workers}", f"--main_process_port={free_port()}"]
+        commands["accelerate launch"] = [str(peers / "accelerate"), "launch", *flags, *job]
+    if (peers / "deepspeed").exists():
+        Path("hostfile").write_text(f"localhost slots={workers}\n")
+        flags = ["--hostfile=hostfile", "--no_ssh_check", "--master_addr=127.0.0.1", f"--master_port={free_port()}"]
+        commands["deepspeed"] = [str(peers / "deepspeed"), *flags, *job]
+    return commands
+
+
+def first_step(commands: list[list[str]], workers: int) -> tuple[float, float]:
+    """Seconds until every rank has stepped, and the MiB (PSS) that all the processes then take."""
+    began, processes = time.time(), [start(*command) for command in commands]
+    try:
+        seconds = max(stamps("stepped", workers, processes)) - began
+        return seconds, sum(each.memory_full_info().pss for p in processes for each in family(p)) / 2**20
+    finally:
+        for process in processes:
+            kill(process)
+
+
+def one_node(options: argparse.Namespace) -> None:
+    heading("workers", "launcher", "seconds to first step", "times forgelaunch's", "PSS, MiB")
+    for workers in options.workers:
+        results: dict[str, list[tuple[float, float]]] = {}
+        for _ in range(options.repeats):
+            for name, command in launchers(workers, options.gpu, options.peers).items():
+                results.setdefault(name, []).append(first_step([command], workers))
+        ours = statistics.median(seconds for seconds, _ in results["forgelaunch"])
+        for name, runs in results.items():
+            times, memory = zip(*runs, strict=True)
+            row(
+                workers, name, spread(times), f"{statistics.median(times) / ours:.1f}", round(statistics.median(memory))
+            )
+
+
+def restart(options: argparse.Namespace) -> None:
+    flags = ["--standalone", "--nproc-per-node=4", "--max-restarts=1", "job.py", "crash"]
+    results: dict[str, list[float]] = {"forgelaunch": [], "torchrun": []}
+    for _ in range(options.repeats):
+        for name, times in results.items():
+            # Without this variable, torchrun's second attempt fails on the first one's keys.
+            theirs = [TORCHRUN, *flags], os.environ | {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
+            command, environ = (
+                ([FORGELAUNCH, "run", "--backend=gloo", *flags], None) if name == "forgelaunch" else theirs
+            )
+            process = start(*command, env=environ)
+            try:
+                times.append(max(stamps("stepped", 4, [process])) - stamps("crashed", 1, [process])[0])
+            finally:
+                kill(process)
+    compare("seconds from crash to next step", results)
+
+
+def three_hosts(options: argparse.Namespace) -> None:
+    results: dict[str, list[float]] = {"forgelaunch": [], "torchrun": []}
+    with labkit.Lab(3) as lab:
+        ours = [[*lab.on("login"), FORGELAUNCH, "run", "--backend=gloo", "--hosts=node[01-03]:1", "job.py"]]
+        for repeat in range(options.repeats):
+            flags = ["--nnodes=3", "--master-addr=node01", f"--master-port={29500 + repeat}"]
+            theirs = [
+                [*lab.on(host), TORCHRUN, *flags, f"--node-rank={i}", "job.py"] for i, host in enumerate(lab.nodes)
+            ]
+            results["forgelaunch"].append(first_step(ours, 3)[0])
+            time.sleep(2)  # its nodes end by themselves, and should not take the next run's CPUs
+            results["torchrun"].append(first_step(theirs, 3)[0])
+    compare("seconds to first step on 3 hosts", results)
+
+
+def compare(what: str, results: dict[str, list[float]]) -> None:
+    heading("launcher", what, "times forgelaunch's")
+    for name, times in results.items():
+        row(name, spread(times), f"{statistics.median(times) / statistics.median(results['forgelaunch']):.1f}")
+
+
+def main() -> None:
+    parts = {"start": one_node, "restart": restart, "hosts": three_hosts}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("part", choices=parts, nargs="?", default="start", help="hosts needs root, for the lab")
+    parser.add_argument("--workers", type=int, nargs="+", default=[2, 8])
+    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--gpu", action="store_true", help="train on GPUs, with NCCL")
+    parser.add_argument(
+        "--peers",
+        type=lambda text: Path(text).absolute(),
+        default=BIN,
+        help="a bin folder with accelerate and deepspeed",
+    )
+    options = parser.parse_args()
+    with workspace():
+        Path("job.py").write_text(JOB)
+        first_step([launchers(1, options.gpu, options.peers)["forgelaunch"]], 1)  # fills the disk cache
+        parts[options.part](options)
+
+
+if __name__ == "__main__":
+    main()
