@@ -7,6 +7,7 @@ import argparse
 import os
 import socket
 import statistics
+import sys
 import time
 from pathlib import Path
 
@@ -36,6 +37,13 @@ if "crash" in sys.argv and os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
 stamp("stepped")
 time.sleep(600)
 """
+# What no launcher can go below: the imports that a first optimizer step needs.
+FLOOR = [
+    sys.executable,
+    "-c",
+    "import gc, time; gc.disable(); import torch._dynamo; "
+    "open('stepped.0', 'w').write(repr(time.time())); time.sleep(600)",
+]
 
 
 def free_port() -> int:
@@ -77,6 +85,7 @@ def one_node(options: argparse.Namespace) -> None:
         for _ in range(options.repeats):
             for name, command in launchers(workers, options.gpu, options.peers).items():
                 results.setdefault(name, []).append(first_step([command], workers))
+            results.setdefault("(one process, only importing)", []).append(first_step([FLOOR], 1))
         ours = statistics.median(seconds for seconds, _ in results["forgelaunch"])
         for name, runs in results.items():
             times, memory = zip(*runs, strict=True)

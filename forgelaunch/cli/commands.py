@@ -2,16 +2,13 @@
 
 import asyncio
 import os
-import shlex
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NoReturn
 
-from rich.console import RenderableType
-
-from forgelaunch.cli import configuration, drawing, probe_view, verdict
+from forgelaunch.cli import streams
 from forgelaunch.cli.live import LiveView
-from forgelaunch.errors import BadInput, Faulted
+from forgelaunch.errors import BadInput
 from forgelaunch.hosts import hostfile, nodelist
 from forgelaunch.hosts.hostfile import Host
 from forgelaunch.launcher import plan, records, request
@@ -20,10 +17,6 @@ from forgelaunch.launcher.request import Request
 from forgelaunch.runs import report
 from forgelaunch.runs.report import BAD_INPUT, Report
 from forgelaunch.settings import kinds, layers
-from forgelaunch.text import count
-
-_WAYS = {"local": "on this host", "ssh": "by ssh", "srun": "by srun", "self": "on this host, as one of the job's nodes"}
-_MOST_ROWS = 40
 
 
 def run(flags: Mapping[str, Any], config: str | None, script: list[str], *, dry_run: bool) -> int:
@@ -32,7 +25,7 @@ def run(flags: Mapping[str, Any], config: str | None, script: list[str], *, dry_
     asked = Request(resolved, plan.make(resolved.settings, os.environ), entry)
     if dry_run:
         return _dry_run(asked, as_json=False)
-    return _launch(asked, verdict.verdict)
+    return _launch(asked, _verdict)
 
 
 def probe(
@@ -54,14 +47,23 @@ def probe(
     if dry_run:
         return _dry_run(asked, as_json=as_json)
 
-    def present(ended: Report) -> list[RenderableType]:
+    def present(ended: Report) -> bytes:
+        from forgelaunch.cli import drawing, probe_view
+
         if write_hostfile and ended.status in ("ok", "unhealthy"):
             report.write_text(Path(write_hostfile).absolute(), _healthy_hosts(ended, asked), 0o644)
         if as_json:
-            drawing.write(1, report.to_json(ended).encode())
-        return verdict.verdict(ended) if as_json or ended.exit_code == BAD_INPUT else probe_view.findings(ended)
+            streams.write(1, report.to_json(ended).encode())
+        brief = as_json or ended.exit_code == BAD_INPUT
+        return _verdict(ended) if brief else drawing.render(2, *probe_view.findings(ended))
 
     return _launch(asked, present)
+
+
+def _verdict(ended: Report) -> bytes:
+    from forgelaunch.cli import drawing, verdict
+
+    return drawing.render(2, *verdict.verdict(ended))
 
 
 def _resolve(flags: Mapping[str, Any], config: str | None) -> layers.Resolved:
@@ -76,7 +78,7 @@ def _resolve(flags: Mapping[str, Any], config: str | None) -> layers.Resolved:
     return resolved
 
 
-def _launch(asked: Request, present: Callable[[Report], list[RenderableType]]) -> NoReturn:
+def _launch(asked: Request, present: Callable[[Report], bytes]) -> NoReturn:
     from forgelaunch.launcher import session
 
     async def launch() -> Report:
@@ -88,7 +90,7 @@ def _launch(asked: Request, present: Callable[[Report], list[RenderableType]]) -
             for warning in ended.warnings:
                 if warning.kind == "requeue":
                     view.warn(warning)
-            view.draw(*present(ended))
+            console.own(present(ended))
 
         return await session.launch(asked, console, view, show)
 
@@ -108,29 +110,6 @@ def _healthy_hosts(ended: Report, asked: Request) -> str:
 
 
 def _dry_run(asked: Request, *, as_json: bool) -> int:
-    from forgelaunch.launcher import preview
+    from forgelaunch.cli import dry_run
 
-    try:
-        found = preview.preview(asked)
-    except Faulted as error:
-        drawing.show(2, *(part for fault in error.faults for part in drawing.fault(fault, "error: ", "bold red")))
-        return BAD_INPUT
-    keeper = records.Records(asked.settings, lambda fault: drawing.refuse(fault.summary))
-    planned = keeper.without_secrets(found.report)
-    keeper.write(planned)
-    drawing.show(2, *(part for each in planned.warnings for part in drawing.fault(each, "warning: ", "bold yellow")))
-    if as_json:
-        drawing.write(1, report.to_json(planned).encode())
-        return 0
-    what = f"run {shlex.join(planned.command)}" if asked.entry else "probe"
-    rows = [
-        (n.host, str(n.workers or "one for each GPU"), n.interface or "to be proven", n.role) for n in planned.nodes
-    ]
-    given = {name: each for name, each in layers.describe(asked.resolved).items() if each["source"] != "default"}
-    parts: list[RenderableType] = [drawing.plain(f"Would {what} {_WAYS[asked.plan.way]}.", "bold"), ""]
-    parts.append(drawing.table(["host", "workers", "interface", "role"], rows[:_MOST_ROWS]))
-    if len(rows) > _MOST_ROWS:
-        parts.append(drawing.plain(f"... and {count(len(rows) - _MOST_ROWS, 'more host')}; --report has them all"))
-    parts += ["", drawing.table(["variable", "value"], found.variables.items())]
-    drawing.show(1, *parts, *(["", configuration.settings_table(given)] if given else []))
-    return 0
+    return dry_run.show(asked, as_json=as_json)

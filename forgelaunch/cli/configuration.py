@@ -7,14 +7,14 @@ from typing import Any
 
 from rich.console import RenderableType
 
-from forgelaunch.cli import drawing
+from forgelaunch.cli import drawing, streams
 from forgelaunch.settings import layers
 
 
 def show(flags: Mapping[str, Any], config: str | None, *, as_json: bool) -> None:
     described = layers.describe(layers.resolve(flags, config, os.environ))
     if as_json:
-        drawing.write(1, json.dumps(described, indent=2).encode() + b"\n")
+        streams.write(1, json.dumps(described, indent=2).encode() + b"\n")
     else:
         drawing.show(1, settings_table(described))
 

@@ -1,9 +1,6 @@
 """Text for people. Everything goes through `plain`, so that users' text is never markup or escape codes."""
 
-import contextlib
 import io
-import os
-import shutil
 from collections.abc import Iterable, Sequence
 
 from rich.console import Console, RenderableType
@@ -11,28 +8,14 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
+from forgelaunch.cli.streams import is_lively, width, write
 from forgelaunch.diagnosis.fault import Fault
 from forgelaunch.hosts import nodelist
 from forgelaunch.text import printable
 
-_NO_WRAP = 100_000  # in a file, a message stays on one line, where grep can find it
-
 
 def plain(text: str, style: str = "") -> Text:
     return Text(printable(text), style=style)
-
-
-def is_lively(descriptor: int) -> bool:
-    """Whether colour and a changing line are welcome there."""
-    return os.isatty(descriptor) and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
-
-
-def width(descriptor: int) -> int:
-    return (
-        (os.get_terminal_size(descriptor).columns or shutil.get_terminal_size().columns)
-        if os.isatty(descriptor)
-        else _NO_WRAP
-    )
 
 
 def render(descriptor: int, *parts: RenderableType) -> bytes:
@@ -43,11 +26,6 @@ def render(descriptor: int, *parts: RenderableType) -> bytes:
     for part in parts:
         console.print(part)
     return "".join(line.rstrip(" ") + "\n" for line in file.getvalue().splitlines()).encode(errors="backslashreplace")
-
-
-def write(descriptor: int, data: bytes) -> None:
-    with contextlib.suppress(OSError), open(descriptor, "wb", closefd=False) as stream:
-        stream.write(data)
 
 
 def show(descriptor: int, *parts: RenderableType) -> None:
@@ -79,6 +57,10 @@ def fault(found: Fault, label: str, style: str, *, advise: bool = True) -> list[
     if advise and found.exclude:
         parts.append(exclusion(found.exclude))
     return parts
+
+
+def warning(found: Fault) -> list[RenderableType]:
+    return fault(found, "warning: ", "bold yellow", advise=found.kind == "slow")
 
 
 def exclusion(hosts: Sequence[str]) -> RenderableType:

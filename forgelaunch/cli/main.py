@@ -1,19 +1,23 @@
-"""The entry point."""
+"""The entry point. It imports late, so that the node is under way before anything else loads."""
 
 import os
 import signal
 import sys
 
-from forgelaunch.cli import arguments
-from forgelaunch.errors import BadInput
+from forgelaunch.starters import headstart
 
 
 def main() -> None:
     for descriptor in (0, 1, 2):  # if one is closed, the next file to be opened would take its place
         if not os.path.lexists(f"/proc/self/fd/{descriptor}"):
             os.set_inheritable(os.open(os.devnull, os.O_RDWR), True)
+    words = sys.argv[1:]
+    if words[:1] in (["run"], ["probe"]) and {"-h", "--help", "--dry-run"}.isdisjoint(words):
+        headstart.begin()
+    from forgelaunch.errors import BadInput
+
     try:
-        _dispatch(sys.argv[1:])
+        _dispatch(words)
     except BadInput as error:
         from forgelaunch.cli import drawing
 
@@ -21,9 +25,13 @@ def main() -> None:
         sys.exit(2)
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)
+    finally:
+        headstart.discard()
 
 
 def _dispatch(words: list[str]) -> None:
+    from forgelaunch.cli import arguments
+
     script: list[str] = []
     if words[:1] in (["run"], ["probe"], ["config"]):
         line = arguments.split(words[1:])

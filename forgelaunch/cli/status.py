@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from rich.console import RenderableType
 
-from forgelaunch.cli import drawing, verdict
+from forgelaunch.cli import drawing, streams, verdict
 from forgelaunch.diagnosis import hangs
 from forgelaunch.diagnosis.evidence import Snapshot
 from forgelaunch.runs import asking, folder, report
@@ -23,7 +23,7 @@ def show(run: str | None, stalled_after: str, *, stacks: bool, as_json: bool) ->
     seconds = layers.convert(kinds.SECONDS, stalled_after, "--stalled-after")
     now = _judged(asking.current([folder.find(run)], thorough=stacks)[0], seconds)
     if as_json:
-        drawing.write(1, report.to_json(now).encode())
+        streams.write(1, report.to_json(now).encode())
     else:
         drawing.show(1, *_described(now, stacks))
     return now.exit_code or 0
@@ -33,7 +33,7 @@ def list_runs(as_json: bool) -> int:
     runs = asking.current(list(itertools.islice(folder.recent(), _MOST_RUNS)), thorough=False)
     runs = [_judged(each, Settings.hang_warning) for each in runs]
     if as_json:
-        drawing.write(1, report.to_json(runs).encode())
+        streams.write(1, report.to_json(runs).encode())
         return 0
     rows = [
         (r.run_id or "", _when(r), r.status, r.slurm_job_id or "-", shlex.join(r.command)[:40] or "probe") for r in runs

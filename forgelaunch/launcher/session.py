@@ -17,6 +17,7 @@ from forgelaunch.launcher.records import Records
 from forgelaunch.launcher.request import Request
 from forgelaunch.runs import folder
 from forgelaunch.runs.report import Report
+from forgelaunch.starters import headstart
 from forgelaunch.starters.direct import DirectStarter
 from forgelaunch.starters.meeting import MeetingStarter
 from forgelaunch.starters.slurm import SlurmStarter
@@ -69,6 +70,8 @@ def _starter(request: Request, cluster: Cluster, run_id: str) -> Starter:
     if plan.meeting:
         return MeetingStarter(cluster, plan.meeting, request.job, settings, run_id)
     members = [cluster.add(host) for host in plan.hosts]
+    if plan.way != "local":
+        headstart.discard()  # this host may not be among them, and the others are slower anyway
     if plan.way == "srun":
         return SlurmStarter(cluster, request.job, settings.join_timeout)
     return DirectStarter(cluster, members, request.job, settings, local_only=plan.way == "local")

@@ -7,7 +7,6 @@ import socket
 from dataclasses import dataclass
 
 import netifaces
-import psutil
 
 from forgelaunch.waiting import patiently
 
@@ -39,6 +38,8 @@ class Interface:
 
 def read_interfaces() -> tuple[Interface, ...]:
     """In the order in which NCCL meets them: those with IPv4 first, and within that by index."""
+    import psutil  # late, so that a node has started importing torch by now
+
     stats = psutil.net_if_stats()
     found = []
     for name in netifaces.interfaces():

@@ -14,8 +14,6 @@ import termios
 import time
 from dataclasses import dataclass, field
 
-import psutil
-
 from forgelaunch import linux
 from forgelaunch.control.messages import Terminal
 from forgelaunch.diagnosis.evidence import Leaving, Progress, RankState, Snapshot
@@ -101,6 +99,8 @@ class Rank:
         return ""
 
     async def snapshot(self, host: str, *, watched: bool, thorough: bool) -> Snapshot:
+        import psutil  # not on the way to a start
+
         pid, cpu, memory, stopped = self.worker.pid if self.worker else 0, 0.0, 0, False
         if self.alive and pid:
             with contextlib.suppress(psutil.Error):

@@ -5,8 +5,8 @@ import contextlib
 import os
 import signal
 import subprocess
+import threading
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 
 from forgelaunch import __version__, linux
 from forgelaunch.control.messages import PROTOCOL
@@ -14,14 +14,7 @@ from forgelaunch.diagnosis.fault import Fault, host_fault
 from forgelaunch.text import last_lines
 from forgelaunch.waiting import patiently
 
-NODE_MODULE = "forgelaunch.node"
 _TAIL_BYTES = 8192
-
-
-def node_folder() -> str:
-    """Where a node starts: not in the user's folder, whose modules could shadow ours."""
-    parent = Path(__file__).parents[2]
-    return "/" if parent.name.endswith("-packages") else str(parent)
 
 
 def version_fault(host: str, version: str, protocol: int = PROTOCOL) -> Fault | None:
@@ -34,50 +27,38 @@ def version_fault(host: str, version: str, protocol: int = PROTOCOL) -> Fault | 
 class Process:
     """It has a session of its own, so that Ctrl-C reaches it only through us."""
 
-    def __init__(self, process: asyncio.subprocess.Process, errors: int, on_errors: Callable[[], None]) -> None:
-        self._process, self._errors, self._on_errors = process, errors, on_errors
+    def __init__(self, process: "subprocess.Popen[bytes]", on_errors: Callable[[], None] = lambda: None) -> None:
+        assert process.stderr
+        self._process, self._errors, self._on_errors = process, process.stderr, on_errors
         self._tail = b""
-        os.set_blocking(errors, False)
-        asyncio.get_running_loop().add_reader(errors, self._read)
+        self._ended = asyncio.Event()
+        loop = asyncio.get_running_loop()
+        os.set_blocking(self._errors.fileno(), False)
+        loop.add_reader(self._errors, self._read)
+        threading.Thread(target=self._reap, args=[loop], daemon=True).start()
 
     @classmethod
-    async def start(
+    def start(
         cls,
         command: Sequence[str],
         *,
-        stdin: int | None,
+        stdin: int,
         stdout: int = subprocess.DEVNULL,
-        keep: Sequence[int] = (),
         variables: Mapping[str, str] | None = None,
-        folder: str | None = None,
         on_errors: Callable[[], None] = lambda: None,
     ) -> "Process":
-        reading, writing = os.pipe()
-        try:
-            process = await asyncio.create_subprocess_exec(
-                *command,
-                stdin=stdin,
-                stdout=stdout,
-                stderr=writing,
-                pass_fds=keep,
-                env=variables,
-                cwd=folder,
-                start_new_session=True,
-            )
-        except OSError:
-            os.close(reading)
-            raise
-        finally:
-            os.close(writing)
-        return cls(process, reading, on_errors)
+        process = subprocess.Popen(
+            command, stdin=stdin, stdout=stdout, stderr=subprocess.PIPE, env=variables, start_new_session=True
+        )
+        return cls(process, on_errors)
 
     def errors(self, lines: int = 12) -> str:
         return last_lines(self._tail.decode(errors="replace"), lines)
 
     async def wait(self) -> int:
-        code = await self._process.wait()
+        await self._ended.wait()
         self._read()
-        return code
+        return self._process.returncode
 
     async def ends_within(self, seconds: float) -> int | None:
         with contextlib.suppress(TimeoutError):
@@ -92,17 +73,20 @@ class Process:
             linux.send(-self._process.pid, number)
         await self.ends_within(1)
 
+    def _reap(self, loop: asyncio.AbstractEventLoop) -> None:
+        self._process.wait()
+        loop.call_soon_threadsafe(self._ended.set)
+
     def _read(self) -> None:
-        if self._errors < 0:
+        if self._errors.closed:
             return
         with contextlib.suppress(BlockingIOError):
-            if data := os.read(self._errors, 1 << 16):
+            if data := os.read(self._errors.fileno(), 1 << 16):
                 self._tail = (self._tail + data)[-_TAIL_BYTES:]
                 self._on_errors()
             else:
                 asyncio.get_running_loop().remove_reader(self._errors)
-                os.close(self._errors)
-                self._errors = -1
+                self._errors.close()
 
 
 async def output_of(*command: str, seconds: float) -> tuple[int, str]:

@@ -16,7 +16,8 @@ from forgelaunch.diagnosis.fault import Fault, host_fault
 from forgelaunch.hosts import nodelist, slurm
 from forgelaunch.network import interfaces
 from forgelaunch.starters.direct import Describe
-from forgelaunch.starters.process import NODE_MODULE, Process, node_folder, output_of, version_fault
+from forgelaunch.starters.headstart import NODE_MODULE, node_folder
+from forgelaunch.starters.process import Process, output_of, version_fault
 from forgelaunch.text import ending_text
 
 _SLURMD_PORT = 6818
@@ -100,7 +101,7 @@ class SlurmStarter:
         os.write(writing, CODEC.encode(ticket))
         os.close(writing)
         try:
-            step = await Process.start(command(names, gpus), stdin=reading, variables=variables, on_errors=spoke.set)
+            step = Process.start(command(names, gpus), stdin=reading, variables=variables, on_errors=spoke.set)
         except OSError as error:
             fix = "Use --standalone to run on this host alone."
             self._cluster.condemn([Fault("input", f"srun cannot be run: {error.strerror}.", fix)])

@@ -11,7 +11,8 @@ from collections.abc import Mapping, Sequence
 from forgelaunch.control.channel import Channel
 from forgelaunch.hosts.hostfile import Host
 from forgelaunch.settings.schema import Settings
-from forgelaunch.starters.process import NODE_MODULE, Process, node_folder, output_of
+from forgelaunch.starters.headstart import NODE_MODULE, node_folder
+from forgelaunch.starters.process import Process, output_of
 
 FORWARDED = (
     *("PATH", "LD_LIBRARY_PATH", "PYTHON*", "VIRTUAL_ENV", "CONDA_PREFIX", "LANG", "LC_*"),
@@ -54,7 +55,7 @@ async def start(host: Host, python: str, settings: Settings) -> tuple[Process, C
     command = ["ssh", "-T", "-x", *(f"-o{key}={value}" for key, value in options.items()), *_destination(host), remote]
     ours, theirs = socket.socketpair()
     with theirs:
-        process = await Process.start(command, stdin=theirs.fileno(), stdout=theirs.fileno())
+        process = Process.start(command, stdin=theirs.fileno(), stdout=theirs.fileno())
     return process, await Channel.over(ours)
 
 

@@ -1,23 +1,26 @@
 """The template's imports, and whether they leave it fit to be forked."""
 
+import contextlib
 import ctypes
 import gc
 import importlib
 import importlib.machinery
+import inspect
 import json
 import os
 import re
 import sys
 import threading
 import traceback
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from types import ModuleType
 from typing import Any
 
 from forgelaunch import linux, wire
 from forgelaunch.worker.protocol import Load, Surveyed
 
-_ALWAYS = ("torch", "torch.distributed.run", "forgelaunch.worker.gate", "forgelaunch.worker.torchrun")
+_ALWAYS = ("torch", "torch.distributed.run", "forgelaunch.worker.start", "forgelaunch.worker.torchrun")
 _WHEN_WARM = ("torch._dynamo",)  # every optimizer imports it
 
 
@@ -41,11 +44,12 @@ class Preloaded:
         return replace(self._facts, unforkable=self.unforkable, stale=stale, shadowed=self._shadowed())
 
     def _import_all(self) -> Surveyed:
-        for name in _ALWAYS:
-            importlib.import_module(name)
-        before = set(os.environ)
-        for name in _WHEN_WARM if self._load.warm else ():
-            importlib.import_module(name)
+        with _quick_frame_lookup():
+            for name in _ALWAYS:
+                importlib.import_module(name)
+            before = set(os.environ)
+            for name in _WHEN_WARM if self._load.warm else ():
+                importlib.import_module(name)
         for name in os.environ.keys() - before:  # caches that it fills again on demand
             del os.environ[name]
         self._own_modules = {name for name in sys.modules if "." not in name}
@@ -82,12 +86,29 @@ class Preloaded:
         return ""
 
 
+@contextlib.contextmanager
+def _quick_frame_lookup() -> Iterator[None]:
+    """torch asks for the module of each frame that registers an operator, and inspect searches them all for it."""
+    search = inspect.getmodule
+
+    def getmodule(object: object, _filename: str | None = None) -> ModuleType | None:
+        named = sys.modules.get(object.f_globals.get("__name__", "")) if inspect.isframe(object) else None
+        return named or search(object, _filename)
+
+    inspect.getmodule = getmodule
+    try:
+        yield
+    finally:
+        inspect.getmodule = search
+
+
 def _ask_a_fork() -> dict[str, Any]:
     """Counting devices can initialize CUDA, so a throwaway child does it."""
     reading, writing = os.pipe()
-    if not (pid := os.fork()):
+    if not os.fork():  # it is reaped later, with the other forks
         try:
             os.write(writing, json.dumps(_torch_facts()).encode())
+            os.close(writing)
         except BaseException:
             traceback.print_exc()
         finally:
@@ -95,7 +116,6 @@ def _ask_a_fork() -> dict[str, Any]:
     os.close(writing)
     with open(reading, "rb") as pipe:
         answer = pipe.read()
-    os.waitpid(pid, 0)
     if not answer:
         raise RuntimeError("torch failed while counting this host's devices")
     facts: dict[str, Any] = json.loads(answer)

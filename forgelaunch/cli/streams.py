@@ -1,0 +1,25 @@
+"""The launcher's own standard streams, by descriptor."""
+
+import contextlib
+import os
+import shutil
+
+_NO_WRAP = 100_000  # in a file, a message stays on one line, where grep can find it
+
+
+def is_lively(descriptor: int) -> bool:
+    """Whether colour and a changing line are welcome there."""
+    return os.isatty(descriptor) and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+
+
+def width(descriptor: int) -> int:
+    return (
+        (os.get_terminal_size(descriptor).columns or shutil.get_terminal_size().columns)
+        if os.isatty(descriptor)
+        else _NO_WRAP
+    )
+
+
+def write(descriptor: int, data: bytes) -> None:
+    with contextlib.suppress(OSError), open(descriptor, "wb", closefd=False) as stream:
+        stream.write(data)
