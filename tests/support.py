@@ -60,10 +60,12 @@ os.register_at_fork(after_in_child=patch)
 
 def wait_for(condition, what="the condition"):
     deadline = time.monotonic() + PATIENCE_S
-    while not (found := condition()):
-        assert time.monotonic() < deadline, f"gave up waiting for {what() if callable(what) else what}"
-        time.sleep(0.03)
-    return found
+    while True:
+        began = time.monotonic()
+        if found := condition():
+            return found
+        assert began < deadline, f"gave up waiting for {what() if callable(what) else what}"
+        time.sleep(min(1, 0.03 + 8 * (time.monotonic() - began)))  # a costly look must leave the CPUs to the job
 
 
 class Launch:

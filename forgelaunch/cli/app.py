@@ -16,9 +16,15 @@ PROBE_SETTINGS = [
     or name in ("run_dir", "report")
     if name != "no_health"
 ]
+
+
+def _switch(name: str, help: str, **more: Any) -> Any:
+    return typer.Option(name, help=help, metavar=options.NO_VALUE, **more)
+
+
 Config = Annotated[str | None, typer.Option("--config", metavar="FILE", help="Read this settings file too.")]
-DryRun = Annotated[bool, typer.Option("--dry-run", help="Show what would happen, and contact no host.")]
-Json = Annotated[bool, typer.Option("--json", help="Print JSON instead.")]
+DryRun = Annotated[bool, _switch("--dry-run", "Show what would happen, and contact no host.")]
+Json = Annotated[bool, _switch("--json", "Print JSON instead.")]
 
 app = typer.Typer(
     help="Start distributed PyTorch jobs sooner than torchrun, or learn in seconds what is at fault.",
@@ -37,9 +43,7 @@ def _show_version(asked: bool) -> None:
 
 @app.callback()
 def _root(
-    version: Annotated[
-        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
-    ] = False,
+    version: Annotated[bool, _switch("--version", "Show the version.", callback=_show_version, is_eager=True)] = False,
 ) -> None:
     pass
 
@@ -58,7 +62,7 @@ def run(context: typer.Context, config: Config = None, dry_run: DryRun = False, 
 def probe(
     config: Config = None,
     timeout: Annotated[str, typer.Option(metavar="S", help="Answer within this many seconds.")] = "120",
-    quick: Annotated[bool, typer.Option("--quick", help="Check hosts and links only, without torch.")] = False,
+    quick: Annotated[bool, _switch("--quick", "Check hosts and links only, without torch.")] = False,
     write_hostfile: Annotated[str | None, typer.Option(metavar="FILE", help="Write the healthy hosts here.")] = None,
     as_json: Json = False,
     dry_run: DryRun = False,
@@ -77,8 +81,8 @@ def status(
     run: Annotated[
         str | None, typer.Argument(help="A run's id or folder, or a SLURM job id.", show_default="the latest")
     ] = None,
-    stacks: Annotated[bool, typer.Option("--stacks", help="Show where each rank is.")] = False,
-    recent: Annotated[bool, typer.Option("--list", help="List the recent runs.")] = False,
+    stacks: Annotated[bool, _switch("--stacks", "Show where each rank is.")] = False,
+    recent: Annotated[bool, _switch("--list", "List the recent runs.")] = False,
     stalled_after: Annotated[str, typer.Option(metavar="S", help="A wait this long is a stall.")] = "10",
     as_json: Json = False,
 ) -> None:

@@ -28,8 +28,13 @@ def settings_table(described: Mapping[str, Mapping[str, Any]]) -> RenderableType
 
 
 def _shown(value: object) -> str:
-    if isinstance(value, tuple):
-        return ", ".join(value) or "-" if all(isinstance(each, str) for each in value) else ":".join(map(str, value))
-    if isinstance(value, bool):
-        return str(value).lower()
-    return "-" if value in (None, {}) else f"{value:g}" if isinstance(value, float) else str(value)
+    match value:
+        case bool():
+            return str(value).lower()
+        case float():
+            return f"{value:g}"
+        case (int(least), int(most)):
+            return f"{least}:{most}"
+        case tuple():
+            return ", ".join(value) or "-"
+    return "-" if value in (None, {}) else str(value)

@@ -1,6 +1,7 @@
 """Text for people. Everything goes through `plain`, so that users' text is never markup or escape codes."""
 
 import io
+import textwrap
 from collections.abc import Iterable, Sequence
 
 from rich.console import Console, RenderableType
@@ -24,7 +25,7 @@ def render(descriptor: int, *parts: RenderableType) -> bytes:
         file=file, width=width(descriptor), force_terminal=lively, color_system="standard" if lively else None
     )
     for part in parts:
-        console.print(part)
+        console.print(part, soft_wrap=isinstance(part, Text) and bool(part.no_wrap))
     return "".join(line.rstrip(" ") + "\n" for line in file.getvalue().splitlines()).encode(errors="backslashreplace")
 
 
@@ -40,8 +41,13 @@ def line(label: str, style: str, text: str) -> Text:
     return Text.assemble(("forgelaunch: ", "dim"), (label, style), plain(text))
 
 
-def indented(text: str, style: str = "", depth: int = 2) -> RenderableType:
-    return Padding(plain(text, style), (0, 0, 0, depth), expand=False)
+def indented(text: str, style: str = "") -> RenderableType:
+    return Padding(plain(text, style), (0, 0, 0, 2), expand=False)
+
+
+def verbatim(text: str, style: str = "", depth: int = 0) -> Text:
+    """Left to the terminal to wrap, so that a path or a flag can be copied whole."""
+    return Text(textwrap.indent(printable(text), " " * depth), style=style, no_wrap=True)
 
 
 def fault(found: Fault, label: str, style: str, *, advise: bool = True) -> list[RenderableType]:
@@ -51,7 +57,7 @@ def fault(found: Fault, label: str, style: str, *, advise: bool = True) -> list[
     if rest:
         parts.append(indented(rest))
     if found.detail.strip() and found.detail.strip() not in found.summary:
-        parts.append(indented(found.detail.rstrip(), depth=4))
+        parts.append(verbatim(found.detail.rstrip(), depth=4))
     if found.fix:
         parts.append(indented(found.fix, "cyan"))
     if advise and found.exclude:
@@ -68,7 +74,7 @@ def exclusion(hosts: Sequence[str]) -> RenderableType:
     if len(value) > 400:
         return indented(f"The report lists the {len(hosts)} hosts to leave out, in fault.exclude.", "cyan")
     quoted = f"'{value}'" if "[" in value else value
-    return indented(f"To run without {'it' if len(hosts) == 1 else 'them'}: --exclude {quoted}", "bold cyan")
+    return verbatim(f"To run without {'it' if len(hosts) == 1 else 'them'}: --exclude {quoted}", "bold cyan", 2)
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[str | Text]]) -> Table:

@@ -9,6 +9,7 @@ import typer
 from forgelaunch.settings.kinds import SWITCH
 from forgelaunch.settings.schema import OPTIONS, Settings, flag
 
+NO_VALUE = " "  # else Typer shows <bool>, as if a switch took one
 Command = TypeVar("Command", bound=Callable[..., None])
 
 
@@ -37,7 +38,7 @@ def _parameter(name: str, hidden: bool) -> inspect.Parameter:
         help=option.help
         + (f" One of {', '.join(words)}." if words else "")
         + (f" Default: {shown}." if default else ""),
-        metavar=None if switch else "WORD" if words else option.kind.metavar,
+        metavar=NO_VALUE if switch else "WORD" if words else option.kind.metavar,
         rich_help_panel=option.group,
         show_default=False,
         hidden=hidden,

@@ -65,9 +65,9 @@ def _described(now: Report, stacks: bool) -> list[RenderableType]:
         if len(now.ranks) > len(shown):
             parts.append(drawing.plain(f"... and {len(now.ranks) - len(shown)} more; --json has them all"))
     if stacks and now.ranks:
-        parts += ["", drawing.plain(hangs.stacks(now.ranks, most=None))]
+        parts += ["", drawing.verbatim(hangs.stacks(now.ranks, most=None))]
         now = replace(now, faults=tuple(replace(fault, detail="") for fault in now.faults))
-    parts += ["", *verdict.verdict(replace(now, run_dir=None)), drawing.plain(f"Logs: {now.run_dir}", "dim")]
+    parts += ["", *verdict.verdict(replace(now, run_dir=None)), drawing.verbatim(f"Logs: {now.run_dir}", "dim")]
     return parts
 
 

@@ -13,11 +13,9 @@ def is_lively(descriptor: int) -> bool:
 
 
 def width(descriptor: int) -> int:
-    return (
-        (os.get_terminal_size(descriptor).columns or shutil.get_terminal_size().columns)
-        if os.isatty(descriptor)
-        else _NO_WRAP
-    )
+    if not os.isatty(descriptor):
+        return _NO_WRAP
+    return os.get_terminal_size(descriptor).columns or shutil.get_terminal_size().columns
 
 
 def write(descriptor: int, data: bytes) -> None:

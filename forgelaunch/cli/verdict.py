@@ -24,5 +24,5 @@ def verdict(report: Report) -> list[RenderableType]:
     if not report.faults and report.status == "preempted":
         parts.append(drawing.line("preempted: ", "bold yellow", "the workers have ended"))
     if parts and report.run_dir and report.attempts:
-        parts.append(drawing.indented(f"Logs: {report.run_dir}/{report.attempts[-1].logs}", "dim"))
+        parts.append(drawing.verbatim(f"Logs: {report.run_dir}/{report.attempts[-1].logs}", "dim", 2))
     return parts

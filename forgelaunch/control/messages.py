@@ -8,10 +8,11 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from forgelaunch.diagnosis import evidence
-from forgelaunch.diagnosis.evidence import LinkOutcome, Machine, Progress, Snapshot, Software
+from forgelaunch.diagnosis.evidence import Machine, Progress, Snapshot, Software
 from forgelaunch.diagnosis.fault import Fault
 from forgelaunch.network.choice import Offer
 from forgelaunch.network.links import Target
+from forgelaunch.network.outcomes import LinkOutcome
 from forgelaunch.runs.report import Report
 from forgelaunch.wire import Codec
 from forgelaunch.worker.protocol import Entry, Gate

@@ -87,22 +87,15 @@ class Coordinator:
         absent = tuple(member.name for member in waiting if not member.inventory)
         silent = [member for member in waiting if member.channel and member.channel.silent_beats > 2]
         slow = [] if self._shape.quick else [member for member in waiting if member.inventory and not member.ready]
-        hosts = absent or tuple(member.name for member in silent)
-        what = f": there is no word from {listed(hosts)}" if hosts else ""
-        overdue = [
-            Fault(
-                "absent" if hosts else "timeout",
-                f"The probe did not finish in {seconds:g} s{what}.",
-                "--timeout sets the bound.",
-                hosts=hosts,
-                exclude=hosts,
-            )
-        ]
-        if not hosts:
-            overdue = [still_importing(member.name, seconds) for member in slow] or self.admission.overdue() or overdue
+        overdue = Fault("timeout", f"The probe did not finish in {seconds:g} s.", "--timeout sets the bound.")
+        if hosts := absent or tuple(member.name for member in silent):
+            summary = f"{overdue.summary} There is no word from {listed(hosts)}."
+            faults = [Fault("absent", summary, overdue.fix, hosts=hosts, exclude=hosts)]
+        else:
+            faults = [still_importing(member.name, seconds) for member in slow] or self.admission.overdue() or [overdue]
         for member in silent:
             self.cluster.disconnect(member)
-        self._end_with(outcome.unhealthy(self.cluster.faults + overdue))
+        self._end_with(outcome.unhealthy(self.cluster.faults + faults))
 
     def _end_with(self, result: Outcome) -> None:
         if self._work and self._work.cancel():
@@ -145,9 +138,8 @@ class Coordinator:
 
     def _can_go_on(self) -> bool:
         standing = sum(not member.fault for member in self.cluster.members)
-        return standing >= (1 if self._shape.probe else self._shape.least) and all(
-            f.exclude for f in self.cluster.faults
-        )
+        needed = 1 if self._shape.probe else self._shape.least
+        return standing >= needed and all(fault.exclude for fault in self.cluster.faults)
 
     async def _select(self) -> bool:
         """Settle on the nodes of the next attempt. False if there are not enough good ones."""

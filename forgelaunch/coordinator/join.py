@@ -9,10 +9,10 @@ from typing import Protocol
 from forgelaunch import linux
 from forgelaunch.control import messages as m
 from forgelaunch.coordinator.cluster import Cluster, Member
-from forgelaunch.diagnosis.evidence import LinkOutcome
 from forgelaunch.diagnosis.fault import Fault, host_fault
 from forgelaunch.diagnosis.links import MEANINGS
 from forgelaunch.network.knock import knock
+from forgelaunch.network.outcomes import LinkOutcome
 from forgelaunch.text import count, listed
 
 _FIRST_LOOK_S = 2.5

@@ -3,7 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-LinkOutcome = Literal["ok", "refused", "dropped", "unreachable", "small-only", "mute", "impostor"]
+from forgelaunch.network.outcomes import LinkOutcome
+
 GateStage = Literal["absent", "arrived", "formed", "sent", "verified", "passed"]
 RankState = Literal["starting", "running", "silent", "stopped", "exiting", "ended"]
 

@@ -10,7 +10,7 @@ from forgelaunch.diagnosis.culprits import rank_fault
 from forgelaunch.diagnosis.evidence import Fate, Snapshot
 from forgelaunch.diagnosis.fault import Fault
 from forgelaunch.linux import NOTICE_SIGNALS, STOP_SIGNALS
-from forgelaunch.text import ending_text, last_lines, listed, ranks_text
+from forgelaunch.text import ending_text, last_lines, ranks_text
 
 _TRACEBACK_LINES = 60
 _CRASHES = (signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE)  # writing the core takes a while
@@ -173,4 +173,4 @@ def _with_bystanders(fault: Fault, fates: Sequence[Fate]) -> Fault:
     stopped = [fate.rank for fate in others if not code_of(fate) and fate.late]
     parts = [f"{ranks_text(followed)} failed after it"] if followed else []
     parts += [f"{ranks_text(stopped)} {'was' if len(stopped) == 1 else 'were'} stopped"] if stopped else []
-    return replace(fault, summary=f"{fault.summary}\nBystanders: {listed(parts)}.") if parts else fault
+    return replace(fault, summary=f"{fault.summary}\nBystanders: {'; '.join(parts)}.") if parts else fault

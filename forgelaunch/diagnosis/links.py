@@ -3,9 +3,10 @@
 import collections
 from collections.abc import Iterable, Mapping, Sequence
 
-from forgelaunch.diagnosis.evidence import Link, LinkOutcome
+from forgelaunch.diagnosis.evidence import Link
 from forgelaunch.diagnosis.fault import Fault, host_fault
 from forgelaunch.network.choice import Endpoint
+from forgelaunch.network.outcomes import LinkOutcome
 from forgelaunch.text import listed
 
 MEANINGS: dict[LinkOutcome, tuple[str, str]] = {

@@ -29,14 +29,8 @@ class Follower:
     def __init__(
         self, request: Request, meeting: Meeting, console: Console, view: View, records: Records, base: Report
     ) -> None:
-        self._request, self._meeting, self._console, self._view, self._records = (
-            request,
-            meeting,
-            console,
-            view,
-            records,
-        )
-        self._base = base
+        self._request, self._meeting, self._base = request, meeting, base
+        self._console, self._view, self._records = console, view, records
         self._coordinator: Channel | None = None
         self._backlog: list[object] = []
         self._interrupted = False
@@ -131,14 +125,8 @@ class Follower:
                     return None
                 if waited + _REDIAL_S >= seconds:
                     summary = f"The first node (node rank 0), at {place}, did not answer within {seconds:g} s: {why}."
-                    self._fail(
-                        Fault(
-                            "absent",
-                            summary,
-                            "Check that it was started, and can be reached from here.",
-                            hosts=(meeting.address,),
-                        )
-                    )
+                    fix = "Check that it was started, and can be reached from here."
+                    self._fail(Fault("absent", summary, fix, hosts=(meeting.address,)))
                     return None
                 if waited > 2 * said_at:
                     said_at = waited

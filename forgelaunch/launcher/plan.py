@@ -129,9 +129,8 @@ def _endpoint(settings: Settings) -> tuple[str, int]:
     """Where the nodes meet. A plug-in's endpoint is a server of its own, so there it is --master-addr."""
     default = RENDEZVOUS_PORT if settings.rdzv_backend == "c10d" else MASTER_PORT
     if not settings.rdzv_endpoint or settings.rdzv_backend not in ("static", "c10d"):
-        return (settings.master_addr or "127.0.0.1").strip(
-            "[]"
-        ), default if settings.master_port is None else settings.master_port
+        address = (settings.master_addr or "127.0.0.1").strip("[]")
+        return address, default if settings.master_port is None else settings.master_port
     text = settings.rdzv_endpoint.strip()
     host, colon, port = text.rpartition(":")
     if not colon or text.endswith("]"):

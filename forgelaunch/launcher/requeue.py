@@ -59,8 +59,5 @@ async def _out_of_time(job: str) -> bool:
 
 def _seconds(text: str) -> int:
     match = re.fullmatch(r"(?:(\d+)-)?(\d+):(\d+):(\d+)", text)
-    return (
-        sum(int(part or 0) * unit for part, unit in zip(match.groups(), (86400, 3600, 60, 1), strict=True))
-        if match
-        else 0
-    )
+    days, hours, minutes, seconds = map(int, match.groups("0")) if match else (0, 0, 0, 0)
+    return ((days * 24 + hours) * 60 + minutes) * 60 + seconds

@@ -7,7 +7,7 @@ size, and needs no privilege.
 import asyncio
 import socket
 
-from forgelaunch.diagnosis.evidence import LinkOutcome
+from forgelaunch.network.outcomes import LinkOutcome
 from forgelaunch.waiting import patiently
 
 _CLOSED_PORT = 33434  # traceroute's

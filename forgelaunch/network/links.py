@@ -6,8 +6,8 @@ import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from forgelaunch.diagnosis.evidence import LinkOutcome
 from forgelaunch.network.interfaces import listen_everywhere
+from forgelaunch.network.outcomes import LinkOutcome
 from forgelaunch.waiting import patiently
 
 PAYLOAD_BYTES = 32 * 1024  # several packets even of jumbo frames

@@ -4,8 +4,6 @@ import asyncio
 import contextlib
 import os
 import signal
-import socket
-import struct
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -18,7 +16,8 @@ from forgelaunch.diagnosis.evidence import Exited, GateStep, Leaving, Progress, 
 from forgelaunch.diagnosis.fault import Fault
 from forgelaunch.hosts import hostfile
 from forgelaunch.node import environment, inventory
-from forgelaunch.node.children import Children
+from forgelaunch.node.children import KILL_S, Children
+from forgelaunch.node.door import Door, StandIn
 from forgelaunch.node.environment import Environment
 from forgelaunch.node.rank import Rank
 from forgelaunch.node.scratch import Scratch
@@ -29,8 +28,6 @@ from forgelaunch.text import ending_text, last_lines, signal_name
 from forgelaunch.waiting import happens
 from forgelaunch.worker.protocol import BEAT_S, Beat, Entry, ForkTorchrun, ForkWorker, Seat, Serving
 
-_EXIT_S = 2.5  # for a rank that is already on its way out, before it is signalled too
-_KILL_S = 5.0
 _STREAMS: dict[int, Stream] = {1: "out", 2: "err"}
 _LOGGING_FLAGS = ("--tee", "--redirects", "--logs-specs", "--event-log-handler")
 
@@ -59,13 +56,10 @@ class Attempt:
         self._detail_flag = site.scratch.path / "detail"
         self._inspecting = asyncio.Lock()
         self._logs_for_user = any(flag.startswith(_LOGGING_FLAGS) for flag in site.job.torchrun_flags)
+        self._is_program = site.job.entry is not None and site.job.entry.kind == "program"
         self._variables = self._prepare_files()
 
-        self._door_path = site.scratch.socket_path(f"stand-ins-{start.attempt}")
-        self._door = socket.socket(socket.AF_UNIX)
-        self._door.bind(self._door_path)
-        self._door.listen(4096)
-        asyncio.get_running_loop().add_reader(self._door, self._accept)
+        self._door = Door(site.scratch.socket_path(f"stand-ins-{start.attempt}"), self._seat)
         self._console = [Tap(site.relay, (start.attempt, TORCHRUN_RANK, stream)) for stream in _STREAMS.values()]
         self._log = Tap(site.relay, None)
         self._torchrun = site.template.fork(
@@ -118,8 +112,8 @@ class Attempt:
             self._input = None
 
     async def inspect(self, *, thorough: bool) -> list[Snapshot]:
-        entry, ranks = self._site.job.entry, list(self.ranks.values())
-        watched = entry is not None and entry.kind != "program"
+        ranks = list(self.ranks.values())
+        watched = self._site.job.entry is not None and not self._is_program
         async with self._inspecting:
             if thorough and watched:
                 awaited = [rank for rank in ranks if rank.alive and rank.released]
@@ -134,21 +128,20 @@ class Attempt:
 
     async def stop(self, number: int, seconds: float) -> None:
         self._stopping = True
-        await asyncio.gather(*(self._stop_rank(rank, number, seconds) for rank in self.ranks.values()))
+        await asyncio.gather(
+            *(rank.stop(number, seconds, whole_group=self._is_program) for rank in self.ranks.values())
+        )
 
     async def close(self, *, politely: bool) -> None:
         """After `stop`. Leaves nothing of the attempt: no process, descriptor or socket."""
         self._closing = True
-        asyncio.get_running_loop().remove_reader(self._door)
         self._door.close()
-        with contextlib.suppress(OSError):
-            os.unlink(self._door_path)
         for rank in self.ranks.values():
             rank.dismiss_stand_in()
         if politely and self._logs_for_user and self.ranks:
             await happens(self._torchrun.ended, 3)  # it still has files to copy to the console
         self._torchrun.signal(signal.SIGKILL, group=True)
-        await happens(self._torchrun.ended, _KILL_S)
+        await happens(self._torchrun.ended, KILL_S)
         if left := await self._site.children.sweep(self._site.template.pid, 2.0 if politely else 0):
             host = self._site.job.host
             summary = f"{host} has processes that not even SIGKILL ends: {', '.join(map(str, left))}."
@@ -188,39 +181,20 @@ class Attempt:
         own = (f"--nproc-per-node={self._ready.workers}", f"--log-dir={logs}")
         flags = (*own, *start.rendezvous_flags, *self._site.job.torchrun_flags)
         name = f"torchrun-{start.attempt}"
-        return ForkTorchrun(name, flags, start.address, start.port, start.serves_store, self._door_path)
+        return ForkTorchrun(name, flags, start.address, start.port, start.serves_store, self._door.path)
 
-    def _accept(self) -> None:
-        stand_in, _ = self._door.accept()
-        asyncio.get_running_loop().add_reader(stand_in, self._seat, stand_in)
-
-    def _seat(self, stand_in: socket.socket) -> None:
-        loop = asyncio.get_running_loop()
-        loop.remove_reader(stand_in)
-        _, descriptors, _, _ = socket.recv_fds(stand_in, 1, 3)
-        if not descriptors or self._stopping:
-            for descriptor in descriptors:
-                os.close(descriptor)
-            stand_in.close()
+    def _seat(self, stand_in: StandIn) -> None:
+        if self._stopping:
+            stand_in.turn_away()
             return
-        with open(descriptors[0], "rb") as file:
-            file.seek(0)
-            given = dict(os.fsdecode(pair).partition("=")[::2] for pair in file.read().split(b"\0") if pair)
-        number = int(given["RANK"])
-        pid = struct.unpack("3i", stand_in.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[0]
-        cpus = os.sched_getaffinity(0)
-        with contextlib.suppress(OSError):
-            cpus = os.sched_getaffinity(pid)  # --numa-binding
-        variables = given | self._variables
-        rank = self.ranks[number] = Rank(
-            number, stand_in, variables, tuple(cpus), [self._stdin(number), *descriptors[1:]], {}
-        )
+        number, size = (int(stand_in.environment[name]) for name in ("RANK", "WORLD_SIZE"))
+        variables, streams = stand_in.environment | self._variables, [self._stdin(number), *stand_in.outputs]
+        rank = self.ranks[number] = Rank(number, stand_in.connection, variables, stand_in.cpus, streams, {})
         self._tap_streams(rank)
-        loop.add_reader(stand_in, self._stand_in_spoke, rank)
+        asyncio.get_running_loop().add_reader(rank.stand_in, self._stand_in_spoke, rank)
         self._site.send(messages.Seated(number))
         gate = self._start.gate
-        seat = Seat(gate, self._ready.backend, number, int(given["WORLD_SIZE"])) if gate else None
-        self._fork(rank, seat, self._site.job.entry, {})
+        self._fork(rank, Seat(gate, self._ready.backend, number, size) if gate else None, self._site.job.entry, {})
 
     def _stdin(self, rank: int) -> int:
         if self._site.job.stdin == "relayed" and rank == 0:
@@ -283,25 +257,6 @@ class Attempt:
             )
         self._site.send(exited)
 
-    async def _stop_rank(self, rank: Rank, number: int, seconds: float) -> None:
-        if rank.worker is None or not rank.alive:
-            return
-        if rank.released and number != signal.SIGKILL:
-            if rank.leaving and rank.leaving.code:
-                await happens(rank.worker.ended, min(seconds, _EXIT_S))
-            rank.interrupt(number)
-            deadline = time.monotonic() + seconds
-            await happens(rank.worker.ended, seconds)
-            # A shell dies at once, while the program that it started may still be saving.
-            is_program = self._site.job.entry is not None and self._site.job.entry.kind == "program"
-            while (
-                is_program and time.monotonic() < deadline and not rank.worker.doomed and _group_lives(rank.worker.pid)
-            ):
-                await asyncio.sleep(0.05)
-        rank.interrupt(signal.SIGKILL)
-        rank.worker.doomed = True
-        await happens(rank.worker.ended, _KILL_S)
-
     def _stand_in_spoke(self, rank: Rank) -> None:
         asyncio.get_running_loop().remove_reader(rank.stand_in)
         said = b""
@@ -324,11 +279,3 @@ class Attempt:
         if not self._stopping:
             host, ranks = self._site.job.host, () if rank is None else (rank,)
             self._site.send(messages.Trouble(Fault(kind, f"{host} {said}", fix, detail, (host,), ranks)))
-
-
-def _group_lives(leader: int) -> bool:
-    try:
-        os.killpg(leader, 0)
-    except OSError:
-        return False
-    return True

@@ -14,7 +14,7 @@ from forgelaunch.node.scratch import Scratch
 from forgelaunch.wire import WireError
 from forgelaunch.worker.protocol import MAX_REPORT_BYTES, REPORTS, Ended, Started
 
-_KILL_S = 5.0
+KILL_S = 5.0  # for SIGKILL to take effect
 _POLL_S = 0.01
 
 
@@ -90,7 +90,7 @@ class Children:
     async def sweep(self, spared: int, polite_s: float) -> list[int]:
         """End every descendant but `spared`, detached ones too. Returns those that not even SIGKILL ends."""
         told: set[int] = set()
-        for poll in range(int((polite_s + _KILL_S) / _POLL_S)):
+        for poll in range(int((polite_s + KILL_S) / _POLL_S)):
             if not (left := [pid for pid in linux.descendants(os.getpid()) if pid != spared]):
                 break
             for pid in left:

@@ -17,13 +17,15 @@ from dataclasses import dataclass, field
 from forgelaunch import linux
 from forgelaunch.control.messages import Terminal
 from forgelaunch.diagnosis.evidence import Leaving, Progress, RankState, Snapshot
-from forgelaunch.node.children import Child
+from forgelaunch.node.children import KILL_S, Child
 from forgelaunch.node.streams import TAIL_BYTES, Tap
+from forgelaunch.waiting import happens
 from forgelaunch.worker.protocol import BEAT_S, STACK_SIGNAL
 from forgelaunch.worker.watch import PACKAGE
 
 _SILENT_S = 2.2 * BEAT_S
 _DUMP_S = 0.25
+_EXIT_S = 2.5  # for a rank that is already on its way out, before it is signalled too
 _FRAME = re.compile(r'  File "(.*)", line (\d+),? in (.*)')
 
 
@@ -62,12 +64,22 @@ class Rank:
             os.close(self.release)
             self.release = None
 
-    def interrupt(self, number: int) -> None:
-        """Signal the worker's whole group, as torchrun does. A stopped process has to be woken to act on it."""
-        if self.worker and self.alive:
-            self.told_to_stop = True
-            self.worker.signal(number, group=True)
-            self.worker.signal(signal.SIGCONT, group=True)
+    async def stop(self, number: int, seconds: float, *, whole_group: bool) -> None:
+        """Signal `number`, then SIGKILL after `seconds`. With `whole_group`, its children get that time too."""
+        if (worker := self.worker) is None or not self.alive:
+            return
+        if self.released and number != signal.SIGKILL:
+            if self.leaving and self.leaving.code:
+                await happens(worker.ended, min(seconds, _EXIT_S))
+            self._interrupt(number)
+            deadline = time.monotonic() + seconds
+            await happens(worker.ended, seconds)
+            # A shell dies at once, while the program that it started may still be saving.
+            while whole_group and time.monotonic() < deadline and not worker.doomed and _group_lives(worker.pid):
+                await asyncio.sleep(0.05)
+        self._interrupt(signal.SIGKILL)
+        worker.doomed = True
+        await happens(worker.ended, KILL_S)
 
     def dismiss_stand_in(self) -> None:
         """Have it end as the worker did, so that torchrun sees what it would have seen."""
@@ -118,6 +130,13 @@ class Rank:
             self.number, host, self._state(stopped, silent), self.progress, _with_source(stack), pid, cpu, memory
         )
 
+    def _interrupt(self, number: int) -> None:
+        """Signal the worker's whole group, as torchrun does. A stopped process has to be woken to act on it."""
+        if self.worker and self.alive:
+            self.told_to_stop = True
+            self.worker.signal(number, group=True)
+            self.worker.signal(signal.SIGCONT, group=True)
+
     def _state(self, stopped: bool, silent: bool) -> RankState:
         if self.worker and not self.alive:
             return "ended"
@@ -147,6 +166,14 @@ class Rank:
                 tap.muted = False
         frames = [each for each in _FRAME.findall(dump) if not each[0].startswith(PACKAGE)]
         return "\n".join(f'  File "{path}", line {line}, in {name}' for path, line, name in reversed(frames))
+
+
+def _group_lives(leader: int) -> bool:
+    try:
+        os.killpg(leader, 0)
+    except OSError:
+        return False
+    return True
 
 
 def _with_source(stack: str) -> str:

@@ -87,7 +87,9 @@ def test_every_setting_of_our_own_is_listed_with_its_default():
     rows = re.findall(r"^\| (`[a-z].*?) \|(.*?)\|", page("settings.md"), re.M)
     listed = {name: default.strip() for names, default in rows for name in re.findall(r"`(\w+)`", names)}
     assert listed.keys() == {name for name, option in OPTIONS.items() if not option.torchrun}
-    numbers = {name: value for name, value in vars(Settings()).items() if type(value) in (int, float) and name in listed}
+    numbers = {
+        name: value for name, value in vars(Settings()).items() if type(value) in (int, float) and name in listed
+    }
     assert {name: float(listed[name]) for name in numbers} == numbers
 
 

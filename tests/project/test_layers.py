@@ -34,4 +34,7 @@ def test_a_folder_imports_only_from_those_below_it_and_only_cli_draws(folder):
 def test_the_launcher_and_the_node_never_import_torch(work):
     ours = [path for path in PACKAGE.glob("*/*.py") if path.parent.name not in ("worker", "dist")]
     modules = ", ".join(f"forgelaunch.{path.parent.name}.{path.stem}" for path in ours)
-    assert work.spawn(sys.executable, "-c", f"import sys, {modules}; print('torch' in sys.modules)").ends(0).out == "False\n"
+    assert (
+        work.spawn(sys.executable, "-c", f"import sys, {modules}; print('torch' in sys.modules)").ends(0).out
+        == "False\n"
+    )

@@ -32,10 +32,14 @@ def test_an_install_runs_the_example(work, package):
     site = next(target.glob("lib/*/site-packages"))
     # torch and pip are borrowed. The checkout is not, since .pth files in a borrowed folder are not read.
     (site / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
-    work.spawn(target / "bin/python", "-m", "pip", "install", *OFFLINE, "--ignore-installed", package(work, source)).ends(0)
+    work.spawn(
+        target / "bin/python", "-m", "pip", "install", *OFFLINE, "--ignore-installed", package(work, source)
+    ).ends(0)
     shutil.rmtree(source)
 
-    launch = work.spawn(target / "bin/forgelaunch", "run", "--nproc-per-node=2", shutil.copy(EXAMPLE, work.path)).ends(0)
+    launch = work.spawn(target / "bin/forgelaunch", "run", "--nproc-per-node=2", shutil.copy(EXAMPLE, work.path)).ends(
+        0
+    )
     assert "step 300 loss" in launch.out
     for shipped in ("forgelaunch/py.typed", "forgelaunch/diagnosis/signatures.toml", "forgelaunch-*/licenses/LICENSE"):
         assert list(site.glob(shipped))

@@ -119,6 +119,13 @@ def test_colour_is_for_terminals_without_no_color(work, no_color):
     assert (b"\x1b" in terminal.screen) == (not no_color)
 
 
+def test_a_long_path_in_the_verdict_is_not_broken_on_a_narrow_terminal(work):
+    terminal, script = Terminal(), work.script("1 / 0", "deep " * 20 + "/train.py")
+    work.run(1, COLD, script, env={"NO_COLOR": "1", "COLUMNS": "80"}, **terminal.streams).ends(1)
+    terminal.shows(b"attempt-0")
+    assert f'File "{work.path / script}", line'.encode() in terminal.screen.rpartition(b"forgelaunch: failed")[2]
+
+
 def test_a_breakpoint_works_on_a_rank_0_on_another_host(work, make_lab):
     lab, terminal = make_lab(1), Terminal()
     script = work.script('print("got", input("name? ").upper())')
