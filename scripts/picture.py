@@ -39,7 +39,10 @@ def main() -> None:
     console = Console(record=True, width=COLUMNS, file=io.StringIO())
     console.print(Text(f"$ forgelaunch {' '.join(COMMAND)}", "bold"), Text.from_ansi(screen), sep="\n")
     start, end = CONSOLE_SVG_FORMAT.index("@font-face"), CONSOLE_SVG_FORMAT.index(".{unique_id}-matrix")
-    console.save_svg(str(target), title="", code_format=CONSOLE_SVG_FORMAT[:start] + CONSOLE_SVG_FORMAT[end:])
+    without_web_fonts = CONSOLE_SVG_FORMAT[:start] + CONSOLE_SVG_FORMAT[end:]
+    console.save_svg(
+        str(target), title="", code_format=without_web_fonts.replace("<svg ", '<svg xml:space="preserve" ')
+    )
 
 
 if __name__ == "__main__":

@@ -61,7 +61,7 @@ def fault(found: Fault, label: str, style: str, *, advise: bool = True) -> list[
     if found.fix:
         parts.append(indented(found.fix, "cyan"))
     if advise and found.exclude:
-        parts.append(exclusion(found.exclude))
+        parts.append(exclusion(found))
     return parts
 
 
@@ -69,12 +69,14 @@ def warning(found: Fault) -> list[RenderableType]:
     return fault(found, "warning: ", "bold yellow", advise=found.kind == "slow")
 
 
-def exclusion(hosts: Sequence[str]) -> RenderableType:
+def exclusion(found: Fault) -> RenderableType:
+    hosts = found.exclude
     value = nodelist.compress(hosts)
     if len(value) > 400:
         return indented(f"The report lists the {len(hosts)} hosts to leave out, in fault.exclude.", "cyan")
     quoted = f"'{value}'" if "[" in value else value
-    return verbatim(f"To run without {'it' if len(hosts) == 1 else 'them'}: --exclude {quoted}", "bold cyan", 2)
+    whom = "them" if len(hosts) > 1 else "it" if len(found.hosts) == 1 else "one of them"
+    return verbatim(f"To run without {whom}: --exclude {quoted}", "bold cyan", 2)
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[str | Text]]) -> Table:

@@ -37,7 +37,7 @@ def findings(report: Report) -> list[RenderableType]:
         parts += ["", drawing.plain("\n".join(f"loaded: {path}" for path in libraries[:6]))]
     if report.health and report.health.speeds:
         rows = [
-            (_size(s.size_bytes), f"{s.seconds * 1e6:,.0f} us", f"{s.algbw:.3g}", f"{s.busbw:.3g}")
+            (_size(s.size_bytes), f"{s.seconds * 1e6:,.0f} us", f"{s.algbw:.3f}", f"{s.busbw:.3f}")
             for s in report.health.speeds
         ]
         parts += ["", drawing.table(["all-reduce", "time", "algbw GB/s", "busbw GB/s"], rows)]

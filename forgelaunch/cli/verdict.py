@@ -18,7 +18,7 @@ def verdict(report: Report) -> list[RenderableType]:
     if len(report.faults) > _MOST_FAULTS:
         parts.append(drawing.indented(f"The report has {count(len(report.faults) - _MOST_FAULTS, 'more fault')}."))
     if report.fault and report.fault.exclude and len(report.fault.exclude) < len(report.nodes):
-        parts.append(drawing.exclusion(report.fault.exclude))
+        parts.append(drawing.exclusion(report.fault))
     if not report.faults and report.status == "interrupted":
         parts.append(drawing.line("interrupted", "bold yellow", f" by {signal_name((report.exit_code or 0) - 128)}"))
     if not report.faults and report.status == "preempted":

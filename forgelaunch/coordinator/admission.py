@@ -20,6 +20,7 @@ from forgelaunch.text import count, listed
 class Admission:
     def __init__(self, cluster: Cluster, networks: Networks, settings: Settings, *, thorough: bool) -> None:
         self._cluster, self._networks, self._settings = cluster, networks, settings
+        self._thorough = thorough
         self._measure = thorough or settings.min_bandwidth is not None
         self._gates: Gates | None = None
         self._checked: set[Member] = set()
@@ -122,8 +123,9 @@ class Admission:
         self.libraries = {attempt.owners[rank].name: step.libraries for rank, step in steps.items()}
         names = dict.fromkeys(member.endpoint.interface for member in attempt.members if member.endpoint)
         where = f"{count(len(steps), 'rank')} on {count(len(self.libraries), 'node')}, {'/'.join(list(names)[:3])}"
+        label = "" if self._thorough else "healthy: "  # a probe's verdict comes last
         self._cluster.view.say(
-            f"healthy: {self.health.backend} all-reduce in {self.health.seconds * 1000:.1f} ms ({where})"
+            f"{label}{self.health.backend} all-reduce in {self.health.seconds * 1000:.1f} ms ({where})"
         )
 
     async def _check_bandwidth(self, gates: Gates, steps: Steps) -> None:
