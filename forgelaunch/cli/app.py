@@ -1,5 +1,6 @@
 """The commands' signatures. Their work is imported only when it is needed, so that --help is quick."""
 
+import os
 from typing import Annotated, Any
 
 import typer
@@ -41,6 +42,15 @@ def _show_version(asked: bool) -> None:
         raise typer.Exit
 
 
+def _print_completion(shell: str | None) -> None:
+    """torchrun's flag, for our own command."""
+    if shell not in (None, "bash", "zsh", "fish"):
+        raise typer.BadParameter("choose bash, zsh or fish")
+    if shell:
+        os.environ["_FORGELAUNCH_COMPLETE"] = f"source_{shell}"
+        app([], prog_name="forgelaunch")
+
+
 @app.callback()
 def _root(
     version: Annotated[bool, _switch("--version", "Show the version.", callback=_show_version, is_eager=True)] = False,
@@ -50,7 +60,13 @@ def _root(
 
 @app.command(options_metavar="[OPTIONS] SCRIPT [ARGS]...")
 @options.with_settings(OPTIONS)
-def run(context: typer.Context, config: Config = None, dry_run: DryRun = False, **flags: Any) -> None:
+def run(
+    context: typer.Context,
+    config: Config = None,
+    dry_run: DryRun = False,
+    shell: Annotated[str | None, typer.Option("--print-completion", callback=_print_completion, hidden=True)] = None,
+    **flags: Any,
+) -> None:
     """Run a training script on every worker, behind a health check. Takes all of torchrun's flags."""
     from forgelaunch.cli import commands
 

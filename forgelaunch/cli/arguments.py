@@ -10,7 +10,7 @@ from forgelaunch.settings.schema import OPTIONS, flag
 _SHORT = {option.short: name for name, option in OPTIONS.items() if option.short}
 _RUN_SWITCHES = {"dry_run", *(name for name, option in OPTIONS.items() if option.kind is SWITCH)}
 _RUN_VALUES = {"config", *(name for name, option in OPTIONS.items() if option.group)} - _RUN_SWITCHES
-_PROBE_VALUES = {"timeout", "write_hostfile"}
+_TYPERS_VALUES = {"timeout", "write_hostfile", "print_completion"}
 
 
 @dataclass
@@ -32,7 +32,7 @@ def split(words: list[str]) -> Line:
             break
         spelling, equals, value = word.partition("=")
         name = _name(spelling)
-        if name in _RUN_VALUES | _PROBE_VALUES and not equals and line.rest:
+        if name in _RUN_VALUES | _TYPERS_VALUES and not equals and line.rest:
             equals, value = "=", line.rest.pop(0)
         line.options.append(flag(name) + equals + value if name else word)
         if name in _RUN_SWITCHES and not equals:

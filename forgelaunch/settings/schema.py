@@ -100,6 +100,9 @@ class Settings:
     log_dir: str | None = _torchrun(None, path("DIR"), TORCHRUN, "The folder for redirected streams.")
     redirects: str | None = _torchrun(None, kinds.STREAMS, TORCHRUN, "Send streams to files.", "-r")
     tee: str | None = _torchrun(None, kinds.STREAMS, TORCHRUN, "Send streams to files and the console.", "-t")
+    log_line_prefix_template: str | None = _torchrun(
+        None, _any_text("TEXT"), TORCHRUN, "Put this before --tee's lines."
+    )
     local_ranks_filter: str | None = _torchrun(
         None, kinds.matching("RANKS", "local ranks such as 0,1", r"(\d+(, *\d+)*)?"), TORCHRUN, "Show only these."
     )

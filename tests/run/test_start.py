@@ -181,6 +181,8 @@ def test_both_commands_give_the_version_and_completions(work):
     assert work.spawn(sys.executable, "-m", "forgelaunch", "--version").ends(0).out.startswith("forgelaunch 0.")
     asking = {"_FORGELAUNCH_COMPLETE": "complete_bash", "COMP_WORDS": "forgelaunch run --nproc", "COMP_CWORD": "2"}
     assert work.forgelaunch(env=asking).ends(0).out.split() == ["--nproc-per-node"]
+    assert "complete_zsh" in work.forgelaunch("run", "--print_completion", "zsh").ends(0).out
+    assert "--nproc-per-node" in work.forgelaunch("run", "-h").ends(0).out
 
 
 def test_a_dry_run_shows_the_plan_and_hides_secrets(work):

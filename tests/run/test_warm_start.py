@@ -13,7 +13,7 @@ facts = {
     "names": sorted(name for name in globals() if name.startswith("__")),
     "is_main": __main__.__dict__ is globals(),
     "argv": [sys.argv, sys.orig_argv[1:]],
-    "path": sys.path,
+    "path": [each for each in sys.path if not each.startswith(os.environ["TMPDIR"])],  # torch 2.6 adds one
     "flags": [repr(sys.flags), sys.getrecursionlimit(), sys.excepthook is sys.__excepthook__],
     "streams": [[s.name, s.encoding, s.errors, s.write_through] for s in (sys.stdin, sys.stdout, sys.stderr)],
     "descriptors": sorted(os.listdir("/proc/self/fd")),

@@ -14,7 +14,8 @@ from forgelaunch.settings import layers
 from forgelaunch.settings.schema import OPTIONS, Settings
 
 SAMPLES = {"nnodes": "2", "rdzv_conf": "a=b", "signals_to_handle": "SIGTERM", "max_restarts": "2"}
-TORCHRUN_FLAGS = [action for action in get_args_parser()._actions if action.option_strings and action.dest != "help"]
+ONLY_PRINT = ("help", "print_completion")  # no settings; tests/run/test_start.py has them
+TORCHRUN_FLAGS = [each for each in get_args_parser()._actions if each.option_strings and each.dest not in ONLY_PRINT]
 
 
 @pytest.fixture(autouse=True)
