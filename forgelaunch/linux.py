@@ -5,6 +5,7 @@ import ctypes
 import os
 import resource
 import signal
+import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,6 +13,7 @@ from pathlib import Path
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 NOTICE_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)
 _PR_SET_CHILD_SUBREAPER = 36
+_MFD_CLOEXEC = 1
 
 
 def adopt_orphans() -> None:
@@ -25,6 +27,15 @@ def read(path: str | Path) -> str:
         return Path(path).read_text(errors="replace").strip()
     except OSError:
         return ""
+
+
+def anonymous_file() -> int:
+    """In memory if libc can. conda's and uv's Pythons are built without os.memfd_create."""
+    in_memory = getattr(ctypes.CDLL(None), "memfd_create", None)
+    if in_memory and (descriptor := int(in_memory(b"forgelaunch", _MFD_CLOEXEC))) >= 0:
+        return descriptor
+    with tempfile.TemporaryFile() as file:
+        return os.dup(file.fileno())
 
 
 def namespace_id(kind: str) -> str:

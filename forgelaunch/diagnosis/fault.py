@@ -1,9 +1,12 @@
 """What went wrong, where, and what to do about it."""
 
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from forgelaunch.text import listed
+
+_PLURALS = {"was": "were", "has": "have", "is": "are", "fails": "fail", "allows": "allow", "limits": "limit"}
 
 
 @dataclass(frozen=True)
@@ -54,5 +57,7 @@ def folded(faults: Iterable[Fault]) -> list[Fault]:
     for (_, said, _), group in alike.items():
         first, whole = group[0], merged(group) or group[0]
         opening = listed(whole.hosts) if said != first.summary else ""
+        if opening and len(whole.hosts) > 1:
+            said = re.sub(r"^ (\w+)", lambda verb: f" {_PLURALS.get(verb[1], verb[1])}", said)
         result.append(replace(whole, summary=opening + said, detail=first.detail))
     return result

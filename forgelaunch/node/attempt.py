@@ -184,7 +184,7 @@ class Attempt:
         return ForkTorchrun(name, flags, start.address, start.port, start.serves_store, self._door.path)
 
     def _seat(self, stand_in: StandIn) -> None:
-        if self._stopping:
+        if self._stopping or not stand_in.environment:  # it has none once it is dead
             stand_in.turn_away()
             return
         number, size = (int(stand_in.environment[name]) for name in ("RANK", "WORLD_SIZE"))

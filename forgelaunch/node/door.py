@@ -48,7 +48,6 @@ class Door:
             connection.close()
             return
         with open(descriptors[0], "rb") as file:
-            file.seek(0)
             given = dict(os.fsdecode(pair).partition("=")[::2] for pair in file.read().split(b"\0") if pair)
         pid = struct.unpack("3i", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[0]
         cpus = os.sched_getaffinity(0)

@@ -10,6 +10,7 @@ import socket
 from dataclasses import dataclass, field
 from typing import Literal
 
+from forgelaunch import linux
 from forgelaunch.diagnosis.evidence import GateStep, Leaving, Progress
 from forgelaunch.wire import Codec
 
@@ -146,7 +147,7 @@ MAX_REPORT_BYTES = 200_000
 
 
 def order_file(order: object) -> int:
-    descriptor = os.memfd_create("order")
+    descriptor = linux.anonymous_file()
     with open(descriptor, "wb", closefd=False) as file:
         file.write(ORDERS.encode(order))
         file.seek(0)

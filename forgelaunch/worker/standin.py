@@ -14,9 +14,7 @@ def main() -> None:
     node = _socket.socket(_socket.AF_UNIX)
     node.connect(sys.argv[1])
     # Python's own start-up may add to os.environ, so take it as torchrun gave it.
-    with open("/proc/self/environ", "rb") as given:
-        environment = os.memfd_create("environment")
-        os.write(environment, given.read())
+    environment = os.open("/proc/self/environ", os.O_RDONLY)
     descriptors = b"".join(number.to_bytes(4, sys.byteorder) for number in (environment, 1, 2))
     node.sendmsg([b"\0"], [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, descriptors)])
     for number in (_signal.SIGTERM, _signal.SIGINT, _signal.SIGHUP, _signal.SIGQUIT):

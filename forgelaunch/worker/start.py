@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+import tempfile
 from collections.abc import Sequence
 from typing import NoReturn
 
@@ -77,6 +78,7 @@ def _forget_the_template() -> None:
     torch.default_generator.seed()  # the CPU's only: torch.seed() would reach for CUDA
     if numpy_random := sys.modules.get("numpy.random"):
         numpy_random.seed()
+    tempfile.tempdir = None  # so that it follows a TMPDIR that the script sets
     encoding, errors = sys.stdin.encoding, sys.stdin.errors
     stdin = open(0, encoding=encoding, errors=errors, newline="\n", closefd=False)  # noqa: SIM115
     stdin.reconfigure(write_through=True)

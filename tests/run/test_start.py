@@ -131,6 +131,12 @@ def test_torchruns_own_logging_flags_work(work):
     assert {"err 0", "[default1]:err 1"} <= set(launch.err.splitlines())
 
 
+def test_a_python_built_for_an_old_libc_works(work):
+    work.write("site/sitecustomize.py", "import os\nvars(os).pop('memfd_create', None)")  # as conda's is
+    work.run(1, "--start=cold", work.script('note("ran")')).ends(0)
+    assert work.notes("ran") == {0: None}
+
+
 def test_workers_can_use_an_interpreter_without_forgelaunch(work):
     work.spawn(sys.executable, "-m", "venv", "--without-pip", "other").ends(0)
     python = str(work.path / "other/bin/python")

@@ -6,7 +6,7 @@ import pytest
 from support import BIN
 
 PROBE = """
-import atexit, multiprocessing, pickle, random, threading
+import atexit, multiprocessing, pickle, random, tempfile, threading
 import __main__
 facts = {
     "main": [__name__, __file__, __package__, __spec__ and __spec__.name, __cached__, type(__loader__).__name__],
@@ -21,6 +21,7 @@ facts = {
     "mask": [sorted(signal.pthread_sigmask(signal.SIG_BLOCK, [])), signal.set_wakeup_fd(-1)],
     "process": [os.getsid(0) == os.getpid(), sorted(os.sched_getaffinity(0)), open("/proc/self/comm").read()[:6]],
     "threads": [each.name for each in threading.enumerate()],
+    "tempdir": tempfile.tempdir,
     "start_method": multiprocessing.get_start_method(allow_none=True),
     "env": {k: v for k, v in os.environ.items() if "RANK" in k or "SIZE" in k and "FR" not in k and "TRACE" not in k},
 }
