@@ -70,7 +70,7 @@ def warning(found: Fault) -> list[RenderableType]:
 
 
 def exclusion(found: Fault) -> RenderableType:
-    hosts = found.exclude
+    hosts = sorted(found.exclude)
     value = nodelist.compress(hosts)
     if len(value) > 400:
         return indented(f"The report lists the {len(hosts)} hosts to leave out, in fault.exclude.", "cyan")

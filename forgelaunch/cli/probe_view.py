@@ -84,6 +84,8 @@ def _hosts(nodes: Sequence[NodeReport], blamed: set[str], report: Report) -> Ren
     def state(node: NodeReport) -> Text:
         if node.host in blamed:
             return Text("FAULT", "bold red")
+        if not node.address:
+            return Text("not checked", "dim")
         return drawing.plain(warned[node.host], "yellow") if node.host in warned else Text("ok", "green")
 
     columns: dict[str, list[object]] = {

@@ -17,7 +17,9 @@ def verdict(report: Report) -> list[RenderableType]:
         parts += drawing.fault(fault, label, "bold red", advise=False)
     if len(report.faults) > _MOST_FAULTS:
         parts.append(drawing.indented(f"The report has {count(len(report.faults) - _MOST_FAULTS, 'more fault')}."))
-    if report.fault and report.fault.exclude and len(report.fault.exclude) < len(report.nodes):
+    leave_out = report.fault.exclude if report.fault else ()
+    # A node that was started by hand and never came has no name to give.
+    if report.fault and 0 < len(leave_out) < len(report.nodes) and not any(" " in name for name in leave_out):
         parts.append(drawing.exclusion(report.fault))
     if not report.faults and report.status == "interrupted":
         parts.append(drawing.line("interrupted", "bold yellow", f" by {signal_name((report.exit_code or 0) - 128)}"))

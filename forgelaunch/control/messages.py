@@ -124,7 +124,8 @@ class Knock:
 
 @dataclass(frozen=True)
 class Prepare:
-    pass
+    workers: int = 0
+    """From now on, this many. 0 changes nothing."""
 
 
 @dataclass(frozen=True, kw_only=True)

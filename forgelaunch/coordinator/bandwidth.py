@@ -7,6 +7,7 @@ from forgelaunch.diagnosis import speed
 from forgelaunch.diagnosis.speed import Sample
 from forgelaunch.network import pairs
 
+_PARTNERS = 3  # so that each host meets a good one even if two are slow
 _SECOND_LOOKS = 2
 
 
@@ -24,7 +25,7 @@ async def measure(gates: Gates, whole: Steps, minimum: float | None) -> dict[str
     if len(whole) == 1:  # a single rank moves no data
         return {}
     samples: list[Sample] = [(tuple(hosts), _best(whole))] if len(hosts) < 3 else []
-    for matches in pairs.rounds(hosts)[: 2 + len(hosts) % 2] if len(hosts) > 2 else ():
+    for matches in pairs.rounds(hosts)[:_PARTNERS] if len(hosts) > 2 else ():
         samples += await sample(matches)
     for _ in range(_SECOND_LOOKS):
         best = speed.scores(samples)

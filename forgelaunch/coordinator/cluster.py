@@ -45,6 +45,10 @@ class Member:
         if self.channel:
             self.channel.send(message)
 
+    def prepare(self, workers: int = 0) -> None:
+        self.ready = None
+        self.send(m.Prepare(workers))
+
 
 class Cluster:
     def __init__(self, view: View, heartbeat_timeout: float, *, with_torch: bool = True) -> None:
@@ -169,7 +173,7 @@ class Cluster:
             case m.Inventory():
                 member.inventory = message
                 if self._with_torch:
-                    member.send(m.Prepare())
+                    member.prepare()
             case m.Ready():
                 member.ready = message
             case m.Warn(warning):

@@ -10,6 +10,7 @@ from forgelaunch.coordinator.admission import Admission, still_importing
 from forgelaunch.coordinator.attempt import Attempt, Launch
 from forgelaunch.coordinator.cluster import Cluster, Member
 from forgelaunch.coordinator.join import Starter
+from forgelaunch.coordinator.lineup import line_up
 from forgelaunch.coordinator.network import Networks
 from forgelaunch.coordinator.notices import Notices
 from forgelaunch.coordinator.outcome import Outcome
@@ -158,24 +159,33 @@ class Coordinator:
                 await self.admission.await_torch(members)
             elif faults := self.admission.check_hosts(members):
                 cluster.condemn(faults)
-            else:
+            elif self._line_up(members):
                 break
-        self.active = self._line_up(members)
         if not shape.probe:
             for fault in folded(cluster.faults):
                 cluster.warn(replace(fault, fix=f"Going on without {listed(fault.exclude)}."))
             cluster.faults.clear()
         return True
 
-    def _line_up(self, healthy: list[Member]) -> list[Member]:
-        """A spare takes the place of the host that it replaces, so that the others keep their ranks."""
-        if self._shape.probe:
-            return healthy
+    def _line_up(self, healthy: list[Member]) -> bool:
+        """Whether the nodes are set. A spare that is larger than the host it replaces must first be prepared again."""
         before = self.active or self.cluster.members[: self._shape.most]
-        fit, placed = set(healthy), set(before)
-        spares = iter(member for member in healthy if member not in placed)
-        kept = [member if member in fit else next(spares, None) for member in before]
-        return [member for member in (*kept, *spares) if member][: self._shape.most]
+        try:
+            sizes = line_up(before, healthy, self._shape.most, self._size_of)
+        except Faulted as error:
+            self.cluster.condemn(error.faults)
+            return False
+        self.active = healthy if self._shape.probe else list(sizes)
+        too_large = [member for member, size in sizes.items() if size != self._size_of(member)]
+        for member in too_large:
+            member.prepare(sizes[member])
+        return not too_large
+
+    def _size_of(self, member: Member) -> int:
+        if self._shape.probe or self._shape.least < self._shape.most:
+            return 0
+        known = member.ready or member.inventory
+        return known.workers if known else 0 if self._settings.nproc_per_node else member.host.slots or 0
 
     async def _attempt(self) -> Outcome:
         if self._shape.quick:
@@ -256,6 +266,5 @@ class Coordinator:
             return False
         for member in cluster.healthy():
             if member.ready:  # ask again, so that the attempt runs the code that is now on disk
-                member.ready = None
-                member.send(m.Prepare())
+                member.prepare()
         return True

@@ -138,13 +138,16 @@ async def _examine(cluster: Cluster, starter: Starter, absent: list[Member]) -> 
         return []
     question = m.Knock(*map(tuple, zip(*(places[each] for each in broken), strict=True)))
     answers = await cluster.ask(dict.fromkeys(witnesses, question), m.Outcomes, 5)
+    everyone = len(broken) >= min(_MOST_KNOCKS, len(cluster.members) - 1)
     for index, member in enumerate(broken):
         reached = [each.name for each, answer in answers.items() if answer.outcomes[index : index + 1] == ("ok",)]
-        all_alike = not witnesses and heard[member] == "small-only" and len(broken) > 1
+        all_alike = not witnesses and len(broken) > 1 and (heard[member] == "small-only" or everyone)
         fault = _unreachable(member, heard[member], reached, here, ours=all_alike, alone=not witnesses)
         if member.fault:
             cluster.faults.remove(member.fault)
-            fault, member.fault = replace(fault, summary=f"{fault.summary}\n{member.fault.summary}"), None
+            if member.name in fault.hosts:
+                fault = replace(fault, summary=f"{fault.summary}\n{member.fault.summary}")
+            member.fault = None
         cluster.lose(member, fault)
     return broken
 
@@ -154,7 +157,8 @@ def _unreachable(
 ) -> Fault:
     (what, fix), name = MEANINGS[outcome], member.name
     if here and ours:
-        return Fault("host", f"{here.name} fails with every other host: {what}.", fix, hosts=(here.name,))
+        summary = f"{here.name} fails with every other host: {what}. The launcher is on it, so they were not checked."
+        return Fault("host", summary, f"{fix} Or launch from another host, without this one.", hosts=(here.name,))
     if here and (reached_by or (alone and outcome == "small-only")):
         others = f"{listed(reached_by)} can reach both" if reached_by else "Either of them may be at fault"
         summary = f"{here.name} and {name} cannot reach each other: {what}."

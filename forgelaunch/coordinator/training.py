@@ -2,8 +2,7 @@
 
 import asyncio
 import signal
-import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import replace
 
 from forgelaunch.coordinator import outcome
@@ -11,6 +10,7 @@ from forgelaunch.coordinator.attempt import Attempt
 from forgelaunch.coordinator.cluster import lost
 from forgelaunch.coordinator.network import Networks
 from forgelaunch.coordinator.outcome import Outcome
+from forgelaunch.coordinator.stalls import Stalls
 from forgelaunch.diagnosis import failures, hangs
 from forgelaunch.diagnosis.evidence import Snapshot
 from forgelaunch.diagnosis.fault import Fault, merged
@@ -26,10 +26,14 @@ class Training:
     def __init__(self, attempt: Attempt, networks: Networks, settings: Settings, hang_grace_s: float) -> None:
         self._attempt, self._networks, self._settings, self._hang_grace_s = attempt, networks, settings, hang_grace_s
         self._cluster = attempt.cluster
-        self._seen: object = None
-        self._looked_at = time.monotonic()
-        self._warned = self._deserters_sought = False
-        self.stalled_s = 0.0
+        self._stalls = Stalls(attempt)
+        self._warned = False
+        self._sought_in: object = None
+        self._examined: dict[float, dict[int, int]] = {}
+
+    @property
+    def stalled_s(self) -> float:
+        return self._stalls.seconds
 
     async def watch(
         self, *, will_restart: bool, preempted: Callable[[], bool], newcomer: Callable[[], bool]
@@ -51,66 +55,62 @@ class Training:
         await self._stop()
         return outcome.REGROUP if regroup else outcome.unhealthy(attempt.troubles)
 
-    async def diagnose(self) -> tuple[list[Snapshot], Fault]:
-        """Why the job stands still, supposing that it does."""
+    async def diagnose(self, among: Collection[int] = ()) -> tuple[list[Snapshot], Fault]:
+        """Why the job stands still, or the ranks `among`, supposing that they do."""
         attempt = self._attempt
-        all_wait = all(each.waiting for each in attempt.progress.values())
+        all_wait = all(each.waiting for rank, each in attempt.progress.items() if rank in among or not among)
         snapshots, bad_links = await asyncio.gather(
             attempt.inspect(thorough=True), self._networks.recheck(attempt.members if all_wait else [])
         )
-        self._note_progress()
-        hang = hangs.blame(snapshots, self.stalled_s)
+        self._stalls.look()
         outside = merged(self._silent(snapshots) or bad_links)
+        still = {rank: seconds for rank in among if (seconds := self._stalls.of_rank(rank))}
+        snapshots = hangs.stalled_part(snapshots, still) if among else snapshots
+        hang = hangs.blame(snapshots, min(still.values(), default=self.stalled_s))
         return snapshots, hangs.with_stacks(outside, hang) if outside else hang
 
     async def _look(self, preempted: bool) -> Outcome | None:
-        self._note_progress()
+        self._stalls.look()
         settings, attempt = self._settings, self._attempt
-        gone = {fate.rank for fate in attempt.fates.values() if fate.exited and fate.leaving}
-        if gone and self.stalled_s >= 1 and not self._deserters_sought and self._someone_waits():
-            self._deserters_sought = True
-            if ranks := hangs.deserters(await attempt.inspect(thorough=True), gone):
-                await self._stop()
-                return Outcome("failed", 1, (failures.left_early(ranks, list(attempt.fates.values())),))
-        if settings.hang_timeout and self.stalled_s >= max(settings.hang_timeout, _SAMPLING_S) and not preempted:
-            _, fault = await self.diagnose()
-            if self.stalled_s and not attempt.failing and not attempt.broken():  # the fresh counters agree
-                for member in attempt.members:
-                    if fault.kind == "lost" and member.name in fault.hosts:
-                        self._cluster.disconnect(member)
-                await attempt.stop(signal.SIGTERM, self._hang_grace_s)
-                return Outcome("hung", HUNG, (fault,))
-        elif self.stalled_s >= max(settings.hang_warning, _SAMPLING_S) and not self._warned:
-            _, fault = await self.diagnose()
-            if self.stalled_s:
-                self._warned = True
-                fix = f"{fault.fix} Nothing was stopped, as this may be meant; --hang-timeout would end it."
-                self._cluster.warn(replace(fault, fix=fix))
+        for fault in self._cluster.faults:  # one of the attempt's own hosts would have ended the watch
+            self._cluster.warn(replace(fault, fix="It had no ranks, so the job goes on."))
+        if ranks := await self._deserters():
+            await self._stop()
+            return Outcome("failed", 1, (failures.left_early(ranks, list(attempt.fates.values())),))
+        saving_s = settings.shutdown_timeout if preempted else 0
+        if settings.hang_timeout and (hang := await self._stall(settings.hang_timeout + saving_s)):
+            if attempt.failing or attempt.broken():
+                return None
+            for member in attempt.members:
+                if hang.kind == "lost" and member.name in hang.hosts:
+                    self._cluster.disconnect(member)
+            await attempt.stop(signal.SIGTERM, self._hang_grace_s)
+            return Outcome("hung", HUNG, (hang,))
+        if not self._warned and (hang := await self._stall(settings.hang_warning)):
+            self._warned = True
+            fix = f"{hang.fix} Nothing was stopped, as this may be meant; --hang-timeout would end it."
+            self._cluster.warn(replace(hang, fix=fix))
         return None
 
-    def _note_progress(self) -> None:
-        attempt, now = self._attempt, time.monotonic()
-        progress, fates = attempt.progress.values(), attempt.fates.values()
-        seen = (
-            sum(each.ticks for each in progress),
-            sum(each.joined for each in progress),
-            sum(bool(each.waiting) for each in progress if not each.ticks),
-            sum(bool(fate.leaving) + bool(fate.exited) for fate in fates),
-        )
-        # Ranks that finish their own work after the last collective are not stalled.
-        together = any(each.groups for each in progress) and not any(fate.exited for fate in fates)
-        exiting = any(fate.leaving and not fate.exited for fate in fates)
-        if seen != self._seen or not (self._someone_waits() or (seen[0] and (together or exiting))):
-            self._seen, self.stalled_s, self._deserters_sought = seen, 0, False
-        else:
-            self.stalled_s += min(now - self._looked_at, 3)  # a longer gap was a pause of our own
-        self._looked_at = now
+    async def _deserters(self) -> list[int]:
+        stalls, gone = self._stalls, [fate for fate in self._attempt.fates.values() if fate.exited]
+        if not gone or stalls.seconds < 1 or stalls.state == self._sought_in or not stalls.someone_waits():
+            return []
+        self._sought_in = stalls.state
+        return hangs.deserters(await self._attempt.inspect(thorough=True), {f.rank for f in gone if f.leaving})
 
-    def _someone_waits(self) -> bool:
-        fates = self._attempt.fates
-        return any(
-            each.waiting and rank in fates and not fates[rank].exited for rank, each in self._attempt.progress.items()
-        )
+    async def _stall(self, seconds: float) -> Fault | None:
+        """Why the job, or a group of its ranks, has stood still for `seconds`, if it has and fresh counters agree."""
+        seconds = max(seconds, _SAMPLING_S)
+        if self.stalled_s >= seconds:
+            _, fault = await self.diagnose()
+            return fault if self.stalled_s else None
+        still = self._stalls.still_ranks(seconds)
+        if not still or still == self._examined.get(seconds):
+            return None
+        self._examined[seconds] = still
+        part, fault = await self.diagnose(still)
+        return fault if part else None
 
     def _silent(self, snapshots: list[Snapshot]) -> list[Fault]:
         answered = {each.host for each in snapshots}

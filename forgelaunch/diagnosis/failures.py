@@ -66,8 +66,9 @@ def blame(fates: Sequence[Fate], snapshots: Sequence[Snapshot], nccl_version: st
 
     first = failed[0]
     early = [fate.rank for fate in fates if not code_of(fate) and not fate.late and (fate.leaving or fate.exited)]
-    hang = hangs.blame(snapshots, 0, timed_out=[fate.rank for fate in failed if not fate.late])
     timed_out = role_of(first) == "timeout"
+    how = "timed out waiting" if timed_out else "lost the connection to it"
+    hang = hangs.blame(snapshots, 0, gave_up=[fate.rank for fate in failed if not fate.late], how=how)
     if early and not (timed_out and set(hang.ranks) - set(early)):
         return Failure(left_early(_furthest_behind(early, fates), fates), code_of(first))
     if hang.ranks and (timed_out or len(hang.ranks) == 1):
@@ -107,8 +108,9 @@ def _out_of_memory(fate: Fate) -> bool:
 
 def _words(fate: Fate) -> str:
     """What to match against the known errors. Old output says nothing about a kill or a segfault."""
-    if fate.leaving and fate.leaving.errors:
-        return "".join(fate.leaving.errors)
+    if errors := fate.leaving.errors if fate.leaving else ():
+        caught = fate.exited and errors[0].startswith("SystemExit")  # so the error, if any, was only printed
+        return "".join(errors) + (last_lines(fate.exited.stderr, 5) if fate.exited and caught else "")
     return fate.exited.stderr if fate.exited and _killed_by(fate) in (0, signal.SIGABRT) else ""
 
 
@@ -119,7 +121,8 @@ def _module_is_missing(fate: Fate) -> bool:
 def _fingerprint(fate: Fate) -> tuple[object, ...]:
     """Equal for the same error, even if its message holds the rank or an address."""
     if fate.leaving and fate.leaving.traceback:
-        return fate.leaving.code, *re.findall(r"File .*", fate.leaving.traceback)[-1:], re.sub(r"\d+", "", _words(fate))
+        place, message = re.findall(r"File .*", fate.leaving.traceback)[-1:], "".join(fate.leaving.errors)
+        return fate.leaving.code, *place, re.sub(r"\d+", "", message), role_of(fate)
     return code_of(fate), is_root(fate)
 
 

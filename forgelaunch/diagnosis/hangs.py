@@ -19,10 +19,10 @@ def is_waiting(each: Snapshot) -> bool:
     return each.state in ("running", "exiting") and bool(each.progress.waiting)
 
 
-def blame(snapshots: Sequence[Snapshot], seconds: float, timed_out: Collection[int] = ()) -> Fault:
-    """`timed_out` holds the ranks that have given up waiting. The fault names no rank if all wait alike."""
+def blame(snapshots: Sequence[Snapshot], seconds: float, gave_up: Collection[int] = (), how: str = "") -> Fault:
+    """`gave_up` holds the ranks that wait no longer, and `how` says why. The fault names no rank if all wait alike."""
     hosts = {each.rank: each.host for each in snapshots}
-    waiters = [each for each in snapshots if is_waiting(each) or each.rank in timed_out]
+    waiters = [each for each in snapshots if is_waiting(each) or each.rank in gave_up]
     waiting = {each.rank for each in waiters}
     idle = [each for each in snapshots if each.rank not in waiting]
     culprits, said = _awaited(idle, waiters) or _out_of_step(waiters) or _stuck(snapshots, waiters) or ([], "")
@@ -32,8 +32,8 @@ def blame(snapshots: Sequence[Snapshot], seconds: float, timed_out: Collection[i
         how = f"every rank waits in {_calls(waiters)}" if waiters else "no rank is in a collective"
         summary = f"No collective has completed for {seconds:.0f} s, and {how}. No rank stands out."
         return Fault("hang", summary, "The stacks show where the ranks are.", detail)
-    if timed_out:
-        said += f"; {ranks_text(others)} timed out waiting."
+    if gave_up:
+        said += f"; {ranks_text(others)} {how}."
     elif others:
         calls = _calls(each for each in waiters if each.rank in others)
         said += f"; {ranks_text(others)} {'has' if len(others) == 1 else 'have'} waited in {calls} for {seconds:.0f} s."
@@ -42,17 +42,29 @@ def blame(snapshots: Sequence[Snapshot], seconds: float, timed_out: Collection[i
     return rank_fault("hang", (each.rank for each in culprits), hosts, said, _FIX, detail)
 
 
-def deserters(snapshots: Sequence[Snapshot], gone: Collection[int]) -> list[int]:
-    """Those of the ranks that have exited for which others are waiting. `gone` have reported final counters."""
+def deserters(snapshots: Sequence[Snapshot], counted: Collection[int]) -> list[int]:
+    """The ranks that have exited while others wait for them. Only those `counted` have reported final counters."""
     waiters = [each for each in snapshots if each.state == "running" and each.progress.waiting]
     joining = any(each.progress.waiting == "init_process_group" for each in waiters)
     wanted = {(pending.group, pending.number) for each in waiters for pending in each.progress.pending}
-    return [
-        each.rank
-        for each in snapshots
-        if each.rank in gone
-        and ((joining and not each.progress.joined) or any(each.progress.groups.get(g, n) < n for g, n in wanted))
-    ]
+
+    def is_awaited(each: Snapshot) -> bool:
+        behind = each.rank in counted and any(each.progress.groups.get(group, n) < n for group, n in wanted)
+        return behind or (joining and not each.progress.joined)
+
+    return [each.rank for each in snapshots if each.state == "ended" and is_awaited(each)]
+
+
+def stalled_part(snapshots: Sequence[Snapshot], still: Collection[int]) -> list[Snapshot]:
+    """Of the ranks that stand `still`, those that do not wait for a working rank, even through others."""
+    part = [each for each in snapshots if each.rank in still]
+    while True:
+        inside = {each.rank for each in part}
+        working = {group for each in snapshots if each.rank not in inside for group in each.progress.groups}
+        kept = [each for each in part if not is_waiting(each) or _waits_only_outside(each, working)]
+        if len(kept) == len(part):
+            return part if any(map(is_waiting, part)) else []
+        part = kept
 
 
 def stacks(snapshots: Iterable[Snapshot], first: Collection[int] = (), most: int | None = _MOST_STACKS) -> str:
@@ -77,6 +89,10 @@ def stacks(snapshots: Iterable[Snapshot], first: Collection[int] = (), most: int
     if most is not None and len(ordered) > most:
         parts.append(f"... and {len(ordered) - most} more; `forgelaunch status --stacks` shows all of a live run's.")
     return "\n".join(parts)
+
+
+def _waits_only_outside(each: Snapshot, groups: set[str]) -> bool:
+    return bool(each.progress.pending) and groups.isdisjoint(pending.group for pending in each.progress.pending)
 
 
 def _awaited(idle: list[Snapshot], waiters: list[Snapshot]) -> tuple[list[Snapshot], str] | None:

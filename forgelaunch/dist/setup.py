@@ -3,10 +3,10 @@
 import os
 from dataclasses import dataclass
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.nn.parallel import DistributedDataParallel
 
 from forgelaunch.dist import bounded
@@ -30,7 +30,10 @@ class World:
 
         # DDP checks the names and the annotations of a hook's signature.
         def hook(state: object, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
-            return allreduce_hook(self.groups[bucket.index() % len(self.groups)], bucket)
+            gradients = bucket.buffer().mul_(1 / self.world_size)  # dividing would round otherwise than DDP does
+            work: Any = dist.all_reduce(gradients, group=self.groups[bucket.index() % len(self.groups)], async_op=True)
+            result: torch.futures.Future[torch.Tensor] = work.get_future().then(lambda done: done.value()[0])
+            return result
 
         if len(self.groups) > 1:
             model.register_comm_hook(None, hook)
@@ -94,7 +97,7 @@ def _select(device: torch.device | str | int | None, backend: str | None, local_
 
 
 def _meet(init_method: str | None, rank: int, world_size: int, arrival: Deadline) -> dist.Store:
-    if world_size == 1 and init_method is None and "MASTER_PORT" not in os.environ:
+    if world_size == 1 and init_method is None and not os.environ.keys() >= {"MASTER_ADDR", "MASTER_PORT"}:
         return dist.HashStore()
     timeout = timedelta(seconds=arrival.seconds)
     try:

@@ -56,9 +56,10 @@ class Follower:
         if self._records.folder:
             ended = replace(ended, run_dir=str(self._records.folder))
         # On a shared disk the folder is the coordinator's, and so is the report in it.
-        self._records.write(
-            ended, in_folder=bool(self._records.folder and not (self._records.folder / folder.REPORT).exists())
-        )
+        own_folder = bool(self._records.folder and not (self._records.folder / folder.REPORT).exists())
+        # srun signals every task, and the coordinator then has the fuller story.
+        if self.heard_verdict or not (self._meeting.names and self._interrupted):
+            self._records.write(ended, in_folder=own_folder)
         return ended
 
     def _interrupt(self, number: int) -> None:

@@ -57,9 +57,13 @@ def make(settings: Settings, environ: Mapping[str, str]) -> Plan:
         return _started_by_us(settings, listed, "srun" if by_srun else "ssh")
     if not (step or settings.standalone or says_where) and (allocation := slurm.allocation(environ)):
         return _started_by_us(settings, HostList(tuple(map(Host, allocation))), "srun")
-    if most and most > 1 and not settings.standalone:
-        return _by_hand(settings, environ)
-    return _alone(settings, environ)
+    plan = _by_hand(settings, environ) if most and most > 1 and not settings.standalone else _alone(settings, environ)
+    unused = says_where and most != 1 and not (step or settings.standalone or slurm.is_heterogeneous(environ))
+    if unused and (size := len(slurm.allocation(environ))) > 1:
+        summary = f"Only this one of the allocation's {size} nodes is started, as under torchrun."
+        fix = "To have them all started, leave out --master-addr, --node-rank and --rdzv-endpoint."
+        return replace(plan, notes=(Fault("hostfile", summary, fix),))
+    return plan
 
 
 def _alone(settings: Settings, environ: Mapping[str, str]) -> Plan:

@@ -38,6 +38,7 @@ async def launch(request: Request, console: Console, view: View, show: Callable[
         run_id=run_id,
         command=request.command(),
         slurm_job_id=slurm.job_id(os.environ) or None,
+        slurm_task_job_id=os.environ.get("SLURM_JOB_ID"),
         started=time.time(),
         launcher=folder.this_process(),
     )

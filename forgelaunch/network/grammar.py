@@ -40,7 +40,7 @@ def select(request: Request, interfaces: Sequence[Interface]) -> list[Interface]
     if request.read_by_nccl:
         return nccl_select(request.value, interfaces)
     if networks := subnets(request.value):
-        return [each for each in interfaces if each.up and any(a.ip in n for a in each.parsed() for n in networks)]
+        return [e for e in interfaces if e.up and any((a := e.first(n.version)) and a.ip in n for n in networks)]
     if any(each.name == request.value for each in interfaces):
         return [each for each in interfaces if each.name == request.value and each.usable]
     return nccl_select(request.value, interfaces)
@@ -54,6 +54,9 @@ def subnets(value: str) -> list[ipaddress.IPv4Network | ipaddress.IPv6Network]:
 
 
 def why_nothing(request: Request, interfaces: Sequence[Interface]) -> str:
+    for each in interfaces:
+        if each.up and any(a.ip in network for a in each.parsed() for network in subnets(request.value)):
+            return f"holds only a later address of {each.name}, and NCCL and gloo use an interface's first"
     named = next((each for each in interfaces if each.name == request.value.removeprefix("=")), None)
     if named is None:
         return "matches no interface that is up and has an address"

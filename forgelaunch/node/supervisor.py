@@ -60,10 +60,9 @@ class Supervisor:
             await self._channel.close()
 
     def on_signal(self, number: int) -> None:
+        self._send(m.Signalled(number))
         if number == signal.SIGKILL:
             self._stop(number, 0)
-        else:
-            self._send(m.Signalled(number))
         if number not in linux.NOTICE_SIGNALS:
             self._quit(number)
 
@@ -104,6 +103,8 @@ class Supervisor:
             self._send(m.Pulse(self._attempt.progress() if self._attempt else {}))
             await asyncio.sleep(HEARTBEAT_S)
             self._channel.silent_beats += 1
+        host = self._job.host
+        self._send(m.Unfit(host_fault("lost", host, f"{host} has heard nothing from the launcher for {patience:g} s.")))
         self._abandoned()
 
     def _obey(self, order: object) -> None:
@@ -113,8 +114,8 @@ class Supervisor:
                 self._relay.credit(size)
             case m.CheckLinks() | m.Knock():
                 self._spawn(self._check(order))
-            case m.Prepare():
-                self._spawn(self._prepare())
+            case m.Prepare(workers):
+                self._spawn(self._prepare(workers))
             case m.Start() if self._site and self._ready and not self._leave.done():
                 self._attempt, self._stopping = Attempt(self._site, order, self._ready, self._terminal), None
             case m.Trial() if attempt and not self._leave.done():
@@ -154,10 +155,10 @@ class Supervisor:
             outcomes = await asyncio.gather(*map(knock, order.addresses, order.ports))
         self._send(m.Outcomes(tuple(outcomes)))
 
-    async def _prepare(self) -> None:
+    async def _prepare(self, workers: int) -> None:
         assert self._site
         try:
-            self._ready = await self._site.template.prepare()
+            self._ready = await self._site.template.prepare(workers)
             self._send(self._ready)
         except Faulted as error:
             self._send(m.Unfit(error.faults[0]))

@@ -60,9 +60,9 @@ class Template:
             self._start(*recipe)
         return reason
 
-    async def prepare(self) -> Ready:
+    async def prepare(self, workers: int) -> Ready:
         """Called before each attempt, so that each runs the code that is then on disk."""
-        job = self._job
+        job = self._job = replace(self._job, workers=str(workers)) if workers else self._job
         inventory.check_present(job, self._environment.variables)
         while True:
             reason = self.warm_up()

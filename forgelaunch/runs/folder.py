@@ -73,7 +73,8 @@ def find(run: str | None) -> tuple[Path, Report]:
     if run and (found := report.read(Path(run) / REPORT)):
         return Path(run), found
     for path, each in recent():
-        if run in (None, each.run_id, each.slurm_job_id, (each.slurm_job_id or "").partition("_")[0] or None):
+        job = each.slurm_job_id or ""
+        if run is None or run in filter(None, (each.run_id, job, job.partition("_")[0], each.slurm_task_job_id)):
             return path, each
     for path, each in recent():
         if run and len(run) > 8 and path.name.startswith(run):

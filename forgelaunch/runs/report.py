@@ -74,6 +74,8 @@ class Report:
     run_dir: str | None = None
     command: tuple[str, ...] = ()
     slurm_job_id: str | None = None
+    slurm_task_job_id: str | None = None
+    """An array's task has an id of its own too."""
     started: float | None = None
     ended: float | None = None
     launcher: Process | None = None

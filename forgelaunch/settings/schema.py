@@ -113,6 +113,7 @@ class Settings:
     numa_binding: str | None = _torchrun(
         None, choice("node", "socket", "exclusive", "core-complex"), TORCHRUN, "Bind workers to CPUs near their GPU."
     )
+    exit_barrier_timeout: float | None = _torchrun(None, SECONDS, TORCHRUN, "Seconds that it waits for its peers.")
     virtual_local_rank: bool = _torchrun(False, SWITCH, TORCHRUN, "Each worker sees one GPU, as LOCAL_RANK 0.")
 
     def torchrun_flags(self) -> tuple[str, ...]:

@@ -4,6 +4,7 @@ import asyncio
 import os
 import re
 import secrets
+import signal
 import sys
 from collections.abc import Mapping, Sequence
 
@@ -14,6 +15,7 @@ from forgelaunch.coordinator.cluster import Cluster, Member, lost
 from forgelaunch.coordinator.join import Place
 from forgelaunch.diagnosis.fault import Fault, host_fault
 from forgelaunch.hosts import nodelist, slurm
+from forgelaunch.linux import NOTICE_SIGNALS
 from forgelaunch.network import interfaces
 from forgelaunch.starters.direct import Describe
 from forgelaunch.starters.headstart import NODE_MODULE, node_folder
@@ -125,6 +127,10 @@ class SlurmStarter:
     def _note_failures(self, step: Process, members: list[Member]) -> bool:
         """Put out the hosts that srun says it could not start on. True if the step is lost with them."""
         errors = step.errors(40)
+        notice = next((each for each in NOTICE_SIGNALS if f": {signal.strsignal(each)}" in errors), None)
+        if notice and not all(member.inventory or member.fault for member in members):
+            self._cluster.on_notice(notice, None)  # it came before a task could catch it, which is no host's fault
+            return True
         unlaunched = dict(_NOT_LAUNCHED.findall(errors))
         exited = {name for names in _TASK_ENDED.findall(errors) for name in nodelist.expand(names)}
         for member in members:

@@ -50,7 +50,9 @@ def run(order: ForkWorker) -> None:
 
 def _new_main() -> types.ModuleType:
     main = types.ModuleType("__main__")
-    vars(main).update(__builtins__=builtins, __annotations__={})
+    vars(main)["__builtins__"] = builtins
+    if sys.version_info < (3, 14):
+        main.__annotations__ = {}
     sys.modules["__main__"] = main
     if "__mp_main__" in sys.modules:  # multiprocessing's alias, made when torch imported it
         sys.modules["__mp_main__"] = main
@@ -74,7 +76,9 @@ def _execute(entry: Entry, main: types.ModuleType) -> None:
     loader = (importlib.machinery.SourcelessFileLoader if compiled else importlib.machinery.SourceFileLoader)(
         "__main__", path
     )
-    vars(main).update(__file__=path, __cached__=None, __loader__=loader)
+    vars(main).update(__file__=path, __loader__=loader)
+    if sys.version_info < (3, 15):
+        vars(main)["__cached__"] = None
     code = loader.get_code("__main__") if compiled else compile(loader.get_data(path), path, "exec", dont_inherit=True)
     assert code
     exec(code, vars(main))
@@ -109,7 +113,12 @@ def _leaving(rank: int, code: int, error: BaseException | None, watch: Watch) ->
         _drop_our_frames(error)
     messages = tuple(_clipped("".join(traceback.format_exception_only(each)), 1000) for each in chain[-4:])
     text = _clipped("".join(traceback.format_exception(error)), 10_000)
-    return Leaving(rank, code, messages, text, watch.last_progress(), isinstance(chain[-1], SyntaxError | ImportError))
+    return Leaving(rank, code, messages, text, watch.last_progress(), _is_in_the_code(chain[-1]))
+
+
+def _is_in_the_code(error: BaseException) -> bool:
+    """Parsing data can raise a SyntaxError too, and that may pass."""
+    return isinstance(error, ImportError) or (isinstance(error, SyntaxError) and os.path.isfile(error.filename or ""))
 
 
 def _clipped(text: str, most: int) -> str:

@@ -1,9 +1,13 @@
 """From a fork of the template to a worker that has passed the gate."""
 
+import atexit
+import gc
+import multiprocessing
 import os
 import signal
 import sys
 import tempfile
+import threading
 from collections.abc import Sequence
 from typing import NoReturn
 
@@ -79,6 +83,11 @@ def _forget_the_template() -> None:
     if numpy_random := sys.modules.get("numpy.random"):
         numpy_random.seed()
     tempfile.tempdir = None  # so that it follows a TMPDIR that the script sets
+    multiprocessing.current_process().authkey = os.urandom(32)
+    vars(threading.main_thread())["_native_id"] = os.getpid()
+    # nanobind, which Triton uses, reports what is still frozen at exit as a leak. Thawing makes the exit slower.
+    if any(kind.__module__ == "nanobind" for kind in type.__subclasses__(type)):
+        atexit.register(gc.unfreeze)
     encoding, errors = sys.stdin.encoding, sys.stdin.errors
     stdin = open(0, encoding=encoding, errors=errors, newline="\n", closefd=False)  # noqa: SIM115
     stdin.reconfigure(write_through=True)

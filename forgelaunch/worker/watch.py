@@ -4,11 +4,15 @@ import _thread
 import atexit
 import contextlib
 import faulthandler
+import linecache
 import os
 import sys
 import time
+import traceback
 from collections.abc import Iterator
+from dataclasses import replace
 from types import FrameType
+from typing import Any
 
 from forgelaunch.diagnosis.evidence import Progress
 from forgelaunch.worker import private
@@ -16,6 +20,7 @@ from forgelaunch.worker.protocol import BEAT_S, STACK_SIGNAL, Beat, ForkWorker, 
 
 PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _C10D = ("torch/distributed/distributed_c10d.py", "torch/distributed/rendezvous.py")
+_LIBRARY = PACKAGE + "dist/"
 _DEEPEST = 60
 
 
@@ -63,10 +68,13 @@ class Watch:
         main = frames.pop(self._main, None)
         detailed = os.path.exists(self._order.detail_flag)
         others = [stack for frame in frames.values() if (stack := _stack(frame))] if detailed else []
-        stacks = "\n".join([_stack(main), *(f"Another thread:\n{stack}" for stack in sorted(set(others)))])
-        waiting = _waiting_in(main)
+        own = _stack(main) + (_being_handled(self._main) if detailed else "")
+        stacks = "\n".join([own, *(f"Another thread:\n{stack}" for stack in sorted(set(others)))])
+        waiting, on_work = _waiting_in(main), _waits_on_work(main)
         del frames, main  # they would keep the script's tensors alive
         progress = self._progress(waiting, detailed=detailed)
+        if on_work and progress.groups and not progress.waiting:  # isend and irecv, which gloo does not record
+            progress = replace(progress, waiting="wait")
         report(self._order.inbox, Beat(self._order.rank, progress, stacks[:24_000], detailed, _thread.get_native_id()))
 
     def _progress(self, waiting: str, *, detailed: bool) -> Progress:
@@ -80,7 +88,7 @@ class Watch:
             recorded, pending = [], ()
         groups = groups or {}
         if any(groups.values()) and not recorded and detailed:
-            self._degrade("torch's flight recorder is off or absent for this backend: hangs are told in less detail.")
+            self._degrade("torch's flight recorder is off or absent for these calls: hangs are told in less detail.")
         self._joined |= bool(groups or recorded)
         self._ticks = sum(groups.values()) + sum(map(sum, recorded)) or self._ticks
         unfinished = "a collective" if groups and any(issued > done for issued, done in recorded) else ""
@@ -104,7 +112,28 @@ def _stack(frame: FrameType | None) -> str:
     return "\n".join(f'  File "{f.f_code.co_filename}", line {f.f_lineno}, in {f.f_code.co_name}' for f in theirs[::-1])
 
 
+def _being_handled(thread: int) -> str:
+    """A rank that stalls in `except` or `finally` has not yet shown the error that led there."""
+    found: Any = sys._current_exceptions().get(thread)
+    error = found[1] if isinstance(found, tuple) else found
+    if not isinstance(error, Exception):
+        return ""
+    frames = [each for each in traceback.extract_tb(error.__traceback__) if not each.filename.startswith(PACKAGE)]
+    origin = "".join(f'\n  File "{each.filename}", line {each.lineno}, in {each.name}' for each in frames[-3:])
+    return f"\nIt is handling {traceback.format_exception_only(error)[-1].strip()[:300]}{origin}"
+
+
 def _waiting_in(frame: FrameType | None) -> str:
-    """The function of torch.distributed that the script called and is still inside."""
-    names = [each.f_code.co_name for each in _frames(frame) if each.f_code.co_filename.endswith(_C10D)]
-    return names[-1] if names and names[-1] not in ("<module>", "destroy_process_group") else ""
+    """The function of torch.distributed or forgelaunch.dist that the script called and is still inside."""
+    codes = [each.f_code for each in _frames(frame)]
+    bounded = any(code.co_filename == _LIBRARY + "bounded.py" for code in codes)
+    names = [c.co_name for c in codes if c.co_filename.endswith(_C10D) or (bounded and _LIBRARY in c.co_filename)]
+    name = names[-1] if names else ""
+    return {"<module>": "", "destroy_process_group": "", "dist_init": "init_process_group"}.get(name, name)
+
+
+def _waits_on_work(frame: FrameType | None) -> bool:
+    """Work.wait has no frame of its own, unlike the waits of the standard library."""
+    if frame is None or "wait" not in frame.f_code.co_names:
+        return False
+    return ".wait(" in linecache.getline(frame.f_code.co_filename, frame.f_lineno)

@@ -37,6 +37,7 @@ def add_dead_end(lab, name, subnet):
         ([("mtu", "node02")], "login", [("host", ["node02"])], "small packets pass"),
         ([("mtu", "node01")], "node01", [("host", ["node01"])], "small packets pass"),
         ([("cut", "node03", f"node0{n}") for n in (1, 2, 4)], "login", [("host", ["node03"])], "every other host"),
+        ([("cut", "node01", f"node0{n}") for n in (2, 3, 4)], "node01", [("host", ["node01"])], "not checked"),
         (
             [("cut", "node04", "login"), ("cut", "node01", "node02")],
             "login",
@@ -50,7 +51,16 @@ def add_dead_end(lab, name, subnet):
             "node01 and node02 | node03 and node04",
         ),
     ],
-    ids=["link", "the launcher's link", "MTU", "the launcher's MTU", "host", "two at once", "partition"],
+    ids=[
+        "link",
+        "the launcher's link",
+        "MTU",
+        "the launcher's MTU",
+        "host",
+        "the launcher's host",
+        "two at once",
+        "partition",
+    ],
 )
 def test_each_fault_is_named_exactly(work, make_lab, damage, on, expected, words):
     lab = make_lab(4)
@@ -83,11 +93,12 @@ def test_run_names_a_cut_link_before_the_script_starts(work, make_lab):
     assert (launch.blamed, work.notes("ran")) == (("link", ["node02", "node03"], []), {})
 
 
-def test_a_slow_host_is_named_and_its_partners_are_not(work, make_lab):
-    lab = make_lab(4)
-    lab.do("slow", "node03")
+def test_slow_hosts_are_named_and_their_partners_are_not(work, make_lab):
+    lab, slow = make_lab(4), ["node01", "node03"]
+    for host in slow:
+        lab.do("slow", host)
     report = work.forgelaunch("probe", HOSTS, on=lab.on("login")).ends(0).report
-    assert [(each["kind"], each["hosts"]) for each in report["warnings"]] == [("slow", ["node03"])]
+    assert sorted((each["kind"], each["hosts"]) for each in report["warnings"]) == [("slow", [host]) for host in slow]
 
 
 def test_a_host_that_fails_only_with_others_is_isolated(work, make_lab):
@@ -125,6 +136,8 @@ def test_a_chosen_interface_is_validated_and_never_replaced(work, make_lab):
     work.write("per-host.toml", 'interface = "eno1"\n[interfaces]\n"node[02-09]" = "eth0"')
     assert chosen("--config=per-host.toml") == ["eno1", "eth0"]
 
+    lab.run("node02", "ip", "address", "add", "10.84.0.2/24", "dev", "eth1")
+    assert "later address of eth1" in probe(work, lab, "--hosts=node02", "--interface=10.84.0.0/24").ends(2).err
     prefix = probe(work, lab, hosts, env={"NCCL_SOCKET_IFNAME": "eth1"}).ends(69)
     assert "eth10" in prefix.fault["summary"]
     tunnel = probe(work, lab, hosts, "--interface=rsip").ends(69)

@@ -110,6 +110,8 @@ def test_salloc_arrays_sharing_nodes_and_heterogeneous_jobs(work, make_slurm):
     assert len(work.spawn(*login, "salloc", "-N2", FORGELAUNCH, "probe", "--quick").ends(0).report["nodes"]) == 2
     refused = work.spawn(*login, "salloc", "-N1", ":", "-N1", FORGELAUNCH, "probe", "--quick").ends(2)
     assert "heterogeneous" in refused.err
+    alone = work.spawn(*login, "salloc", "-N2", FORGELAUNCH, "probe", "--quick", "--master-addr=node01").ends(0)
+    assert "Only this one of the allocation's 2 nodes" in alone.err
     assert "heterogeneous" in work.spawn(*login, "srun", "-N1", FORGELAUNCH, "probe", ":", "-N1", "true").ends(2).err
 
     meet = "touch in.$SLURM_ARRAY_TASK_ID; until [ -e in.0 -a -e in.1 ]; do sleep 0.1; done"
@@ -119,6 +121,7 @@ def test_salloc_arrays_sharing_nodes_and_heterogeneous_jobs(work, make_slurm):
     for task in (0, 1):
         slurm.ends(f"{job}_{task}")
         assert len(slurm.report(f"{job}_{task}")["nodes"]) == 2
+    assert slurm.report(slurm.show(f"{job}_0")["JobId"])["slurm_job_id"] == f"{job}_0"
 
 
 @pytest.mark.parametrize(
@@ -239,3 +242,30 @@ def test_a_job_that_fails_the_gate_is_requeued_without_the_bad_node(work, make_s
         "node02",
         ["node01", "node03"],
     )
+
+
+@pytest.mark.parametrize(("line", "step", "code"), [("exec", ".0", 128 + signal.SIGKILL), ("srun", "", 143)])
+def test_scancel_leaves_a_whole_report(work, make_slurm, line, step, code):
+    slurm = make_slurm(2)
+    script = work.script('note("up"); time.sleep(999)')
+    job = slurm.batch(["-N2"], f"{line} forgelaunch run --start=cold --report=r.json {script}")
+    slurm.until(lambda: len(work.notes("up")) == 2)
+    slurm.do("scancel", job + step)
+    slurm.ends(job, "FAILED" if step else "CANCELLED")
+    report = json.loads((work.path / "r.json").read_text())
+    assert (report["status"], report["exit_code"], len(report["nodes"])) == ("interrupted", code, 2)
+
+
+def test_a_warning_that_comes_before_the_nodes_can_catch_it_blames_none_of_them(work, make_slurm):
+    slurm = make_slurm(2)
+    work.write(
+        "site/sitecustomize.py",
+        """
+        import os, signal
+        if "SLURM_STEP_ID" in os.environ:
+            os.kill(os.getpid(), signal.SIGUSR1)
+        """,
+    )
+    job = slurm.batch(["-N2", "--requeue"], f"exec forgelaunch run --requeue {work.script('')}")
+    slurm.until(lambda: "is requeued" in slurm.output())
+    assert slurm.show(job)["ExcNodeList"] == "(null)"

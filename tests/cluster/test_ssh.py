@@ -207,3 +207,24 @@ def test_spares_replace_a_host_that_fails_the_gate_and_the_lost_first_host(work,
     assert [each["hosts"] for each in attempts] == [["node01", "node02"], ["node01", "node03"], ["node04", "node03"]]
     calm, upset = (torch.load(work.path / name)["model"] for name in ("calm.pt", "upset.pt"))
     assert all(torch.equal(calm[name], upset[name]) for name in calm)
+
+
+def test_a_spare_takes_the_size_of_the_host_it_replaces_and_its_own_loss_is_told(work, make_lab):
+    lab = make_lab(3)
+    script = work.script('note(f"size{ATTEMPT}", os.environ["WORLD_SIZE"]); ATTEMPT or time.sleep(999)')
+    launch = work.forgelaunch(
+        "run", COLD, "--hosts=node01:1,node02:2,node03:2", "--spares=2", script, on=lab.on("login")
+    )
+    work.await_notes(launch, "size0", 1)
+    lab.crash("node02")
+    launch.sees("node02 was lost")
+    lab.crash("node01")
+    assert (launch.ends(0).report["attempts"][-1]["hosts"], work.notes("size1")) == (["node03"], {0: "1"})
+
+
+def test_a_spare_that_is_too_small_never_shrinks_the_job(work, make_lab):
+    lab = make_lab(1)
+    launch = work.forgelaunch(
+        "run", COLD, "--hosts=node09:2,node01:1", "--spares=1", work.script(""), on=lab.on("login")
+    )
+    assert "No spare can run the 2 workers of node09" in launch.ends(69).err

@@ -92,3 +92,17 @@ def test_each_finding_about_a_host_has_a_fix():
     assert [each.kind for each in machines.warnings("a", Machine(infiniband={"mlx5_0:1": "DOWN"}), Software(), 1)] == [
         "infiniband"
     ]
+
+
+def test_ranks_that_print_their_error_and_exit_alike_are_told_apart():
+    def printed(rank, error):
+        leaving = Leaving(rank, 1, ("SystemExit: 1",), 'File "train.py", line 9')
+        return Fate(rank, "n", rank + 1, leaving, Exited(rank, 1, stderr=error))
+
+    fates = [printed(0, "RuntimeError: Connection closed by peer"), printed(1, "ValueError: nan")]
+    assert failures.blame(fates, [], "").fault.ranks == (1,)
+
+
+def test_a_size_mismatch_is_not_called_a_network_fault():
+    stderr = "[enforce fail at gloo/transport/tcp/pair.cc:456] op.preamble.length <= op.nbytes. 268 vs 4."
+    assert "different sizes" in failures.blame([Fate(0, "n", 1, exited=Exited(0, -6, stderr=stderr))], [], "").fault.fix

@@ -52,7 +52,7 @@ def test_it_all_works_under_plain_torchrun(work):
         for model in (plain, spread) * 2:
             model(torch.full((2, 600), RANK + 1.0)).sum().backward()
         for a, b in zip(plain.parameters(), spread.parameters()):
-            torch.testing.assert_close(a.grad, b.grad)
+            assert torch.equal(a.grad, b.grad)
         results += [[group._get_sequence_number_for_group() > n for group, n in zip(world.groups, before)]]
 
         for number in range(99):

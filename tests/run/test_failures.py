@@ -74,8 +74,9 @@ def test_the_same_error_on_all_ranks_is_shown_once_as_plain_text(work):
     assert "hunter2secret" not in launch.report_path.read_text()
 
 
-def test_a_rank_that_leaves_before_joining_is_named_though_nobody_else_fails(work):
-    script = work.script('import torch.distributed as dist\nif RANK != 1: dist.init_process_group("gloo")')
+@pytest.mark.parametrize("leave", ["sys.exit()", "os._exit(0)"])
+def test_a_rank_that_leaves_before_joining_is_named_though_nobody_else_fails(work, leave):
+    script = work.script(f'import torch.distributed as dist\n{leave} if RANK == 1 else dist.init_process_group("gloo")')
     assert work.run(3, script).ends(1).blamed[::2] == ("early-exit", [1])
 
 

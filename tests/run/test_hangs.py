@@ -1,5 +1,7 @@
 """The verdict on a job that stands still."""
 
+import signal
+
 import pytest
 
 HANG = "--hang-timeout=4"
@@ -67,10 +69,59 @@ def test_a_hang_in_a_subgroup_is_not_blamed_on_those_who_wait_behind_it(work):
     assert work.run(4, HANG, script).ends(124).fault["ranks"] == [3]
 
 
-def test_a_rank_that_never_reaches_init_process_group(work):
+def test_a_group_that_stalls_while_another_works_is_hung_unless_it_waits_for_that_one(work):
     script = work.script(
-        'import torch.distributed as dist\ntime.sleep(999) if RANK == 2 else dist.init_process_group("gloo")'
+        """
+        working, stalling = dist.new_group([0, 3]), dist.new_group([1, 2])
+        for _ in range(70 * (RANK in (0, 3))):
+            step(working), time.sleep(0.1)
+        note("patient", step())
+        if RANK == 1:
+            time.sleep(999)
+        while True:
+            step(stalling if RANK == 2 else working), time.sleep(0.1)
+    """,
+        join=True,
     )
+    assert work.run(4, HANG, script).ends(124).fault["ranks"] == [1]
+    assert len(work.notes("patient")) == 4
+
+
+@pytest.mark.parametrize(
+    ("wait", "words"),
+    [
+        ("library.barrier_with_timeout(999, 'x')", "in barrier_with_timeout"),
+        ("dist.irecv(torch.ones(1), RANK - 1 if RANK else 2).wait()", "have waited"),
+    ],
+)
+def test_ranks_that_wait_outside_a_collective_are_bystanders(work, wait, words):
+    script = work.script(f"import forgelaunch.dist as library\nif RANK == 1: time.sleep(999)\n{wait}", join=True)
+    fault = work.run(3, HANG, script).ends(124).fault
+    assert (fault["ranks"], words in fault["summary"]) == ([1], True)
+
+
+def test_a_stall_in_finally_shows_its_error_and_a_notice_does_not_disarm_the_time_out(work):
+    script = work.script(
+        """
+        signal.signal(signal.SIGUSR2, lambda *_: None)
+        note("up")
+        try:
+            {}["key"] if RANK else step()
+        finally:
+            time.sleep(999)
+    """,
+        join=True,
+    )
+    launch = work.run(2, HANG, "--shutdown-timeout=2", script)
+    work.await_notes(launch, "up", 2)
+    launch.send(signal.SIGUSR2)
+    assert launch.ends(124).fault["ranks"] == [1]
+    assert "It is handling KeyError: 'key'" in launch.fault["detail"]
+
+
+@pytest.mark.parametrize("join", ['torch.distributed.init_process_group("gloo")', "forgelaunch.dist.dist_init()"])
+def test_a_rank_that_never_reaches_init_process_group(work, join):
+    script = work.script(f"import torch, forgelaunch.dist\ntime.sleep(999) if RANK == 2 else {join}")
     launch = work.run(3, HANG, script).ends(124)
     assert launch.fault["ranks"] == [2]
     assert "has not reached init_process_group" in launch.err

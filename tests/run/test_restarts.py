@@ -82,7 +82,7 @@ def test_a_restart_runs_the_code_that_is_now_on_disk(work):
             text = open(__file__).read().replace('"first"', '"second"')
             open(__file__, "w").write(text)
             open("helper.py", "w").write("VERSION = 22")
-            sys.exit(1)
+            eval("{")  # a SyntaxError in data, which may heal
     """)
     work.run(1, "--max-restarts=1", "--preload=helper", script).ends(0)
     assert (work.notes("saw0")[0], work.notes("saw1")[0]) == ([1, "first"], [22, "second"])

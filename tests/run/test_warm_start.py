@@ -9,7 +9,7 @@ PROBE = """
 import atexit, multiprocessing, pickle, random, tempfile, threading
 import __main__
 facts = {
-    "main": [__name__, __file__, __package__, __spec__ and __spec__.name, __cached__, type(__loader__).__name__],
+    "main": [__name__, __file__, __package__, __spec__ and __spec__.name, type(__loader__).__name__],
     "names": sorted(name for name in globals() if name.startswith("__")),
     "is_main": __main__.__dict__ is globals(),
     "argv": [sys.argv, sys.orig_argv[1:]],
@@ -20,7 +20,7 @@ facts = {
     "handlers": {int(n): repr(signal.getsignal(n)) for n in signal.valid_signals()},
     "mask": [sorted(signal.pthread_sigmask(signal.SIG_BLOCK, [])), signal.set_wakeup_fd(-1)],
     "process": [os.getsid(0) == os.getpid(), sorted(os.sched_getaffinity(0)), open("/proc/self/comm").read()[:6]],
-    "threads": [each.name for each in threading.enumerate()],
+    "threads": [[each.name, each.native_id == os.getpid()] for each in threading.enumerate()],
     "tempdir": tempfile.tempdir,
     "start_method": multiprocessing.get_start_method(allow_none=True),
     "env": {k: v for k, v in os.environ.items() if "RANK" in k or "SIZE" in k and "FR" not in k and "TRACE" not in k},
@@ -37,7 +37,8 @@ if __name__ == "__main__":
     facts["pickled"] = type(pickle.loads(pickle.dumps(Items()))).__module__
     for method in ("fork", "spawn")[: 2 - RANK]:
         facts[method] = [int(x) for x in DataLoader(Items(), num_workers=1, multiprocessing_context=method)]
-    note("random", [random.random(), numpy.random.rand(), torch.rand(1).item()])
+    key = multiprocessing.current_process().authkey.hex()
+    note("random", [random.random(), numpy.random.rand(), torch.rand(1).item(), key])
     note("facts", facts)
     unclosed = open(f"unclosed.{RANK}", "w")
     unclosed.write('"flushed"')
