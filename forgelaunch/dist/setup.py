@@ -14,6 +14,9 @@ from forgelaunch.dist.barrier import roll_call
 from forgelaunch.dist.bounded import CollectiveError, Deadline
 
 _ARRIVAL = "dist_init"
+# Freeing a gloo group just after its last collective can deadlock: torch waits, with the GIL, for a thread that needs
+# the GIL. So the latest groups are kept until the interpreter ends, even if they have been destroyed.
+_kept: list[object] = []
 
 
 @dataclass(frozen=True)
@@ -83,6 +86,7 @@ def dist_init(
             ) from error
         if total != world_size:
             raise CollectiveError(f"{_ARRIVAL}: the warm-up all-reduce gave {total}, not {world_size}", _ARRIVAL)
+    _kept[:] = [dist.group.WORLD, *groups] if dist.get_backend() == "gloo" else []
     return World(rank, world_size, local_rank, chosen, tuple(group for group in groups if group))
 
 
