@@ -178,7 +178,9 @@ class Attempt:
         start = self._start
         # Left alone, torchrun would leave a folder in /tmp at every start.
         logs = (self._folder if self._logs_for_user else self._site.scratch.path) / "torchrun"
-        own = (f"--nproc-per-node={self._ready.workers}", f"--log-dir={logs}")
+        own = [f"--nproc-per-node={self._ready.workers}", f"--log-dir={logs}"]
+        if not self._logs_for_user:  # nothing then waits for torchrun to notice a worker's end
+            own.append("--monitor-interval=5")
         flags = (*own, *start.rendezvous_flags, *self._site.job.torchrun_flags)
         name = f"torchrun-{start.attempt}"
         return ForkTorchrun(name, flags, start.address, start.port, start.serves_store, self._door.path)
@@ -276,6 +278,6 @@ class Attempt:
         self._trouble("torchrun", summary, signatures.explain(log), last_lines(log, 30) if code > 0 else "")
 
     def _trouble(self, kind: str, said: str, fix: str = "", detail: str = "", rank: int | None = None) -> None:
-        if not self._stopping:
+        if not (self._stopping or self._closing):
             host, ranks = self._site.job.host, () if rank is None else (rank,)
             self._site.send(messages.Trouble(Fault(kind, f"{host} {said}", fix, detail, (host,), ranks)))
