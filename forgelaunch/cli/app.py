@@ -17,21 +17,15 @@ PROBE_SETTINGS = [
     or name in ("run_dir", "report")
     if name != "no_health"
 ]
-
-
-def _switch(name: str, help: str, **more: Any) -> Any:
-    return typer.Option(name, help=help, metavar=options.NO_VALUE, **more)
-
-
 Config = Annotated[str | None, typer.Option("--config", metavar="FILE", help="Read this settings file too.")]
-DryRun = Annotated[bool, _switch("--dry-run", "Show what would happen, and contact no host.")]
-Json = Annotated[bool, _switch("--json", "Print JSON instead.")]
+DryRun = Annotated[bool, typer.Option("--dry-run", help="Show what would happen, and contact no host.")]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON instead.")]
 
 app = typer.Typer(
     help="Start distributed PyTorch jobs sooner than torchrun, or learn in seconds what is at fault.",
     no_args_is_help=True,
     pretty_exceptions_enable=False,
-    rich_markup_mode="rich",
+    rich_markup_mode=None,  # drawing help with rich would take as long as all the rest
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 
@@ -53,12 +47,14 @@ def _print_completion(shell: str | None) -> None:
 
 @app.callback()
 def _root(
-    version: Annotated[bool, _switch("--version", "Show the version.", callback=_show_version, is_eager=True)] = False,
+    version: Annotated[
+        bool, typer.Option("--version", help="Show the version.", callback=_show_version, is_eager=True)
+    ] = False,
 ) -> None:
     pass
 
 
-@app.command(options_metavar="[OPTIONS] SCRIPT [ARGS]...")
+@app.command(cls=options.Grouped, options_metavar="[OPTIONS] SCRIPT [ARGS]...")
 @options.with_settings(OPTIONS)
 def run(
     context: typer.Context,
@@ -67,24 +63,30 @@ def run(
     shell: Annotated[str | None, typer.Option("--print-completion", callback=_print_completion, hidden=True)] = None,
     **flags: Any,
 ) -> None:
-    """Run a training script on every worker, behind a health check. Takes all of torchrun's flags."""
+    """Run a script on every worker, behind a health check.
+
+    Takes all of torchrun's flags.
+    """
     from forgelaunch.cli import commands
 
     raise typer.Exit(commands.run(flags, config, context.obj, dry_run=dry_run))
 
 
-@app.command()
+@app.command(cls=options.Grouped)
 @options.with_settings(PROBE_SETTINGS)
 def probe(
     config: Config = None,
     timeout: Annotated[str, typer.Option(metavar="S", help="Answer within this many seconds.")] = "120",
-    quick: Annotated[bool, _switch("--quick", "Check hosts and links only, without torch.")] = False,
+    quick: Annotated[bool, typer.Option("--quick", help="Check hosts and links only, without torch.")] = False,
     write_hostfile: Annotated[str | None, typer.Option(metavar="FILE", help="Write the healthy hosts here.")] = None,
     as_json: Json = False,
     dry_run: DryRun = False,
     **flags: Any,
 ) -> None:
-    """Check the hosts, the links between them and an all-reduce. Exits with 0 or 69."""
+    """Check the hosts, their links and an all-reduce.
+
+    Exits with 0 or 69.
+    """
     from forgelaunch.cli import commands
 
     raise typer.Exit(
@@ -97,8 +99,8 @@ def status(
     run: Annotated[
         str | None, typer.Argument(help="A run's id or folder, or a SLURM job id.", show_default="the latest")
     ] = None,
-    stacks: Annotated[bool, _switch("--stacks", "Show where each rank is.")] = False,
-    recent: Annotated[bool, _switch("--list", "List the recent runs.")] = False,
+    stacks: Annotated[bool, typer.Option("--stacks", help="Show where each rank is.")] = False,
+    recent: Annotated[bool, typer.Option("--list", help="List the recent runs.")] = False,
     stalled_after: Annotated[str, typer.Option(metavar="S", help="A wait this long is a stall.")] = "10",
     as_json: Json = False,
 ) -> None:

@@ -5,12 +5,25 @@ from collections.abc import Callable, Collection, Iterable
 from typing import Any, TypeVar
 
 import typer
+from typer.core import TyperCommand
 
 from forgelaunch.settings.kinds import SWITCH
 from forgelaunch.settings.schema import OPTIONS, Settings, flag
 
-NO_VALUE = " "  # else Typer shows <bool>, as if a switch took one
 Command = TypeVar("Command", bound=Callable[..., None])
+
+
+class Grouped(TyperCommand):
+    """A command whose help lists the options under their groups' headings."""
+
+    def format_options(self, ctx: Any, formatter: Any) -> None:
+        groups: dict[str, list[tuple[str, str]]] = {}
+        for parameter in self.get_params(ctx):
+            if record := parameter.get_help_record(ctx):
+                groups.setdefault(getattr(parameter, "rich_help_panel", None) or "Options", []).append(record)
+        for heading, records in groups.items():
+            with formatter.section(heading):
+                formatter.write_dl(records, col_max=24)
 
 
 def with_settings(names: Iterable[str], *, hidden: Collection[str] = ()) -> Callable[[Command], Command]:
@@ -38,7 +51,7 @@ def _parameter(name: str, hidden: bool) -> inspect.Parameter:
         help=option.help
         + (f" One of {', '.join(words)}." if words else "")
         + (f" Default: {shown}." if default else ""),
-        metavar=NO_VALUE if switch else "WORD" if words else option.kind.metavar,
+        metavar=None if switch else "WORD" if words else option.kind.metavar,
         rich_help_panel=option.group,
         show_default=False,
         hidden=hidden,
