@@ -30,7 +30,7 @@ def read(path: str | Path) -> str:
 
 
 def anonymous_file() -> int:
-    """In memory if libc can. conda's and uv's Pythons are built without os.memfd_create."""
+    """In memory if libc can. conda's Python may be built without os.memfd_create."""
     in_memory = getattr(ctypes.CDLL(None), "memfd_create", None)
     if in_memory and (descriptor := int(in_memory(b"forgelaunch", _MFD_CLOEXEC))) >= 0:
         return descriptor

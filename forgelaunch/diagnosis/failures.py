@@ -109,8 +109,9 @@ def _out_of_memory(fate: Fate) -> bool:
 def _words(fate: Fate) -> str:
     """What to match against the known errors. Old output says nothing about a kill or a segfault."""
     if errors := fate.leaving.errors if fate.leaving else ():
-        caught = fate.exited and errors[0].startswith("SystemExit")  # so the error, if any, was only printed
-        return "".join(errors) + (last_lines(fate.exited.stderr, 5) if fate.exited and caught else "")
+        # Before a plain exit, the error, if any, was only printed.
+        printed = fate.exited.stderr if fate.exited and errors[0].startswith("SystemExit") else ""
+        return "".join(errors) + last_lines(printed, 5)
     return fate.exited.stderr if fate.exited and _killed_by(fate) in (0, signal.SIGABRT) else ""
 
 

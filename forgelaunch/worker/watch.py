@@ -9,7 +9,7 @@ import os
 import sys
 import time
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from types import FrameType
 from typing import Any
@@ -107,9 +107,13 @@ def _frames(frame: FrameType | None) -> Iterator[FrameType]:
 
 
 def _stack(frame: FrameType | None) -> str:
-    """Outermost call first, without our own frames. The node adds the source lines."""
-    theirs = [each for each in _frames(frame) if not each.f_code.co_filename.startswith(PACKAGE)][:_DEEPEST]
-    return "\n".join(f'  File "{f.f_code.co_filename}", line {f.f_lineno}, in {f.f_code.co_name}' for f in theirs[::-1])
+    return _listing([(each, each.f_lineno) for each in _frames(frame)][::-1], _DEEPEST)
+
+
+def _listing(calls: Iterable[tuple[FrameType, int]], most: int) -> str:
+    """The innermost of `calls`, which come outermost first, without our own. The node adds the source lines."""
+    theirs = [(frame.f_code, line) for frame, line in calls if not frame.f_code.co_filename.startswith(PACKAGE)]
+    return "\n".join(f'  File "{code.co_filename}", line {line}, in {code.co_name}' for code, line in theirs[-most:])
 
 
 def _being_handled(thread: int) -> str:
@@ -118,9 +122,8 @@ def _being_handled(thread: int) -> str:
     error = found[1] if isinstance(found, tuple) else found
     if not isinstance(error, Exception):
         return ""
-    frames = [each for each in traceback.extract_tb(error.__traceback__) if not each.filename.startswith(PACKAGE)]
-    origin = "".join(f'\n  File "{each.filename}", line {each.lineno}, in {each.name}' for each in frames[-3:])
-    return f"\nIt is handling {traceback.format_exception_only(error)[-1].strip()[:300]}{origin}"
+    message = traceback.format_exception_only(error)[-1].strip()[:300]
+    return f"\nIt is handling {message}\n{_listing(traceback.walk_tb(error.__traceback__), 3)}".rstrip()
 
 
 def _waiting_in(frame: FrameType | None) -> str:
