@@ -113,6 +113,7 @@ class Rank:
     async def snapshot(self, host: str, *, watched: bool, thorough: bool) -> Snapshot:
         import psutil  # not on the way to a start
 
+        progress, stacks = self.progress, self.stacks  # a brief beat may replace the detailed one while we measure
         pid, cpu, memory, stopped = self.worker.pid if self.worker else 0, 0.0, 0, False
         if self.alive and pid:
             with contextlib.suppress(psutil.Error):
@@ -123,11 +124,11 @@ class Rank:
                 family = [process] if self.released else [process, *process.children()]  # the gate is a child
                 stopped = any(each.status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP) for each in family)
         silent = watched and self.released and time.monotonic() - self.heard_at > _SILENT_S
-        stack = self.stacks if thorough and self.alive else ""
+        stack = stacks if thorough and self.alive else ""
         if thorough and self.alive and silent and not stopped:
             stack = await self._forced_stack(pid) or stack
         return Snapshot(
-            self.number, host, self._state(stopped, silent), self.progress, _with_source(stack), pid, cpu, memory
+            self.number, host, self._state(stopped, silent), progress, _with_source(stack), pid, cpu, memory
         )
 
     def _interrupt(self, number: int) -> None:
