@@ -1,11 +1,15 @@
 """Real faults on four lab hosts: what forgelaunch says, whether it is right, how soon, and what torchrun does.
 
 Needs root. Network faults are timed from the launch, and a script's faults from the moment they strike.
+With --gpu it runs faults of NCCL jobs on this host's GPUs instead, real or emulated, and needs no root.
+It exits with 1 if any verdict is wrong.
 """
 
 import argparse
 import contextlib
 import json
+import os
+import re
 import subprocess
 import sys
 import time
@@ -13,6 +17,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+import gpukit
 from benchkit import FORGELAUNCH, TORCHRUN, heading, kill, row, stamps, start, workspace
 from labkit import Lab
 
@@ -75,6 +80,41 @@ CASES = [
 ]
 
 
+@dataclass(frozen=True)
+class GpuCase:
+    name: str
+    arguments: str
+    """For faulty_job.py. Without --timeout, the job has --hang-timeout."""
+    kind: str = "hang"
+    ranks: tuple[int, ...] = (1,)
+    timing: bool = False
+
+
+GPU_CASES = [
+    GpuCase("a rank sleeps", "sleep"),
+    GpuCase("a rank sleeps until torch's time-out, among 24 threads", "sleep --timeout 5 --threads 24 --catch-sigterm"),
+    GpuCase("a rank skips a collective", "skip"),
+    GpuCase("a rank sends another size", "resize --timeout 5"),
+    GpuCase("a rank leaves after destroy_process_group", "leave --timeout 600", "early-exit"),
+    GpuCase("a rank leaves before DDP's constructor", "leave --layout ddp --step -1 --timeout 600", "early-exit"),
+    GpuCase("a pipeline stage sleeps", "sleep --layout pipeline"),
+    GpuCase("a pipeline stage skips a send", "skip --layout pipeline", ranks=(1, 2)),
+    GpuCase("a rank sleeps after coalesced transfers", "sleep --layout ring"),
+    GpuCase("a GPU is wedged in a 2 x 2 mesh", "wedge --layout mesh", ranks=(0, 1)),
+    GpuCase("a GPU is wedged, with timing on", "wedge --layout mesh --timeout 5", timing=True),
+    GpuCase("a rank is killed, and the others catch SIGTERM", "kill --layout ddp --catch-sigterm", "killed"),
+]
+GPU_RANKS = 4
+WATCHDOG_LINE = re.compile(rb"Watchdog caught collective|raised the following async|Operation timed out after")
+wrong_verdicts = []
+
+
+def judged(case: Case | GpuCase, right: bool) -> str:
+    if not right:
+        wrong_verdicts.append(case.name)
+    return "right" if right else "WRONG"
+
+
 def forgelaunch(lab: Lab, case: Case, *command: str) -> str:
     began = time.time()
     process = start(*lab.on("login"), FORGELAUNCH, command[0], HOSTS, "--report=report.json", *command[1:])
@@ -83,7 +123,7 @@ def forgelaunch(lab: Lab, case: Case, *command: str) -> str:
     report = json.loads(Path("report.json").read_text())
     found = report["fault"] or next(iter(report["warnings"]), {"kind": "none", "hosts": []})
     right = (found["kind"], tuple(found["hosts"])) == (case.kind, case.hosts)
-    return f"{found['kind']}: {', '.join(found['hosts'])} ({'right' if right else 'WRONG'}), {seconds:.1f} s"
+    return f"{found['kind']}: {', '.join(found['hosts'])} ({judged(case, right)}), {seconds:.1f} s"
 
 
 def torchrun(lab: Lab, case: Case, patience_s: float) -> str:
@@ -91,7 +131,11 @@ def torchrun(lab: Lab, case: Case, patience_s: float) -> str:
     flags = ["--nnodes=4", "--master-addr=10.77.0.1", "job.py", case.action, case.when]
     processes = [start(*lab.on(host), TORCHRUN, f"--node-rank={i}", *flags) for i, host in enumerate(lab.nodes)]
     began = time.time() if case.damage else stamps("struck", 1, [])[0]
-    patience_s += 20 * bool(case.damage)
+    return outcome(processes, began, patience_s + 20 * bool(case.damage))
+
+
+def outcome(processes: list[subprocess.Popen], began: float, patience_s: float) -> str:
+    """How torchrun's launchers end."""
     for process in processes:
         with contextlib.suppress(subprocess.TimeoutExpired):
             process.wait(max(0, began + patience_s - time.time()))
@@ -100,8 +144,46 @@ def torchrun(lab: Lab, case: Case, patience_s: float) -> str:
         kill(process)
     failed = sum(bool(code) for code in codes)
     if None in codes:
-        return f"{codes.count(None)} of 4 still running after {patience_s:g} s"
-    return f"{failed} of 4 fail, each with its own error, {seconds:.1f} s" if failed else "finishes, with no word"
+        return f"{codes.count(None)} of {len(codes)} still running after {patience_s:g} s"
+    if failed:
+        return f"{failed} of {len(codes)} fail, each with its own error, {seconds:.1f} s"
+    return "finishes, with no word"
+
+
+def start_on_gpus(case: GpuCase, *launcher: str, **options) -> list[subprocess.Popen]:
+    timing = {"TORCH_NCCL_ENABLE_TIMING": "1"} if case.timing else {}
+    job = [gpukit.FAULTY_JOB, *case.arguments.split()]
+    return [
+        start(*launcher, *flags, *job, env=os.environ | variables | timing, **(options if number == 0 else {}))
+        for number, (flags, variables) in enumerate(gpukit.nodes(GPU_RANKS, gpukit.gpu_count()))
+    ]
+
+
+def forgelaunch_on_gpus(case: GpuCase) -> tuple[str, str]:
+    """The verdict, and how long after the watchdog's line it came, if the first launcher showed such a line."""
+    limit = [] if "--timeout" in case.arguments else [f"--hang-timeout={HANG_TIMEOUT_S}"]
+    first, *others = start_on_gpus(case, FORGELAUNCH, "run", "--report=report.json", *limit, stderr=subprocess.PIPE)
+    alarms = [time.time() for line in first.stderr if line.startswith(b"[") and WATCHDOG_LINE.search(line)]
+    first.wait()
+    ended = time.time()
+    for process in others:
+        process.wait()
+    found = json.loads(Path("report.json").read_text())["fault"] or {"kind": "none", "ranks": [], "summary": ""}
+    verdict = judged(case, (found["kind"], tuple(found["ranks"])) == (case.kind, case.ranks))
+    if verdict != "right":
+        print(found["summary"], file=sys.stderr)
+    said = f"{found['kind']}: {found['ranks']} ({verdict}), {ended - stamps('struck', 1, [], 0)[0]:.1f} s"
+    return said, f"{ended - alarms[0]:.1f}" if alarms else ""
+
+
+def gpu_faults(options: argparse.Namespace) -> None:
+    heading("fault", "forgelaunch run", "seconds after the watchdog's line", "torchrun")
+    for case in (each for each in GPU_CASES if options.only in each.name):
+        ours, theirs = forgelaunch_on_gpus(case), "not run"
+        if options.torchrun:
+            processes = start_on_gpus(case, TORCHRUN)
+            theirs = outcome(processes, stamps("struck", 1, [])[0], options.torchrun)
+        row(case.name, *ours, theirs)
 
 
 def faults(options: argparse.Namespace) -> None:
@@ -153,6 +235,7 @@ def main() -> None:
     parser.add_argument("--torchrun", type=float, default=15, metavar="S", help="how long to wait for it; 0 skips it")
     parser.add_argument("--healthy", type=int, metavar="N", help="instead, count the false alarms in N probes")
     parser.add_argument("--sixteen", action="store_true", help="instead, run a healthy job on 16 hosts")
+    parser.add_argument("--gpu", action="store_true", help="instead, run faults of NCCL jobs on this host's GPUs")
     options = parser.parse_args()
     with workspace():
         Path("job.py").write_text(JOB)
@@ -160,8 +243,11 @@ def main() -> None:
             sixteen_hosts()
         elif options.healthy:
             false_alarms(options.healthy)
+        elif options.gpu:
+            gpu_faults(options)
         else:
             faults(options)
+    sys.exit(f"wrong: {', '.join(wrong_verdicts)}" if wrong_verdicts else 0)
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 import argparse
 import asyncio
 import contextlib
+import itertools
 import multiprocessing
 import resource
 import time
@@ -20,6 +21,7 @@ from forgelaunch.coordinator.attempt import Launch
 from forgelaunch.coordinator.cluster import Cluster
 from forgelaunch.coordinator.job import Coordinator, Shape
 from forgelaunch.diagnosis.evidence import GateStep, Machine, Software
+from forgelaunch.diagnosis.gate import STAGES
 from forgelaunch.hosts.hostfile import Host
 from forgelaunch.network.choice import Offer
 from forgelaunch.network.interfaces import Interface
@@ -47,13 +49,15 @@ async def simulate(index: int, port: int, bad_rank: int, dialling: asyncio.Semap
             order = await channel.receive()
             if isinstance(order, m.CheckLinks):
                 channel.send(m.Outcomes(("ok",) * len(order.targets)))
-            elif isinstance(order, m.Start) and order.gate:
-                channel.send(m.StoreOpen(1))
-                for rank in range(index * WORKERS, (index + 1) * WORKERS):
-                    channel.send(m.Seated(rank))
-                    for stage in ("arrived", "formed", "sent", "passed"):
-                        wrong = (rank, stage) == (bad_rank, "passed")
-                        channel.send(GateStep(order.gate.name, rank, stage, "wrong" if wrong else ""))
+            elif isinstance(order, m.Start | m.Trial) and order.gate:
+                ranks = range(index * WORKERS, (index + 1) * WORKERS)
+                if isinstance(order, m.Start):
+                    channel.send(m.StoreOpen(1))
+                    for rank in ranks:
+                        channel.send(m.Seated(rank))
+                for rank, stage in itertools.product(ranks, (each for each in STAGES[1:] if each != "verified")):
+                    wrong = (rank, stage) == (bad_rank, "passed")
+                    channel.send(GateStep(order.gate.name, rank, stage, "wrong-sum" if wrong else ""))
             elif type(order) in replies:
                 channel.send(replies[type(order)])
 

@@ -5,7 +5,6 @@ The launchers take turns, so that a change in the machine's load falls on all of
 
 import argparse
 import os
-import socket
 import statistics
 import sys
 import time
@@ -13,6 +12,7 @@ from pathlib import Path
 
 import labkit
 from benchkit import BIN, FORGELAUNCH, TORCHRUN, family, heading, kill, row, spread, stamps, start, workspace
+from gpukit import free_port
 
 JOB = """
 import os, sys, time, torch, torch.distributed as dist
@@ -44,11 +44,6 @@ FLOOR = [
     "import gc, time; gc.disable(); import torch._dynamo; "
     "open('stepped.0', 'w').write(repr(time.time())); time.sleep(600)",
 ]
-
-
-def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as finder:
-        return finder.getsockname()[1]
 
 
 def launchers(workers: int, gpu: bool, peers: Path) -> dict[str, list[str]]:

@@ -76,7 +76,9 @@ def run(
 @options.with_settings(PROBE_SETTINGS)
 def probe(
     config: Config = None,
-    timeout: Annotated[str, typer.Option(metavar="S", help="Answer within this many seconds.")] = "120",
+    timeout: Annotated[
+        str | None, typer.Option(metavar="S", help="Answer within this many seconds. Default: 120, or 600 on GPUs.")
+    ] = None,
     quick: Annotated[bool, typer.Option("--quick", help="Check hosts and links only, without torch.")] = False,
     write_hostfile: Annotated[str | None, typer.Option(metavar="FILE", help="Write the healthy hosts here.")] = None,
     as_json: Json = False,

@@ -18,6 +18,8 @@ from forgelaunch.runs import report
 from forgelaunch.runs.report import BAD_INPUT, Report
 from forgelaunch.settings import kinds, layers
 
+_PROBE_S, _PROBE_ON_GPUS_S = 120.0, 600.0  # NCCL hangs where gloo raises, so its trials run to their deadlines
+
 
 def run(flags: Mapping[str, Any], config: str | None, script: list[str], *, dry_run: bool) -> int:
     resolved = _resolve(flags, config)
@@ -31,7 +33,7 @@ def run(flags: Mapping[str, Any], config: str | None, script: list[str], *, dry_
 def probe(
     flags: Mapping[str, Any],
     config: str | None,
-    timeout: str,
+    timeout: str | None,
     write_hostfile: str | None,
     *,
     quick: bool,
@@ -42,8 +44,10 @@ def probe(
     records.check_writable(write_hostfile, "--write-hostfile")
     if quick and flags.get("min_bandwidth"):
         raise BadInput("--quick measures no bandwidth, so it does not go with --min-bandwidth")
-    seconds = layers.convert(kinds.SECONDS, timeout, "--timeout")
-    asked = Request(resolved, plan.make(resolved.settings, os.environ), None, quick, seconds)
+    seconds, on_gpus = _PROBE_S, _PROBE_ON_GPUS_S
+    if timeout is not None:
+        seconds = on_gpus = layers.convert(kinds.SECONDS, timeout, "--timeout")
+    asked = Request(resolved, plan.make(resolved.settings, os.environ), None, quick, seconds, on_gpus)
     if dry_run:
         return _dry_run(asked, as_json=as_json)
 

@@ -6,6 +6,7 @@ from rich.console import RenderableType
 from rich.text import Text
 
 from forgelaunch.cli import drawing, verdict
+from forgelaunch.diagnosis.gate import transports_text
 from forgelaunch.runs.report import NodeReport, Report
 from forgelaunch.text import count
 
@@ -35,6 +36,8 @@ def findings(report: Report) -> list[RenderableType]:
         parts += ["", *matrix(nodes, report)]
     if libraries := sorted({path for node in report.nodes for path in node.libraries.values()}):
         parts += ["", drawing.plain("\n".join(f"loaded: {path}" for path in libraries[:6]))]
+    if transports := tuple(sorted({each for node in report.nodes for each in node.transports})):
+        parts.append(drawing.plain(f"NCCL used: {transports_text(transports)}"))
     if report.health and report.health.speeds:
         rows = [
             (_size(s.size_bytes), f"{s.seconds * 1e6:,.0f} us", f"{s.algbw:.3f}", f"{s.busbw:.3f}")

@@ -8,7 +8,7 @@ from dataclasses import replace
 from rich.console import RenderableType
 
 from forgelaunch.cli import drawing, streams, verdict
-from forgelaunch.diagnosis import hangs
+from forgelaunch.diagnosis import hangs, waits
 from forgelaunch.diagnosis.evidence import Snapshot
 from forgelaunch.runs import asking, folder, report
 from forgelaunch.runs.report import HUNG, Report
@@ -46,7 +46,7 @@ def _judged(now: Report, seconds: float) -> Report:
     """Where nobody waits for anybody, a pause must last longer before it is called a stall."""
     if now.status != "running":
         return now
-    named = now.fault is not None and (now.fault.hosts or any(map(hangs.is_waiting, now.ranks)))
+    named = now.fault is not None and (now.fault.hosts or any(map(waits.is_waiting, now.ranks)))
     if now.fault and (now.stalled_seconds or 0) >= (seconds if named else max(seconds, Settings.hang_warning)):
         return replace(now, status="hung", exit_code=HUNG, faults=(now.fault,))
     return replace(now, fault=None)
@@ -72,7 +72,7 @@ def _described(now: Report, stacks: bool) -> list[RenderableType]:
 
 
 def _row(each: Snapshot) -> list[str]:
-    state = f"in {each.progress.waiting}" if hangs.is_waiting(each) else each.state
+    state = f"in {each.progress.waiting}" if waits.is_waiting(each) else each.state
     issued = sum(each.progress.groups.values())
     return [
         str(each.rank),

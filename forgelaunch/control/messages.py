@@ -17,7 +17,7 @@ from forgelaunch.runs.report import Report
 from forgelaunch.wire import Codec
 from forgelaunch.worker.protocol import Entry, Gate
 
-PROTOCOL = 1
+PROTOCOL = 2
 Stream = Literal["out", "err"]
 TORCHRUN_RANK = -1  # the source of what torchrun itself prints for --tee
 
@@ -108,6 +108,8 @@ class Job:
     raw_console: bool = False
     stdin: Literal["inherited", "relayed", "none"] = "none"
     without_torch: bool = False
+    skipped_checks: tuple[str, ...] = ()
+    nvml_timeout: float = 60.0
 
 
 @dataclass(frozen=True)
@@ -146,10 +148,13 @@ class Start:
 class Trial:
     """A further gate among some of the attempt's ranks. `seats` gives this node's ranks their places."""
 
-    gate: Gate
+    gate: Gate | None
+    """None starts the workers with no gate."""
     size: int
     seats: dict[str, int]
     variables: dict[str, str] = field(default_factory=dict)
+    may_release: bool = False
+    """Its workers can go on into the script."""
 
 
 @dataclass(frozen=True)
@@ -173,6 +178,13 @@ class Stop:
 
     signal: int
     seconds: float
+
+
+@dataclass(frozen=True)
+class Kill:
+    """During a stop: this rank cannot use the rest of its time."""
+
+    rank: int
 
 
 @dataclass(frozen=True)
@@ -229,6 +241,8 @@ class Ready:
     backend: str
     warm: bool
     software: Software
+    uncertain_variables: tuple[str, ...] = ()
+    """Those that the script may set, and that the gate therefore cannot copy."""
 
 
 @dataclass(frozen=True)
@@ -294,6 +308,7 @@ class Unfit:
 CODEC = Codec(
     *(kind for kind in list(globals().values()) if isinstance(kind, type) and kind.__module__ == __name__),
     evidence.GateStep,
+    evidence.Logged,
     evidence.Leaving,
     evidence.Exited,
 )

@@ -10,15 +10,16 @@ from dataclasses import dataclass, replace
 from forgelaunch.control import messages as m
 from forgelaunch.coordinator.cluster import Cluster, Member, lost
 from forgelaunch.diagnosis import gate
-from forgelaunch.diagnosis.evidence import Exited, Fate, GateStep, Leaving, Progress, Snapshot
+from forgelaunch.diagnosis.evidence import Exited, Fate, GateStep, Leaving, Logged, Progress, Snapshot
 from forgelaunch.diagnosis.fault import Fault
 from forgelaunch.hosts import hostfile
 from forgelaunch.hosts.hostfile import Host
 from forgelaunch.network import choice
+from forgelaunch.node.children import KILL_S
 from forgelaunch.settings.schema import Settings
 from forgelaunch.worker.protocol import Gate
 
-_CLEAN_UP_S = 20.0  # more than a node's own bounds on killing and sweeping
+_CLEAN_UP_S = 2 * KILL_S + 10  # more than a node's own bounds on killing and sweeping
 _INSPECT_S = 2.5
 
 
@@ -40,10 +41,13 @@ class Attempt:
         self.owners = dict(enumerate(member for member in members for _ in range(ready(member).workers)))
         self.seated: set[int] = set()
         self.steps: dict[str, dict[int, GateStep]] = {}
+        self.gate_logs: dict[str, dict[int, str]] = {}
         self.fates = {rank: Fate(rank, member.name, order=0) for rank, member in self.owners.items()}
         self.progress: dict[int, Progress] = {}
         self.troubles: list[Fault] = []
         self.released = self.failing = self.stopping = False
+        self.alarm = False
+        """Set when a rank prints a line of torch's watchdog."""
         self._inside = set(members)
         self._events = itertools.count(1)
         self._inspecting = asyncio.Lock()
@@ -100,6 +104,12 @@ class Attempt:
 
     def expect(self, health: Gate, ranks: Sequence[int]) -> None:
         self.steps[health.name] = {rank: GateStep(health.name, rank) for rank in ranks}
+        self.gate_logs[health.name] = {}
+
+    def doom(self, rank: int) -> None:
+        """Take the rank as aborted, without waiting for torch to do it."""
+        self.fates[rank] = replace(self.fates[rank], doomed=True, order=self.fates[rank].order or next(self._events))
+        self.failing = True
 
     def release(self) -> None:
         self.released = True
@@ -110,7 +120,8 @@ class Attempt:
         async with self._inspecting:
             answers = await self.cluster.ask(dict.fromkeys(self.members, m.Inspect(thorough)), m.Snapshots, _INSPECT_S)
         found = [replace(each, host=member.name) for member, answer in answers.items() for each in answer.snapshots]
-        self.progress |= {each.rank: replace(each.progress, pending=()) for each in found if each.rank in self.owners}
+        for each in found:
+            self._take_progress(each.rank, each.progress.brief())
         return sorted((each for each in found if each.rank in self.owners), key=lambda each: each.rank)
 
     async def stop(self, number: int = signal.SIGKILL, seconds: float = 0) -> None:
@@ -137,7 +148,7 @@ class Attempt:
         elif launch.dynamic:
             flags[1:2] = ["--rdzv-backend=c10d", "--rdzv-conf=is_host=0"]
         flags += [f"--nnodes={len(self.members)}", f"--local-addr={member.endpoint.address}"]
-        variables = common.variables | choice.exports(member.inventory.offer, member.endpoint)
+        variables = common.variables | choice.exports(member.inventory.offer, member.endpoint, member.rails)
         return replace(common, rendezvous_flags=tuple(flags), variables=variables)
 
     def _take(self, member: Member, message: object) -> None:
@@ -145,7 +156,13 @@ class Attempt:
             return
         match message:
             case m.Pulse(progress):
-                self.progress |= {int(rank): each for rank, each in progress.items() if rank.isdecimal()}
+                for name, each in progress.items():
+                    self._take_progress(int(name) if name.isdecimal() else -1, each)
+            case Logged(rank, text, name) if name in self.gate_logs:
+                self.gate_logs[name][rank] = text
+            case Logged(rank, text, "", alarm) if rank in self.fates:
+                self.fates[rank] = replace(self.fates[rank], logged=text)
+                self.alarm |= alarm
             case m.Seated(rank) if rank in self.owners:
                 self.seated.add(rank)
                 self.owners[rank], self.fates[rank] = member, Fate(rank, member.name, order=0)
@@ -159,9 +176,19 @@ class Attempt:
                 self.fates[rank] = (
                     replace(fate, leaving=message) if isinstance(message, Leaving) else replace(fate, exited=message)
                 )
+                if isinstance(message, Leaving):
+                    self._take_progress(rank, message.progress.brief())
                 self.failing |= bool(code)
             case m.Trouble(fault) if not self.stopping:
                 self.troubles.append(fault)
+
+    def _take_progress(self, rank: int, progress: Progress) -> None:
+        if rank not in self.fates:
+            return
+        self.progress[rank] = progress
+        # A script that destroys its groups on the way out must not lose what their watchdog had found.
+        if progress.groups and progress.watchdog != self.fates[rank].watchdog:
+            self.fates[rank] = replace(self.fates[rank], watchdog=progress.watchdog)
 
 
 def ready(member: Member) -> m.Ready:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from forgelaunch.coordinator.gates import Gates, Steps, passed
+from forgelaunch.coordinator.gates import Gates, Patience, Steps, passed
 from forgelaunch.diagnosis import speed
 from forgelaunch.diagnosis.speed import Sample
 from forgelaunch.network import pairs
@@ -17,10 +17,9 @@ async def measure(gates: Gates, whole: Steps, minimum: float | None) -> dict[str
     hosts = list(ranks)
 
     async def sample(groups: Sequence[tuple[str, ...]]) -> list[Sample]:
-        results = await gates.trials(
-            [[rank for host in group for rank in ranks[host]] for group in groups], measure=True
-        )
-        return [(group, _best(steps)) for group, steps in zip(groups, results, strict=True) if passed(steps)]
+        seated = [[rank for host in group for rank in ranks[host]] for group in groups]
+        results = await gates.trials(seated, Patience.FULL, measure=True)
+        return [(group, _best(steps) if passed(steps) else 0) for group, steps in zip(groups, results, strict=True)]
 
     if len(whole) == 1:  # a single rank moves no data
         return {}

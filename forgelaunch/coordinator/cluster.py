@@ -36,6 +36,8 @@ class Member:
     inventory: m.Inventory | None = None
     ready: m.Ready | None = None
     endpoint: Endpoint | None = None
+    rails: tuple[str, ...] = ()
+    """Further interfaces that are proven, for NCCL to use beside the endpoint's."""
     fault: Fault | None = None
     """Why it is out of the job."""
     stop_signal: int = 0

@@ -5,10 +5,11 @@ import signal
 from dataclasses import dataclass, replace
 
 from forgelaunch.control import messages as m
-from forgelaunch.coordinator import join, outcome
+from forgelaunch.coordinator import join, outcome, shutdown
 from forgelaunch.coordinator.admission import Admission, still_importing
 from forgelaunch.coordinator.attempt import Attempt, Launch
 from forgelaunch.coordinator.cluster import Cluster, Member
+from forgelaunch.coordinator.host_checks import HostChecks
 from forgelaunch.coordinator.join import Starter
 from forgelaunch.coordinator.lineup import line_up
 from forgelaunch.coordinator.network import Networks
@@ -43,9 +44,8 @@ class Coordinator:
     def __init__(self, cluster: Cluster, starter: Starter, shape: Shape, launch: Launch) -> None:
         self.cluster, self._starter, self._shape, self._launch = cluster, starter, shape, launch
         self._settings = settings = launch.settings
-        self.networks = Networks(
-            cluster, settings.link_timeout, every_pair=shape.probe, gloo=settings.backend != "nccl"
-        )
+        self.networks = Networks(cluster, settings, every_pair=shape.probe)
+        self._host_checks = HostChecks(cluster, settings, probe=shape.probe)
         self.admission = Admission(cluster, self.networks, settings, thorough=shape.probe)
         self.notices = Notices(self._deliver)
         cluster.on_notice = self.notices.receive
@@ -66,7 +66,7 @@ class Coordinator:
             result = self._interruption or self._work.result()
             if self.attempt:
                 number = result.exit_code - 128 if result.status == "interrupted" else signal.SIGTERM
-                await self.attempt.stop(number, self._settings.shutdown_timeout)
+                await shutdown.stop(self.attempt, number, self._settings.shutdown_timeout)
                 await self._close(result)
         finally:
             heartbeat.cancel()
@@ -157,7 +157,7 @@ class Coordinator:
                 cluster.condemn(await self.networks.choose(members))
             elif not shape.quick and not all(member.ready for member in members):
                 await self.admission.await_torch(members)
-            elif faults := self.admission.check_hosts(members):
+            elif faults := self._host_checks.check(members):
                 cluster.condemn(faults)
             elif self._line_up(members):
                 break

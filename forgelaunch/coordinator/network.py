@@ -12,13 +12,17 @@ from forgelaunch.diagnosis.fault import Fault
 from forgelaunch.network import choice, pairs
 from forgelaunch.network.choice import Network, Offer
 from forgelaunch.network.links import MOST_IN_FLIGHT, Target
+from forgelaunch.settings.schema import Settings
 
 Pair = tuple[str, str]
 
 
 class Networks:
-    def __init__(self, cluster: Cluster, seconds: float, *, every_pair: bool, gloo: bool) -> None:
-        self._cluster, self._seconds, self._every_pair, self._gloo = cluster, seconds, every_pair, gloo
+    def __init__(self, cluster: Cluster, settings: Settings, *, every_pair: bool) -> None:
+        self._cluster, self._seconds, self._every_pair = cluster, settings.link_timeout, every_pair
+        self._gloo = settings.backend != "nccl"
+        self._skipped = "links" in settings.skip_check
+        self._passed_over: set[str] = set()  # networks whose faults have been warned of
         self.links: list[Link] = []
         """What was found on the network that was chosen, or that came nearest."""
 
@@ -35,10 +39,12 @@ class Networks:
         if not (candidates := choice.candidates(offers)):
             return [interfaces.nothing_shared(offers)]
         network, self.links = await self._best(hosts, candidates)
-        by_machine = {_inventory(member).machine_id: network[name] for name, member in hosts.items()}
-        for member in members:
-            member.endpoint = by_machine[_inventory(member).machine_id]
         faults = links.blame(self.links, list(hosts), network) or await self._further_rails(hosts, offers, network)
+        rails = [] if faults else await self._proven(hosts, choice.companions(offers, network, candidates))
+        names = {_inventory(member).machine_id: name for name, member in hosts.items()}
+        for member in members:
+            name = names[_inventory(member).machine_id]
+            member.endpoint, member.rails = network[name], tuple(rail[name].interface for rail in rails)
         asked = any(offer.matches() or offer.gloo_names for offer in offers.values())
         return await self._with_advice(faults, hosts, offers) if faults and asked else faults
 
@@ -63,9 +69,25 @@ class Networks:
             return network, found
         found = _updated(found, (await self._check(hosts, [(network, _failed(found))]))[0])
         if any(link.outcome == "ok" for link in results[0][1]):
+            self._passed_over.add(_names(first))
             for fault in links.blame(results[0][1], list(hosts), first):
                 self._cluster.warn(replace(fault, summary=f"{fault.summary} Using {_names(network)} instead."))
         return network, found
+
+    async def _proven(self, hosts: dict[str, Member], networks: list[Network]) -> list[Network]:
+        """Those of `networks` on which every link works. One that works only in part is a rail with a fault."""
+        results = await self._check(hosts, [(network, self._pairs(network)) for network in networks])
+        proven = []
+        for network, found in zip(networks, results, strict=True):
+            partly = 0 < len(_failed(found)) < len(found)
+            if partly:
+                found = _updated(found, (await self._check(hosts, [(network, _failed(found))]))[0])
+            if not _failed(found):
+                proven.append(network)
+            elif partly and _names(network) not in self._passed_over:
+                for fault in links.blame(found, list(hosts), network):
+                    self._cluster.warn(replace(fault, summary=f"{fault.summary} NCCL will not use it."))
+        return proven
 
     async def _further_rails(self, hosts: dict[str, Member], offers: dict[str, Offer], used: Network) -> list[Fault]:
         version = 6 if ":" in next(iter(used.values())).address else 4
@@ -73,7 +95,7 @@ class Networks:
         for rail in choice.further_rails(offers, version, gloo=self._gloo):
             faults += links.blame((await self._best(hosts, [rail]))[1], list(rail), rail)
         # Over InfiniBand, NCCL uses only the first match, and only to set up.
-        if all("ACTIVE" in _inventory(member).machine.infiniband.values() for member in hosts.values()):
+        if all(_inventory(member).machine.active_ports() for member in hosts.values()):
             for fault in faults:
                 self._cluster.warn(fault)
             return []
@@ -91,6 +113,8 @@ class Networks:
         return [interfaces.advised(fault, offers, working) for fault in faults] if working else faults
 
     def _pairs(self, network: Network) -> list[Pair]:
+        if self._skipped:
+            return []
         names = list(network)
         offsets = pairs.link_offsets(len(names), every_pair=self._every_pair)
         return [(name, names[(i + offset) % len(names)]) for i, name in enumerate(names) for offset in offsets]

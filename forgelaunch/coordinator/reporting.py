@@ -64,10 +64,10 @@ def _node(member: Member, role: str, coordinator: Coordinator) -> NodeReport:
         role,
         libraries=admission.libraries.get(member.name, {}),
         busbw=admission.bandwidths.get(member.name),
+        transports=admission.transports.get(member.name, ()),
     )
     if ready is None:
         return node
     found, start = ready.software, "warm" if ready.warm else "cold"
-    return replace(
-        node, start=start, torch=found.torch, nccl=found.nccl or None, driver=found.driver or None, gpus=found.gpu_count
-    )
+    driver = found.nvml.driver or None
+    return replace(node, start=start, torch=found.torch, nccl=found.nccl or None, driver=driver, gpus=found.gpu_count)

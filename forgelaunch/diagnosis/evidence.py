@@ -1,11 +1,15 @@
 """What nodes and workers observe. These travel in messages, and the rest of this package judges them."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from forgelaunch.network.outcomes import LinkOutcome
 
-GateStage = Literal["absent", "arrived", "formed", "sent", "verified", "passed"]
+GateStage = Literal["absent", "arrived", "device-ready", "formed", "entered", "connected", "verified", "passed"]
+OperationState = Literal["on-host", "connecting", "scheduled", "started"]
+"""gloo runs an operation on the host. NCCL connects, then schedules it on the GPU. "started" needs timing to be on."""
+WatchdogState = Literal["ok", "unknown", "failed", "aborting"]
+"""What torch's NCCL watchdog has found. After "aborting" it will end the process, and after "failed" it will not."""
 RankState = Literal["starting", "running", "silent", "stopped", "exiting", "ended"]
 
 
@@ -37,36 +41,82 @@ class GateStep:
     gate: str
     rank: int
     stage: GateStage = "absent"
-    problem: Literal["", "error", "wrong", "died", "stopped"] = ""
+    problem: Literal["", "error", "wrong-sum", "wrong-product", "died", "stopped"] = ""
+    error: str = ""
+    """One line on the problem."""
     detail: str = ""
     seconds: float = 0.0
     speeds: tuple[Speed, ...] = ()
     libraries: dict[str, str] = field(default_factory=dict)
+    transports: tuple[str, ...] = ()
+    """How NCCL moved this rank's data: P2P, SHM, NVLS, or a network such as NET/IB/GDRDMA."""
 
 
 @dataclass(frozen=True)
-class Pending:
-    """A collective that a rank has issued and that has not completed."""
+class Logged:
+    """The errors that NCCL and torch's watchdog have lately printed in a rank, or in its part of a gate."""
+
+    rank: int
+    text: str
+    gate: str = ""
+    alarm: bool = False
+    """The watchdog has just spoken, and may be about to abort the rank."""
+
+
+@dataclass(frozen=True)
+class Operation:
+    """A collective, a send or a receive that a rank has issued."""
 
     group: str
+    """Equal on all ranks that take part. The sends from one rank to another count as a group of their own."""
     number: int
+    """Its place in the group's sequence, or 0 if that is not known."""
     operation: str
+    elements: int | None = None
+    """None where the ranks may differ, as in all_to_all."""
+    dtype: str = ""
+    peer: int | None = None
+    """The other rank of a send or a receive."""
+    state: OperationState = "on-host"
+    batch: int = 0
+    """Operations that share a number above 0 were launched as one, and finish as one."""
+
+
+@dataclass(frozen=True)
+class History:
+    """What a rank's flight recorder says of its past."""
+
+    issued: dict[str, int] = field(default_factory=dict)
+    """The number of its last operation in each group, destroyed groups included."""
+    finished: tuple[Operation, ...] = ()
+    """The last few, since a rank can get through a collective that its peers are stuck in."""
+    uses_p2p: bool = False
 
 
 @dataclass(frozen=True)
 class Progress:
-    """A rank's collective counters."""
+    """Where a rank stands in its collectives."""
 
     ticks: int = 0
-    """Changes whenever a collective is issued or completes; 0 until the first."""
+    """Changes whenever a collective is issued or completes, or a CUDA graph is replayed; 0 until the first."""
     waiting: str = ""
     """The call that the rank is waiting in, if any."""
     joined: bool = False
     """Whether it has ever had a process group."""
     groups: dict[str, int] = field(default_factory=dict)
     """Collectives issued, by the name of each live group that it belongs to."""
-    pending: tuple[Pending, ...] = ()
-    """Filled in only on request, since it is slow to read."""
+    pending: tuple[Operation, ...] = ()
+    """The oldest unfinished operation of each group, in order of issue. Read only on request, since that is slow."""
+    history: History | None = None
+    """Read along with `pending`."""
+    activity: int = 0
+    """Grows while the script runs Python code, which may drive collectives that torch does not count."""
+    blocked: bool = False
+    """The script is held by an unfinished collective, so that it can run no signal handler."""
+    watchdog: WatchdogState = "ok"
+
+    def brief(self) -> "Progress":
+        return replace(self, pending=(), history=None)
 
 
 @dataclass(frozen=True)
@@ -121,6 +171,11 @@ class Fate:
     exited: Exited | None = None
     late: bool = False
     """Its end was first heard of after the order to stop."""
+    logged: str = ""
+    """The errors that NCCL and torch's watchdog printed shortly before."""
+    watchdog: WatchdogState = "ok"
+    doomed: bool = False
+    """It was stuck while torch was about to abort it, and that counts as the abort."""
 
 
 @dataclass(frozen=True)
@@ -129,10 +184,34 @@ class Gpu:
 
     index: int
     uuid: str = ""
-    lost: bool = False
+    model: str = ""
+    unreachable: str = ""
+    """NVML's error, if the GPU gives no handle or has been lost."""
+    recovery_action: int = 0
+    """What the driver asks for, as nvmlDeviceGpuRecoveryAction_t numbers it."""
+    remap_failed: bool = False
+    remap_pending: bool = False
     ecc_errors: int = 0
     throttled: tuple[str, ...] = ()
-    holders: tuple[int, ...] = ()
+    holders: tuple[str, ...] = ()
+    """Each process's id, and its name where that can be had."""
+    nvlinks: int | None = None
+    """How many are active."""
+    pcie_width: int | None = None
+    fabric_ready: bool | None = None
+    """Whether it is registered with the fabric manager; None where there is no NVSwitch fabric."""
+
+
+@dataclass(frozen=True)
+class Nvml:
+    """What the driver says of the job's GPUs."""
+
+    driver: str = ""
+    gpus: tuple[Gpu, ...] = ()
+    total: int | None = None
+    """How many GPUs it knows, whichever are the job's."""
+    error: str = ""
+    timed_out_s: float | None = None
 
 
 @dataclass(frozen=True)
@@ -147,6 +226,9 @@ class Machine:
     """The state of each port."""
     nccl_settings: dict[str, str] = field(default_factory=dict)
 
+    def active_ports(self) -> list[str]:
+        return [port for port, state in self.infiniband.items() if state == "ACTIVE"]
+
 
 @dataclass(frozen=True)
 class Software:
@@ -154,7 +236,8 @@ class Software:
 
     torch: str = ""
     nccl: str = ""
-    driver: str = ""
     gpu_count: int = 0
-    gpus: tuple[Gpu, ...] = ()
-    nvml_error: str = ""
+    """How many torch sees."""
+    gpus_present: int = 0
+    """How many the host has, if the job was not limited to some."""
+    nvml: Nvml = Nvml()

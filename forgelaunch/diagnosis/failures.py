@@ -9,11 +9,13 @@ from forgelaunch.diagnosis import hangs, signatures
 from forgelaunch.diagnosis.culprits import rank_fault
 from forgelaunch.diagnosis.evidence import Fate, Snapshot
 from forgelaunch.diagnosis.fault import Fault
+from forgelaunch.diagnosis.waits import Reason, Suspects, WaitGraph
 from forgelaunch.linux import NOTICE_SIGNALS, STOP_SIGNALS
 from forgelaunch.text import ending_text, last_lines, ranks_text
 
 _TRACEBACK_LINES = 60
 _CRASHES = (signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE)  # writing the core takes a while
+_NOT_ROOTS = ("timeout", "secondary", "mismatch")
 _OUR_FRAME = re.compile(r'^  File ".*/forgelaunch/worker/\w+\.py", line.*\n?', re.M)
 _EARLY_FIX = "Every rank must take part in every collective. Look for a return or an exit that only some ranks reach."
 
@@ -28,6 +30,8 @@ class Failure:
 
 def code_of(fate: Fate) -> int:
     """The status that the rank chose or was dealt, leaving out the effect of our own signals. 0 if it has none."""
+    if fate.doomed:
+        return 128 + signal.SIGABRT
     exited, chosen = fate.exited, fate.leaving.code if fate.leaving else 0
     if exited is None or (exited.stopped and -exited.code in (*STOP_SIGNALS, signal.SIGKILL)):
         return chosen
@@ -35,15 +39,22 @@ def code_of(fate: Fate) -> int:
 
 
 def role_of(fate: Fate) -> str:
-    """`hardware`, `timeout`, `secondary`, or `root` for everything else."""
+    """`hardware`, `timeout`, `secondary`, `mismatch`, or `root` for everything else."""
     known = signatures.find(_words(fate))
+    if known and known.role == "hardware":
+        return known.role
+    # Once its communicator is aborted a rank runs on with garbage, and may die of anything.
+    if logged := _trusted_log(fate):
+        known = signatures.find(logged) or known
+    elif fate.watchdog == "aborting" and not known:
+        return "timeout"
     return known.role if known and known.role != "wrapper" else "root"
 
 
 def is_root(fate: Fate) -> bool:
     """Whether the rank failed by itself. What it did once told to stop is no cause, but news of a crash can be slow."""
     provoked = fate.late and (fate.exited is None or (fate.exited.stopped and -fate.exited.code not in _CRASHES))
-    return bool(code_of(fate)) and not provoked and role_of(fate) not in ("timeout", "secondary")
+    return bool(code_of(fate)) and not provoked and role_of(fate) not in _NOT_ROOTS
 
 
 def is_bug(fault: Fault) -> bool:
@@ -53,30 +64,65 @@ def is_bug(fault: Fault) -> bool:
 
 def blame(fates: Sequence[Fate], snapshots: Sequence[Snapshot], nccl_version: str) -> Failure:
     """`fates` holds every rank; `snapshots` show them just before they were stopped, where that was needed."""
-    hosts = {fate.rank: fate.host for fate in fates}
     failed = sorted((fate for fate in fates if code_of(fate)), key=lambda fate: fate.order)
     roots = [fate for fate in failed if is_root(fate)]
     if roots:
         first = min(roots, key=lambda fate: (role_of(fate) != "hardware" and not _out_of_memory(fate), fate.order))
-        same = [fate.rank for fate in failed if _fingerprint(fate) == _fingerprint(first)]
-        kind, said, fix, detail = _describe(first, nccl_version)
-        fault = rank_fault(kind, same, hosts, said, fix, detail, avoidable=role_of(first) == "hardware")
-        unhealable = bool(first.leaving and first.leaving.unhealable) or _module_is_missing(first)
-        return Failure(_with_bystanders(fault, fates), code_of(first), unhealable)
+        return _root_failure(first, fates, nccl_version)
 
-    first = failed[0]
-    early = [fate.rank for fate in fates if not code_of(fate) and not fate.late and (fate.leaving or fate.exited)]
-    timed_out = role_of(first) == "timeout"
-    how = "timed out waiting" if timed_out else "lost the connection to it"
-    hang = hangs.blame(snapshots, 0, gave_up=[fate.rank for fate in failed if not fate.late], how=how)
-    if early and not (timed_out and set(hang.ranks) - set(early)):
-        return Failure(left_early(_furthest_behind(early, fates), fates), code_of(first))
-    if hang.ranks and (timed_out or len(hang.ranks) == 1):
-        return Failure(hang, code_of(first))
-    # Every rank lost touch with another: the cause lies outside them.
+    first, hosts = failed[0], {fate.rank: fate.host for fate in fates}
+    roles = {fate.rank: role_of(fate) for fate in failed}
+    size_errors = [rank for rank, role in roles.items() if role == "mismatch"]
+    graph = WaitGraph(snapshots, gave_up=[fate.rank for fate in failed if not fate.late])
+    suspects = graph.suspects(size_errors)
+    timed_out = roles[first.rank] == "timeout"
+    if size_errors and not (suspects and suspects.reason is Reason.MISMATCH):
+        return _root_failure(next(fate for fate in failed if fate.rank in size_errors), fates, nccl_version)
+
+    early = {fate.rank for fate in fates if not code_of(fate) and not fate.late and (fate.leaving or fate.exited)}
+    named = suspects.ranks if suspects else frozenset()
+    if early and (named <= early or not (timed_out or size_errors)):
+        return Failure(left_early(named & early or _furthest_behind(early, fates), fates), code_of(first))
+    if suspects and (timed_out or size_errors or _explains_a_lost_peer(suspects)):
+        fault = hangs.describe(suspects, snapshots, _what_followed(graph.waiters - named, roles[first.rank]))
+        return Failure(_with_log(fault, first), code_of(first))
+
+    # Ranks lost touch with each other, and the cause lies outside them.
     _, said, fix, detail = _describe(first, nccl_version)
+    witnesses = [fate.rank for fate in failed if _trusted_log(fate) and roles[fate.rank] == "secondary"]
+    if 0 < len(witnesses) < len(fates):
+        doubt = "\nNo rank failed by itself, and the links pass now. The fault may lie at the connection's other end."
+        return Failure(rank_fault("nccl", witnesses, hosts, said + doubt, fix, detail), code_of(first))
     summary = rank_fault("", [first.rank], hosts, said).summary + "\nNo rank failed by itself, so none is blamed."
     return Failure(Fault("error", summary, fix, detail), code_of(first))
+
+
+def _root_failure(first: Fate, fates: Sequence[Fate], nccl_version: str) -> Failure:
+    hosts, fingerprint = {fate.rank: fate.host for fate in fates}, _fingerprint(first)
+    same = [fate.rank for fate in fates if code_of(fate) and _fingerprint(fate) == fingerprint]
+    kind, said, fix, detail = _describe(first, nccl_version)
+    fault = rank_fault(kind, same, hosts, said, fix, detail, avoidable=role_of(first) == "hardware")
+    unhealable = bool(first.leaving and first.leaving.unhealable) or _module_is_missing(first)
+    return Failure(_with_bystanders(fault, fates), code_of(first), unhealable)
+
+
+def _explains_a_lost_peer(suspects: Suspects) -> bool:
+    """When connections break, ranks that are merely elsewhere are no explanation, unless one stands out."""
+    return suspects.reason is not Reason.UNFINISHED and len(suspects.ranks) == 1
+
+
+def _what_followed(others: Collection[int], first_role: str) -> str:
+    if first_role == "mismatch":
+        return ", and a rank received more data than it expected."
+    if first_role == "timeout":
+        return f"; {ranks_text(others)} timed out waiting." if others else ", and torch's time-out has passed."
+    return f"; {ranks_text(others)} lost the connection to it." if others else ", and a connection broke."
+
+
+def _with_log(fault: Fault, fate: Fate) -> Fault:
+    if not (logged := _trusted_log(fate)):
+        return fault
+    return replace(fault, detail=f"{fault.detail}\nRank {fate.rank} logged:\n{last_lines(logged, 6)}")
 
 
 def left_early(ranks: Collection[int], fates: Sequence[Fate]) -> Fault:
@@ -85,7 +131,7 @@ def left_early(ranks: Collection[int], fates: Sequence[Fate]) -> Fault:
     return rank_fault("early-exit", ranks, hosts, said, _EARLY_FIX)
 
 
-def _furthest_behind(early: list[int], fates: Sequence[Fate]) -> list[int]:
+def _furthest_behind(early: Collection[int], fates: Sequence[Fate]) -> list[int]:
     """Of several ranks that exited well, some may simply have finished."""
     ticks = {fate.rank: fate.leaving.progress.ticks if fate.leaving else 0 for fate in fates}
     least = min(ticks[rank] for rank in early)
@@ -106,13 +152,22 @@ def _out_of_memory(fate: Fate) -> bool:
     return bool(fate.exited and fate.exited.out_of_memory and _killed_by(fate) == signal.SIGKILL)
 
 
+def _trusted_log(fate: Fate) -> str:
+    """Anybody can print an error's text. It counts if torch confirms it, or if the rank then crashed."""
+    confirmed = fate.doomed or fate.watchdog in ("failed", "aborting")
+    return fate.logged if confirmed or _killed_by(fate) in (signal.SIGABRT, signal.SIGSEGV) else ""
+
+
 def _words(fate: Fate) -> str:
     """What to match against the known errors. Old output says nothing about a kill or a segfault."""
     if errors := fate.leaving.errors if fate.leaving else ():
         # Before a plain exit, the error, if any, was only printed.
         printed = fate.exited.stderr if fate.exited and errors[0].startswith("SystemExit") else ""
         return "".join(errors) + last_lines(printed, 5)
-    return fate.exited.stderr if fate.exited and _killed_by(fate) in (0, signal.SIGABRT) else ""
+    if fate.doomed:
+        return fate.logged
+    stderr = fate.exited.stderr if fate.exited and _killed_by(fate) in (0, signal.SIGABRT) else ""
+    return "\n".join(filter(None, [stderr, _trusted_log(fate)]))
 
 
 def _module_is_missing(fate: Fate) -> bool:
@@ -124,7 +179,7 @@ def _fingerprint(fate: Fate) -> tuple[object, ...]:
     if fate.leaving and fate.leaving.traceback:
         place, message = re.findall(r"File .*", fate.leaving.traceback)[-1:], "".join(fate.leaving.errors)
         return fate.leaving.code, *place, re.sub(r"\d+", "", message), role_of(fate)
-    return code_of(fate), is_root(fate)
+    return code_of(fate), is_root(fate), role_of(fate)
 
 
 def _describe(fate: Fate, nccl_version: str) -> tuple[str, str, str, str]:
@@ -132,9 +187,11 @@ def _describe(fate: Fate, nccl_version: str) -> tuple[str, str, str, str]:
     words, stderr = _words(fate), fate.exited.stderr if fate.exited else ""
     fix, number = signatures.explain(words), _killed_by(fate)
     traceback = fate.leaving.traceback if fate.leaving else ""
-    detail = _clipped(traceback) or _last_words(stderr)
+    detail = _clipped(traceback) or (fate.logged if fate.doomed else _last_words(stderr))
     if unknown := signatures.unknown_nccl_error(words, detail, nccl_version):
         return "nccl", f"failed: {unknown}.", fix or "Run again with NCCL_DEBUG=WARN to see NCCL's own words.", detail
+    if fate.doomed:
+        return "nccl", f"got an error from NCCL: {signatures.headline(words)}", fix, detail
     if _out_of_memory(fate):
         fix = "Use less host memory, or raise the job's limit (--mem under SLURM)."
         return "oom", "was killed by the kernel (SIGKILL): out of memory.", fix, ""

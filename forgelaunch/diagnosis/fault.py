@@ -23,6 +23,28 @@ class Fault:
     """The fewest hosts to leave out to avoid the fault; empty if leaving hosts out would not help."""
 
 
+@dataclass(frozen=True)
+class Finding:
+    """What one check has found on one host."""
+
+    check: str
+    """Its name for --skip-check."""
+    kind: str
+    host: str
+    said: str
+    """A sentence that follows the host's name."""
+    fix: str
+    fatal: bool = False
+    """The job cannot be expected to succeed on this host."""
+
+    def warning(self) -> Fault:
+        return Fault(self.kind, f"{self.host} {self.said}", self.fix, hosts=(self.host,))
+
+    def fault(self) -> Fault:
+        fix = f"{self.fix} To run all the same: --skip-check {self.check}"
+        return host_fault(self.kind, self.host, f"{self.host} {self.said}", fix)
+
+
 def host_fault(kind: str, host: str, summary: str, fix: str = "", detail: str = "") -> Fault:
     """A fault of one host that another host would not have."""
     return Fault(kind, summary, fix, detail, hosts=(host,), exclude=(host,))

@@ -1,24 +1,29 @@
 """From how far each rank came in a gate to the ranks at fault."""
 
 import typing
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from forgelaunch.diagnosis import signatures
 from forgelaunch.diagnosis.culprits import rank_fault
-from forgelaunch.diagnosis.evidence import GateStage, GateStep
+from forgelaunch.diagnosis.evidence import GateStage, GateStep, Machine
 from forgelaunch.diagnosis.fault import Fault
-from forgelaunch.text import last_lines
+from forgelaunch.text import listed
 
 STAGES: tuple[GateStage, ...] = typing.get_args(GateStage)
 CHECK_HOST = "Check the host's GPUs and kernel log, or leave it out."
+SOCKETS = "NET/Socket"
 _BEHIND = {
     "absent": "never checked in for the health check",
-    "arrived": "checked in for the health check, but never joined its group",
+    "arrived": "checked in for the health check, but never got its device ready",
+    "device-ready": "checked in for the health check, but never joined its group",
     "formed": "never entered the health all-reduce",
-    "sent": "never finished the health all-reduce",
+    "entered": "never finished the first health all-reduce",
+    "connected": "never finished the health all-reduce",
     "verified": "never finished the bandwidth check",
 }
+# At any other stage, a rank that is behind may only be waiting for a peer. NCCL connects inside its calls.
+_OWN_STAGES = {"nccl": ("absent", "arrived"), "gloo": ("absent", "arrived", "device-ready", "formed")}
 
 
 def advanced(before: GateStep, news: GateStep) -> GateStep:
@@ -32,8 +37,10 @@ def reached(step: GateStep, stage: GateStage) -> bool:
     return STAGES.index(step.stage) >= STAGES.index(stage)
 
 
-def blame(steps: Mapping[int, GateStep], hosts: Mapping[int, str], version: str, seconds: float) -> list[Fault]:
-    """The faults that single ranks out. None means that all failed alike, and only isolation can tell more."""
+def blame(
+    steps: Mapping[int, GateStep], hosts: Mapping[int, str], backend: str, version: str, seconds: float
+) -> list[Fault]:
+    """The faults that single ranks out. If there are none, only isolation can tell more."""
     faults = []
     groups: dict[tuple[str, str, str], list[GateStep]] = {}
     for step in steps.values():
@@ -41,42 +48,81 @@ def blame(steps: Mapping[int, GateStep], hosts: Mapping[int, str], version: str,
             groups.setdefault(described, []).append(step)
     for (problem, said, fix), group in groups.items():
         # A wrong sum spreads to every rank, whichever one spoiled it.
-        if problem != "wrong" or len(group) < len(steps) or len(steps) == 1 or "matrix" in group[0].detail:
-            ranks, detail = (step.rank for step in group), group[0].detail if problem in ("error", "wrong") else ""
-            faults.append(rank_fault("gate", ranks, hosts, said, fix, detail, avoidable=True))
+        if problem != "wrong-sum" or len(group) < len(steps) or len(steps) == 1:
+            ranks = (step.rank for step in group)
+            faults.append(rank_fault("gate", ranks, hosts, said, fix, _evidence(group[0]), avoidable=True))
     if groups:
         return faults
     last = min((step.stage for step in steps.values()), key=STAGES.index)
-    behind = [step.rank for step in steps.values() if step.stage == last and not step.problem]
-    if last == "passed" or not behind or (len(behind) == len(steps) > 1):
+    behind = {rank: step for rank, step in steps.items() if step.stage == last and not step.problem}
+    if last == "passed" or not behind:
         return []
-    # Past its entry, a rank that has not finished may only be waiting for another.
-    if last in ("sent", "verified") and len(steps) > 1:
+    if len(steps) > 1 and (len(behind) == len(steps) or last not in _OWN_STAGES[backend]):
         return []
-    return [rank_fault("gate", behind, hosts, f"{_BEHIND[last]} within {seconds:g} s.", CHECK_HOST, avoidable=True)]
+    said = f"{_BEHIND[last]} within {seconds:g} s."
+    return [rank_fault("gate", behind, hosts, said, CHECK_HOST, best_evidence(behind), avoidable=True)]
+
+
+def unexplained(steps: Mapping[int, GateStep], hosts: Mapping[int, str]) -> Fault:
+    """What is known of a failed gate before isolation has narrowed it down."""
+    detail = best_evidence(steps)
+    unfinished = [rank for rank, step in steps.items() if step.stage != "passed"]
+    said = f"failed the health check together: the all-reduce {symptom(steps)}. No single one has been isolated."
+    return rank_fault("gate", unfinished, hosts, said, signatures.explain(detail), detail)
 
 
 def symptom(steps: Mapping[int, GateStep]) -> str:
     """What went wrong, when no rank stands out."""
     problems = {step.problem for step in steps.values()}
-    return "gives a wrong sum" if "wrong" in problems else "fails" if problems != {""} else "does not finish in time"
+    if "wrong-sum" in problems:
+        return "gives a wrong sum"
+    return "does not finish in time" if problems == {""} else "fails"
 
 
-def first_detail(steps: Mapping[int, GateStep]) -> str:
-    return next((step.detail for step in steps.values() if step.detail), "")
+def best_evidence(steps: Mapping[int, GateStep]) -> str:
+    """One rank's account. NCCL's own warning is the best, since it names the peer and the adapter."""
+    accounts = [(rank, text) for rank, step in steps.items() if (text := _evidence(step))]
+    if not accounts:
+        return ""
+    rank, text = min(accounts, key=lambda account: ("NCCL WARN" not in account[1], not signatures.find(account[1])))
+    return f"From rank {rank}:\n{text}"
+
+
+def transports_text(transports: tuple[str, ...]) -> str:
+    return listed(each.removeprefix("NET/").replace("/GDRDMA", " with GPUDirect") for each in transports)
+
+
+def socket_fallbacks(transports: Mapping[str, tuple[str, ...]], machines: Mapping[str, Machine]) -> Iterator[Fault]:
+    """Hosts on which NCCL sends over TCP, though they have RDMA. It falls back without a word."""
+    for host, used in transports.items():
+        machine = machines[host]
+        if SOCKETS in used and machine.active_ports():
+            summary = f"{host} has an active RDMA port ({listed(machine.active_ports(), 3)}), but NCCL uses sockets."
+            fix = (
+                "That is much slower. Unless it is meant, check NCCL_IB_DISABLE, NCCL_NET and NCCL_IB_HCA, and that "
+                "the job has /dev/infiniband, libibverbs and, on EFA, NCCL's plug-in."
+            )
+            yield Fault("transport", summary, fix, hosts=(host,))
+
+
+def _evidence(step: GateStep) -> str:
+    return "\n".join(filter(None, [step.error if step.problem.startswith("wrong") else "", step.detail]))
 
 
 def _own_problem(step: GateStep, version: str) -> tuple[str, str, str] | None:
-    if step.problem == "died":
-        return step.problem, f"{step.detail} during the health check.", CHECK_HOST
+    if not step.problem:
+        return None
     if step.problem == "stopped":
         return step.problem, "was stopped (by SIGSTOP or a debugger) during the health check.", CHECK_HOST
-    if step.problem == "wrong":
+    if step.problem in ("wrong-sum", "wrong-product"):
         return step.problem, "got a wrong result in the health check.", CHECK_HOST
-    if step.problem != "error":
-        return None
+    # A bad host's neighbours get network errors too, and torch's watchdog then aborts them.
     known = signatures.find(step.detail)
-    if known and known.role in ("timeout", "secondary"):
+    if known and known.role in ("timeout", "secondary", "mismatch"):
         return None
-    error = signatures.unknown_nccl_error(step.detail, step.detail, version) or last_lines(step.detail, 1)[:300]
-    return step.problem, f"failed the health check: {error}", signatures.explain(step.detail) or CHECK_HOST
+    fix = signatures.explain(step.detail) or CHECK_HOST
+    if unknown := signatures.unknown_nccl_error(step.detail, step.detail, version):
+        return step.problem, f"failed the health check: {unknown}", fix
+    if step.problem == "died":
+        return step.problem, f"{step.error} during the health check.", fix
+    return step.problem, f"failed the health check: {step.error}", fix

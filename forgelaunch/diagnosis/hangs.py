@@ -1,70 +1,86 @@
-"""From snapshots of a stalled job to the ranks that the others are waiting for."""
+"""The verdict on a stalled job: the wait-for graph's suspects in words, with the stacks."""
 
-import collections
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 
 from forgelaunch.diagnosis.culprits import rank_fault
-from forgelaunch.diagnosis.evidence import Pending, Snapshot
+from forgelaunch.diagnosis.evidence import Operation, Snapshot
 from forgelaunch.diagnosis.fault import Fault
-from forgelaunch.text import last_lines, listed, ranks_text
+from forgelaunch.diagnosis.waits import Reason, Suspects, WaitGraph
+from forgelaunch.text import count, last_lines, listed, ranks_text
 
 _MOST_STACKS = 4
 _STACK_LINES = 16
-_FIX = "The stack shows where it is. Every rank of a group must issue the same collectives in the same order."
+_OTHER_THREAD = "Another thread:\n"
+_SAME_ORDER = "Every rank of a group must issue the same collectives, with the same sizes and in the same order."
+_CHECK_GPU = "Look for a kernel that never ends, and for Xid errors in the host's kernel log."
+_TIMING = (
+    "To learn whose GPU is stuck, run with TORCH_NCCL_ENABLE_TIMING=1, which records when each GPU starts a "
+    "collective. The NCCL backend of torch 2.15 and later does not record that."
+)
+_STATES = {
+    "stopped": "stopped (by SIGSTOP or a debugger)",
+    "silent": "holding the GIL",
+    "exiting": "stuck while exiting",
+}
 
 
-def is_waiting(each: Snapshot) -> bool:
-    """What a stopped or silent rank last said is out of date."""
-    return each.state in ("running", "exiting") and bool(each.progress.waiting)
-
-
-def blame(snapshots: Sequence[Snapshot], seconds: float, gave_up: Collection[int] = (), how: str = "") -> Fault:
-    """`gave_up` holds the ranks that wait no longer, and `how` says why. The fault names no rank if all wait alike."""
-    hosts = {each.rank: each.host for each in snapshots}
-    waiters = [each for each in snapshots if is_waiting(each) or each.rank in gave_up]
-    waiting = {each.rank for each in waiters}
-    idle = [each for each in snapshots if each.rank not in waiting]
-    culprits, said = _awaited(idle, waiters) or _out_of_step(waiters) or _stuck(snapshots, waiters) or ([], "")
-    detail = stacks(snapshots, first=[each.rank for each in culprits])
-    others = waiting - {each.rank for each in culprits}
-    if not culprits:
-        how = f"every rank waits in {_calls(waiters)}" if waiters else "no rank is in a collective"
+def blame(snapshots: Sequence[Snapshot], seconds: float) -> Fault:
+    """Why the job has stood still for `seconds`. It names no rank if no operation was recorded, and all wait alike."""
+    graph = WaitGraph(snapshots)
+    suspects = graph.suspects()
+    if suspects is None:
+        calls = _calls(each for each in snapshots if each.rank in graph.waiters)
+        how = f"every rank waits in {calls}" if graph.waiters else "no rank is in a collective"
         summary = f"No collective has completed for {seconds:.0f} s, and {how}. No rank stands out."
-        return Fault("hang", summary, "The stacks show where the ranks are.", detail)
-    if gave_up:
-        said += f"; {ranks_text(others)} {how}."
-    elif others:
-        calls = _calls(each for each in waiters if each.rank in others)
-        said += f"; {ranks_text(others)} {'has' if len(others) == 1 else 'have'} waited in {calls} for {seconds:.0f} s."
+        return Fault("hang", summary, "The stacks show where the ranks are.", stacks(snapshots))
+    if others := graph.waiters - suspects.ranks:
+        calls = _calls(each for each in snapshots if each.rank in others)
+        ending = f"; {ranks_text(others)} {_verb(others, 'has', 'have')} waited in {calls} for {seconds:.0f} s."
     else:
-        said += f", and the job has stood still for {seconds:.0f} s."
-    return rank_fault("hang", (each.rank for each in culprits), hosts, said, _FIX, detail)
+        ending = f", and the job has stood still for {seconds:.0f} s."
+    return describe(suspects, snapshots, ending)
 
 
-def deserters(snapshots: Sequence[Snapshot], counted: Collection[int]) -> list[int]:
+def describe(suspects: Suspects, snapshots: Sequence[Snapshot], ending: str) -> Fault:
+    """`ending` closes the first sentence, and says what became of the other ranks."""
+    said, fix = _wording(suspects, snapshots)
+    doubt = "" if suspects.exact else "\nThere is no telling which of them is at fault."
+    hosts = {each.rank: each.host for each in snapshots}
+    return rank_fault("hang", suspects.ranks, hosts, said + ending + doubt, fix, stacks(snapshots, suspects.ranks))
+
+
+def early_exits(snapshots: Sequence[Snapshot], counted: Collection[int]) -> list[int]:
     """The ranks that have exited while others wait for them. Only those `counted` have reported final counters."""
-    waiters = [each for each in snapshots if each.state == "running" and each.progress.waiting]
-    joining = any(each.progress.waiting == "init_process_group" for each in waiters)
-    wanted = {(pending.group, pending.number) for each in waiters for pending in each.progress.pending}
-
-    def is_awaited(each: Snapshot) -> bool:
-        behind = each.rank in counted and any(each.progress.groups.get(group, n) < n for group, n in wanted)
-        return behind or (joining and not each.progress.joined)
-
-    return [each.rank for each in snapshots if each.state == "ended" and is_awaited(each)]
+    found = WaitGraph(snapshots).left_behind(counted)
+    if any(each.state == "running" and each.progress.waiting == "init_process_group" for each in snapshots):
+        found |= {each.rank for each in snapshots if each.state == "ended" and not each.progress.joined}
+    return sorted(found)
 
 
 def stalled_part(snapshots: Sequence[Snapshot], still: Collection[int]) -> list[Snapshot]:
     """Of the ranks that stand `still`, those that do not wait for a working rank, even through others."""
-    part = [each for each in snapshots if each.rank in still]
-    while True:
-        inside = {each.rank for each in part}
-        working = {group for each in snapshots if each.rank not in inside for group in each.progress.groups}
-        kept = [each for each in part if not is_waiting(each) or _waits_only_outside(each, working)]
-        if len(kept) == len(part):
-            return part if any(map(is_waiting, part)) else []
-        part = kept
+    graph = WaitGraph(snapshots)
+    working = [each.rank for each in snapshots if each.rank not in still]
+    # An unrecorded wait may be for anybody.
+    unknown = [each.rank for each in snapshots if each.rank in graph.waiters and not each.progress.pending]
+    excused = {*working, *unknown, *graph.dependents([*working, *unknown], among=still)}
+    part = [each for each in snapshots if each.rank not in excused]
+    return part if any(each.rank in graph.waiters for each in part) else []
+
+
+def stranded(snapshots: Sequence[Snapshot], dead: Collection[int]) -> set[int]:
+    """The ranks that are blocked in a collective which, because of the `dead`, can never finish."""
+    blocked = {each.rank: each for each in snapshots if each.progress.blocked}
+    found = WaitGraph(snapshots).dependents(dead, among=blocked)
+    # An unrecorded wait is hopeless if all of the rank's groups have lost a member.
+    broken = {group for each in snapshots if each.rank in dead or each.rank in found for group in each.progress.groups}
+    unrecorded = (each for each in blocked.values() if dead and not each.progress.pending)
+    return found | {each.rank for each in unrecorded if broken.issuperset(each.progress.groups)}
+
+
+def main_stack(each: Snapshot) -> str:
+    return each.stack.partition(_OTHER_THREAD)[0]
 
 
 def stacks(snapshots: Iterable[Snapshot], first: Collection[int] = (), most: int | None = _MOST_STACKS) -> str:
@@ -80,7 +96,7 @@ def stacks(snapshots: Iterable[Snapshot], first: Collection[int] = (), most: int
     ordered = sorted(alike.items(), key=lambda item: (leading.isdisjoint(item[1]), len(item[1])))
     parts = []
     for stack, ranks in ordered[:most]:
-        main, *threads = stack.split("Another thread:\n")
+        main, *threads = stack.split(_OTHER_THREAD)
         exiting = "in _shutdown" in main or not main.strip()
         shown = stack if most is None else last_lines(main, _STACK_LINES)
         if most is not None and exiting and threads:  # the main thread only waits for the others
@@ -91,78 +107,52 @@ def stacks(snapshots: Iterable[Snapshot], first: Collection[int] = (), most: int
     return "\n".join(parts)
 
 
-def _waits_only_outside(each: Snapshot, groups: set[str]) -> bool:
-    return bool(each.progress.pending) and groups.isdisjoint(pending.group for pending in each.progress.pending)
+def _wording(suspects: Suspects, snapshots: Sequence[Snapshot]) -> tuple[str, str]:
+    """What the suspects do, and what to do about it."""
+    ranks, parties = suspects.ranks, suspects.parties
+    is_are, has_have = _verb(ranks, "is", "are"), _verb(ranks, "has", "have")
+    where = listed((f"{ranks_text(party)} in {_call(op)}" for party, op in parties), 4)
+    names = listed(dict.fromkeys(_name(op) for _, op in parties), 3)
+    untimed = any(op.state == "scheduled" for _, op in parties)
+    match suspects.reason:
+        case Reason.NOT_STARTED:
+            return f"{has_have} a GPU that is stuck before {names}: it was issued, and never started", _CHECK_GPU
+        case Reason.MISMATCH:
+            return f"{is_are} in different collectives from the rest ({where})", _SAME_ORDER
+        case Reason.DEADLOCK:
+            # A stuck GPU that has yet to take a small message looks like a circle of sends and receives.
+            doubtful = untimed and any(op.peer is not None for _, op in parties)
+            fix = f"{_SAME_ORDER} A stuck GPU can look the same. {_TIMING}" if doubtful else _SAME_ORDER
+            return f"{is_are} in a circle of ranks that wait for each other ({where})", fix
+        case Reason.UNFINISHED:
+            fix = f"A GPU may be stuck. {_TIMING}" if untimed else "Look at their GPUs, and at the path between them."
+            return f"{is_are} in {names}, which does not finish though no rank is missing from it", fix
+    states = {each.state for each in snapshots if each.rank in ranks}
+    fix = f"The stack shows where it is. {_SAME_ORDER}"
+    if states == {"ended"}:
+        return f"{has_have} already exited", fix
+    if len(states) == 1 and (state := _STATES.get(states.pop())):
+        return f"{is_are} {state}", fix
+    if suspects.reason is Reason.STALLED:
+        return f"{has_have} stalled", fix
+    joining = any(each.progress.waiting == "init_process_group" for each in snapshots)
+    return f"{has_have} not reached {'init_process_group' if joining else 'the collective'}", fix
 
 
-def _awaited(idle: list[Snapshot], waiters: list[Snapshot]) -> tuple[list[Snapshot], str] | None:
-    """Ranks that wait for nothing, while a group of theirs waits for them."""
-    wanted: dict[str, int] = {}
-    for each in waiters:
-        for pending in each.progress.pending:
-            wanted[pending.group] = max(pending.number, wanted.get(pending.group, 0))
-    behind = [each for each in idle if any(each.progress.groups.get(g, n) < n for g, n in wanted.items())]
-    # Without a recorder, and in send or recv, only the plain counts say who is behind.
-    found = behind or _lagging(idle, [*idle, *waiters]) or (idle if waiters else [])
-    frozen = [each for each in found if each.state == "stopped"]
-    found = frozen if frozen and not behind else [each for each in found if each.state != "ended"] or found
-    if not found:
-        return None
-    joining = any(each.progress.waiting == "init_process_group" for each in waiters)
-    return found, _state_text(
-        found, "has not reached init_process_group" if joining else "has not reached the collective"
-    )
+def _verb(ranks: Collection[int], singular: str, plural: str) -> str:
+    return singular if len(ranks) == 1 else plural
 
 
-def _lagging(some: list[Snapshot], everyone: list[Snapshot]) -> list[Snapshot]:
-    furthest: dict[str, int] = {}
-    for each in everyone:
-        for group, number in each.progress.groups.items():
-            furthest[group] = max(number, furthest.get(group, 0))
-    return [each for each in some if any(n < furthest[group] for group, n in each.progress.groups.items())]
+def _name(op: Operation) -> str:
+    if op.peer is not None:
+        return f"{op.operation} {'to' if op.operation == 'send' else 'from'} rank {op.peer}"
+    if not op.group or op.state == "connecting":
+        return op.operation
+    return f"{op.operation} #{op.number} of group {op.group.partition('/')[0]}"
 
 
-def _out_of_step(waiters: list[Snapshot]) -> tuple[list[Snapshot], str] | None:
-    """All wait, but not in the same collective. The largest party is taken to be right; on a tie all are named."""
-
-    def place(each: Snapshot) -> Pending:
-        return each.progress.pending[0] if each.progress.pending else Pending("", 0, each.progress.waiting)
-
-    known = [each for each in waiters if place(each).operation]
-    recorded = [each for each in known if each.progress.pending]
-    parties = collections.Counter(map(place, known))
-    # Separate groups may each be stuck for an outside reason; they disagree only if they share ranks.
-    groups = {pending.group for pending in parties}
-    overlap = len(parties) > len(groups) or len(recorded) < len(known)
-    if len(parties) < 2 or not (overlap or any(len(groups & each.progress.groups.keys()) > 1 for each in recorded)):
-        return None
-    (largest, size), (_, runner_up) = parties.most_common(2)
-    odd = [each for each in known if place(each) != largest or size == runner_up]
-    words = [
-        f"{ranks_text(each.rank for each in known if place(each) == party)} in {_name(party)}" for party in parties
-    ]
-    tie = ", and there is no telling which is right" if size == runner_up else ""
-    return odd, f"{'is' if len(odd) == 1 else 'are'} in different collectives from the rest ({listed(words, 4)}){tie}"
-
-
-def _stuck(snapshots: Sequence[Snapshot], waiters: list[Snapshot]) -> tuple[list[Snapshot], str] | None:
-    found = [] if waiters else [each for each in snapshots if each.state in ("stopped", "silent", "exiting")]
-    return (found, _state_text(found, "has stalled")) if found else None
-
-
-def _state_text(culprits: list[Snapshot], otherwise: str) -> str:
-    states = {each.state for each in culprits}
-    text = {
-        "stopped": "is stopped (by SIGSTOP or a debugger)",
-        "silent": "is holding the GIL",
-        "exiting": "is stuck while exiting",
-        "ended": "has already exited",
-    }.get(states.pop() if len(states) == 1 else "", otherwise)
-    return text if len(culprits) == 1 else text.replace("is ", "are ", 1).replace("has ", "have ", 1)
-
-
-def _name(pending: Pending) -> str:
-    return f"{pending.operation} #{pending.number} of group {pending.group}" if pending.group else pending.operation
+def _call(op: Operation) -> str:
+    return _name(op) if op.elements is None else f"{_name(op)} with {count(op.elements, f'{op.dtype} element')}"
 
 
 def _calls(waiters: Iterable[Snapshot]) -> str:

@@ -11,6 +11,7 @@ _NCCL_ERROR = re.compile(r"\b[NR]CCL (?:communicator encountered )?error\b|\bncc
 _AFTER_ERROR = re.compile(r"\b[NR]CCL error\b(?: in: \S+,?)?:?(.*)", re.I | re.S)
 _NOTHING = re.compile(r"[\s.:,]*(\(null\)|null|none|unknown [nr]ccl error)?[\s.:,]*", re.I)
 _VERSION = re.compile(r"[NR]CCL version ([0-9.]*[0-9])")
+_LOG_PREFIX = re.compile(r"^(\[[^]]*\]:? ?)+|^.*NCCL WARN ")
 _OPERATION = re.compile(r'distributed_c10d\.py", line \d+,? in (\w+)|OpType=(\w+)')
 
 
@@ -37,6 +38,14 @@ def explain(text: str) -> str:
     """The cause and the fix of a known error; empty for any other."""
     row = find(text)
     return f"{row.cause} {row.fix}" if row else ""
+
+
+def headline(logged: str) -> str:
+    """The line of NCCL's or the watchdog's output that says most, without the prefix that loggers add."""
+    lines = [line for line in logged.splitlines() if line.strip()]
+    known = find(logged)
+    telling = [line for line in lines if known and find(line) == known] or lines
+    return _LOG_PREFIX.sub("", telling[-1])[:300] if telling else "torch's watchdog reports a failure."
 
 
 def unknown_nccl_error(error: str, traceback: str, version: str) -> str:

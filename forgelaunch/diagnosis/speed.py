@@ -7,12 +7,15 @@ from forgelaunch.diagnosis.fault import Fault, host_fault
 from forgelaunch.text import listed
 
 FAR_BELOW = 5  # times slower than its peers
+# RDMA and NVLink are steady enough to show a dead rail or a narrow PCIe link. Only they reach such speeds.
+_STEADY_FROM_GB_S = 10.0
+_STEADY_SHARE = 0.75
 _FIX = "Check its link speed, cable and port error counters, and what else is using its network."
 Sample = tuple[tuple[str, ...], float]  # the hosts, and their bus bandwidth in GB/s
 
 
 def scores(samples: Iterable[Sample]) -> dict[str, float]:
-    """A host is as fast as its best result: a slow partner or a busy moment can only pull a result down."""
+    """A failed trial counts as 0. A host is as fast as its best result, since a slow partner can only pull one down."""
     best: dict[str, float] = {}
     for hosts, bandwidth in samples:
         for host in hosts:
@@ -25,7 +28,11 @@ def typical(best: dict[str, float]) -> float:
 
 
 def suspects(best: dict[str, float], minimum: float | None) -> list[str]:
-    bar = max(typical(best) / FAR_BELOW, minimum or 0) if best else 0
+    if not best:
+        return []
+    usual = typical(best)
+    share = _STEADY_SHARE if usual >= _STEADY_FROM_GB_S else 1 / FAR_BELOW
+    bar = max(usual * share, minimum or 0)
     return [host for host, score in best.items() if score < bar]
 
 
@@ -33,12 +40,14 @@ def blame(best: dict[str, float], minimum: float | None) -> tuple[list[Fault], l
     """The faults, and the warnings."""
     faults, warnings = [], []
     slow = suspects(best, minimum)
-    if slow and len(slow) == len(best):
+    if minimum and slow and len(slow) == len(best):
         doubt = " With two hosts there is no telling which is slow." if len(best) == 2 else ""
         summary = f"The all-reduce on {listed(slow)} reaches only {max(best.values()):.3g} GB/s, below {minimum:g}."
         return [Fault("slow", summary + doubt, "Check the network, or lower --min-bandwidth.", hosts=tuple(slow))], []
     for host in slow:
         summary = f"{host} is slow: {best[host]:.3g} GB/s with its best partner, where others reach {typical(best):.3g}"
+        if not best[host]:
+            summary = f"{host} finished none of its bandwidth trials, where others reach {typical(best):.3g} GB/s"
         if minimum and best[host] < minimum:
             faults.append(host_fault("slow", host, f"{summary} and --min-bandwidth is {minimum:g}.", _FIX))
         else:

@@ -12,6 +12,9 @@ from forgelaunch.text import ranks_text
 from forgelaunch.worker import private
 
 _LONGEST_PAUSE_S = 0.1
+# The least time for the all-reduce that follows the roll call. On a GPU it queues behind kernels and may have to
+# connect, and running out of time would abort the communicator of ranks that had all arrived.
+_LEAST_S = {"cpu": 0.4, "cuda": 10.0}
 
 
 def barrier_with_timeout(seconds: float, reason: str, group: Group = None) -> None:
@@ -26,7 +29,7 @@ def barrier_with_timeout(seconds: float, reason: str, group: Group = None) -> No
         roll_call(store, members.group_name, dist.get_rank(), ranks, deadline, reason)
     try:
         # Also keeps the rank that serves the store from leaving while others still read it.
-        bounded.all_reduce(Deadline(max(deadline.left(), 0.4)), 1, group)
+        bounded.all_reduce(Deadline(max(deadline.left(), _LEAST_S[bounded.device_of(group).type])), 1, group)
     except (RuntimeError, TimeoutError) as error:
         message = f"{reason}: the ranks arrived, but the barrier did not complete ({bounded.first_line(error)})"
         raise CollectiveError(message, reason) from error

@@ -1,6 +1,7 @@
 """One deadline over any number of blocking calls."""
 
 import math
+import os
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -10,6 +11,8 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+
+from forgelaunch.worker import private
 
 T = TypeVar("T")
 Group = dist.ProcessGroup | None
@@ -69,10 +72,24 @@ def takes_part(group: Group) -> bool:
     return dist.is_available() and dist.is_initialized() and dist.get_rank(group) >= 0
 
 
+def backends_of(group: Group) -> dict[str, str]:
+    """The backend for each type of device. get_backend says only "undefined" after a bare init_process_group()."""
+    pairs = (each.partition(":") for each in dist.get_backend_config(group).split(","))
+    return {device: backend for device, _, backend in pairs}
+
+
 def device_of(group: Group) -> torch.device:
-    if "nccl" in str(dist.get_backend(group)) and torch.cuda.is_available():
-        return torch.device("cuda", torch.cuda.current_device())
-    return torch.device("cpu")
+    """Where the tensors of a collective over `group` must be."""
+    if "nccl" not in backends_of(group).get("cuda", "") or not torch.cuda.is_available():
+        return torch.device("cpu")
+    bound: torch.device | None = getattr(group or dist.group.WORLD, "bound_device_id", None)
+    if bound is not None:
+        return bound
+    # A script that never calls set_device has GPU 0 as its current one on every rank.
+    current, own = torch.cuda.current_device(), int(os.environ.get("LOCAL_RANK", 0))
+    if current == 0 and own < torch.cuda.device_count() and (private.has_context(own) or not private.has_context(0)):
+        return torch.device("cuda", own)
+    return torch.device("cuda", current)
 
 
 def all_reduce(deadline: Deadline, value: int, group: Group) -> int:

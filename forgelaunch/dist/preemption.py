@@ -3,7 +3,7 @@
 import signal
 from collections.abc import Iterable
 
-from forgelaunch.dist import bounded
+from forgelaunch.dist import bounded, votes
 from forgelaunch.dist.bounded import CollectiveError, Deadline, Group
 
 
@@ -19,6 +19,7 @@ class PreemptionFlag:
     ) -> None:
         self._timeout_sec, self._group = Deadline(timeout_sec).seconds, group
         self._seen = self._agreed = False
+        self._ballot: votes.Ballot | None = None
         self._earlier = {number: signal.signal(number, lambda *_: self.set()) for number in signals}
 
     def set(self) -> None:
@@ -29,7 +30,10 @@ class PreemptionFlag:
         """A collective: every rank must call it at the same point of each step. Once true, it stays true."""
         if not self._agreed and bounded.takes_part(self._group):
             try:
-                self._agreed = bounded.all_reduce(Deadline(self._timeout_sec), int(self._seen), self._group) > 0
+                deadline = Deadline(self._timeout_sec)
+                if self._ballot is None or not self._ballot.is_for(self._group):
+                    self._ballot = votes.ballot(self._group, deadline)
+                self._agreed = self._ballot.any(self._seen, deadline)
             except (RuntimeError, TimeoutError) as error:
                 raise CollectiveError(
                     f"the ranks could not agree on whether to stop ({bounded.first_line(error)})"

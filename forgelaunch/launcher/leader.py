@@ -35,11 +35,7 @@ async def lead(
     if request.plan.way in ("ssh", "srun") and os.isatty(0) and request.entry:
         _relay_typing(coordinator)
     if request.timeout_s:
-        # The rest of the bound is for cleaning up.
-        spent = time.time() - (base.started or 0)
-        loop.call_later(
-            max(0.8 * request.timeout_s, request.timeout_s - 2) - spent, coordinator.expire, request.timeout_s
-        )
+        _bound_probe(coordinator, request.timeout_s, request.gpu_timeout_s, base.started or 0)
     answering = asyncio.create_task(_answer_questions(coordinator, records, base))
     try:
         result = await coordinator.run()
@@ -89,6 +85,18 @@ def _coordinator(request: Request, cluster: Cluster, starter: Starter, base: Rep
         shape,
         Launch(settings, run_id, run_folder, plan.store_port, unnamed and plan.least < plan.most),
     )
+
+
+def _bound_probe(coordinator: Coordinator, seconds: float, on_gpus_s: float, started: float) -> None:
+    def expire() -> None:
+        on_gpus = any(member.ready and member.ready.backend == "nccl" for member in coordinator.cluster.members)
+        if on_gpus and on_gpus_s > seconds:
+            _bound_probe(coordinator, on_gpus_s, on_gpus_s, started)
+        else:
+            coordinator.expire(seconds)
+
+    # The rest of the bound is for cleaning up.
+    asyncio.get_running_loop().call_later(max(0.8 * seconds, seconds - 2) - (time.time() - started), expire)
 
 
 def _relay_typing(coordinator: Coordinator) -> None:

@@ -38,7 +38,9 @@ def preview(request: Request) -> Preview:
             if faults := interface_faults.unmet_requests({own.name: offer}):
                 raise Faulted(*faults)
             endpoint = choice.within_one_machine(offer)
-            variables = variables | built.with_network(choice.exports(offer, endpoint))
+            exports = built.with_network(choice.exports(offer, endpoint))
+            withheld = built.withheld(exports, (), has_gpus=bool(built.gpus.entries))
+            variables = variables | {name: value for name, value in exports.items() if name not in withheld}
             nodes[own] = NodeReport(own.name, workers, endpoint.interface, endpoint.address)
 
     def node(index: int, host: Host) -> NodeReport:

@@ -27,6 +27,8 @@ class Request:
     """None for a probe."""
     quick: bool = False
     timeout_s: float | None = None
+    gpu_timeout_s: float = 0
+    """A longer bound, for a probe that finds GPUs."""
 
     @property
     def settings(self) -> Settings:
@@ -72,6 +74,8 @@ class Request:
             raw_console=settings.console == "raw",
             stdin="inherited" if way == "local" else "relayed" if os.isatty(0) else "none",
             without_torch=self.quick,
+            skipped_checks=settings.skip_check,
+            nvml_timeout=settings.nvml_timeout,
         )
 
     def _interface(self, host: str) -> tuple[str | None, str]:

@@ -1,14 +1,16 @@
 """The networks that could join a set of hosts, best first, and the variables that select one."""
 
 import collections
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from forgelaunch.network import grammar
 from forgelaunch.network.grammar import Request
 from forgelaunch.network.interfaces import Interface, IpInterface
 
-MOST_CANDIDATES = 8
+MOST_CANDIDATES = grammar.NCCL_LIMIT
+# For an interface that does not state its speed. The first is what NCCL assumes.
+_ASSUMED_MBPS, _ASSUMED_INFINIBAND_MBPS = 10_000, 100_000
 _VIRTUAL = ("docker", "virbr", "br-", "veth", "cni", "flannel", "cali", "tun", "tap", "wg", "tailscale", "zt")
 
 
@@ -59,10 +61,24 @@ def candidates(offers: Mapping[str, Offer]) -> list[Network]:
         for way, picks in enumerate(_groupings(options)):
             network = {host: Endpoint(interface.name, str(address.ip)) for host, (interface, address) in picks.items()}
             wanted = any(network[host].address in offer.preferred_addresses for host, offer in offers.items())
-            tier = max(_tier(endpoint.interface) for endpoint in network.values())
-            scored.append(((not wanted, tier, version, way), network))
+            worst = max(_rank(interface) for interface, _ in picks.values())
+            scored.append(((not wanted, *worst, version, way), network))
     distinct = {tuple(network.values()): network for _, network in sorted(scored, key=lambda each: each[0])}
     return list(distinct.values())[:MOST_CANDIDATES]
+
+
+def companions(offers: Mapping[str, Offer], chosen: Network, others: Iterable[Network]) -> list[Network]:
+    """Those of `others` that NCCL would use beside `chosen` if it were left alone, bridges and tunnels aside."""
+    if any(offer.request for offer in offers.values()):
+        return []
+    unasked = {host: {each.name for each in grammar.nccl_default(offer.interfaces)} for host, offer in offers.items()}
+
+    def is_used(host: str, endpoint: Endpoint) -> bool:
+        same_family = (":" in endpoint.address) == (":" in chosen[host].address)
+        real = endpoint.interface in unasked[host] and not endpoint.interface.startswith(_VIRTUAL)
+        return endpoint == chosen[host] or (same_family and real)
+
+    return [each for each in others if each != chosen and all(is_used(*entry) for entry in each.items())]
 
 
 def further_rails(offers: Mapping[str, Offer], version: int, *, gloo: bool) -> list[Network]:
@@ -85,11 +101,11 @@ def within_one_machine(offer: Offer) -> Endpoint:
     return Endpoint("lo", "127.0.0.1")
 
 
-def exports(offer: Offer, endpoint: Endpoint) -> dict[str, str]:
-    """The variables that hold NCCL, gloo and RPC to `endpoint`, each in its own grammar."""
+def exports(offer: Offer, endpoint: Endpoint, rails: Sequence[str] = ()) -> dict[str, str]:
+    """The variables that hold NCCL, gloo and RPC to `endpoint`, each in its own grammar. NCCL gets `rails` as well."""
     if offer.hands_off:
         return {}
-    names = [interface.name for interface in offer.matches()] or [endpoint.interface]
+    names = [interface.name for interface in offer.matches()] or list(dict.fromkeys([endpoint.interface, *rails]))
     variables = {"GLOO_SOCKET_IFNAME": endpoint.interface, "TP_SOCKET_IFNAME": endpoint.interface}
     if not (offer.request and offer.request.read_by_nccl):
         variables["NCCL_SOCKET_IFNAME"] = "=" + ",".join(names)
@@ -98,13 +114,16 @@ def exports(offer: Offer, endpoint: Endpoint) -> dict[str, str]:
     return variables
 
 
-def _tier(name: str) -> int:
-    return 0 if name.startswith("ib") else 2 if name.startswith(_VIRTUAL) else 1
+def _rank(interface: Interface) -> tuple[bool, int, bool]:
+    """The best comes first: real interfaces before bridges and tunnels, then by speed, then InfiniBand."""
+    infiniband = interface.name.startswith("ib")
+    speed = interface.speed_mbps or (_ASSUMED_INFINIBAND_MBPS if infiniband else _ASSUMED_MBPS)
+    return interface.name.startswith(_VIRTUAL), -speed, not infiniband
 
 
 def _options(offer: Offer, version: int) -> list[_Option]:
     asked = offer.matches()[:1]
-    pool = asked or sorted((each for each in offer.interfaces if each.up), key=lambda each: _tier(each.name))
+    pool = asked or sorted((each for each in offer.interfaces if each.up), key=_rank)
     found = [(each, address) for each in pool if (address := each.first(version)) and offer.version in (0, version)]
     return [option for option in found if asked or not option[1].is_loopback]
 

@@ -35,6 +35,11 @@ def nccl_select(value: str, interfaces: Sequence[Interface]) -> list[Interface]:
     return [each for each in eligible if is_listed(each.name) != negated][:NCCL_LIMIT]
 
 
+def nccl_default(interfaces: Sequence[Interface]) -> list[Interface]:
+    """What NCCL selects when the variable is unset, on a host that has any real interface."""
+    return nccl_select("ib", interfaces) or nccl_select("^docker,lo,virbr", interfaces)
+
+
 def select(request: Request, interfaces: Sequence[Interface]) -> list[Interface]:
     """As NCCL does, except that our own settings also take subnets, and a whole name is just that interface."""
     if request.read_by_nccl:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import netifaces
 
+from forgelaunch import linux
 from forgelaunch.waiting import patiently
 
 IpInterface = ipaddress.IPv4Interface | ipaddress.IPv6Interface
@@ -19,6 +20,8 @@ class Interface:
     up: bool
     addresses: tuple[str, ...]
     """Each with its prefix length, in the kernel's order."""
+    speed_mbps: int = 0
+    """0 if it is not known."""
 
     def parsed(self) -> list[IpInterface]:
         return [ipaddress.ip_interface(address) for address in self.addresses]
@@ -47,7 +50,7 @@ def read_interfaces() -> tuple[Interface, ...]:
             families = netifaces.ifaddresses(name)
             entries = [*families.get(netifaces.AF_INET, []), *families.get(netifaces.AF_INET6, [])]
             link = stats.get(name.partition(":")[0])
-            found.append(Interface(name, bool(link and link.isup), tuple(map(_with_prefix, entries))))
+            found.append(Interface(name, bool(link and link.isup), tuple(map(_with_prefix, entries)), _speed(name)))
     return tuple(sorted(found, key=lambda each: not any("." in address for address in each.addresses)))
 
 
@@ -97,6 +100,12 @@ def listen_everywhere(port: int = 0) -> socket.socket:
     if socket.has_dualstack_ipv6():
         return socket.create_server(("::", port), family=socket.AF_INET6, dualstack_ipv6=True, backlog=4096)
     return socket.create_server(("0.0.0.0", port), backlog=4096)
+
+
+def _speed(name: str) -> int:
+    """From where NCCL reads it."""
+    text = linux.read(f"/sys/class/net/{name.partition(':')[0]}/speed")
+    return int(text) if text.isdecimal() else 0
 
 
 def _with_prefix(entry: dict[str, str]) -> str:

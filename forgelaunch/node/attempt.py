@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import os
 import signal
 import time
@@ -12,13 +13,14 @@ from pathlib import Path
 from forgelaunch.control import messages
 from forgelaunch.control.messages import TORCHRUN_RANK, Job, Ready, Start, Stream, Terminal, Trial
 from forgelaunch.diagnosis import signatures
-from forgelaunch.diagnosis.evidence import Exited, GateStep, Leaving, Progress, Snapshot
+from forgelaunch.diagnosis.evidence import Exited, GateStep, Leaving, Logged, Progress, Snapshot
 from forgelaunch.diagnosis.fault import Fault
 from forgelaunch.hosts import hostfile
 from forgelaunch.node import environment, inventory
 from forgelaunch.node.children import KILL_S, Children
 from forgelaunch.node.door import Door, StandIn
 from forgelaunch.node.environment import Environment
+from forgelaunch.node.logs import GateLog
 from forgelaunch.node.rank import Rank
 from forgelaunch.node.scratch import Scratch
 from forgelaunch.node.streams import Relay, Tap
@@ -26,7 +28,7 @@ from forgelaunch.node.template import Template
 from forgelaunch.runs.logs import attempt_folder
 from forgelaunch.text import ending_text, last_lines, signal_name
 from forgelaunch.waiting import happens
-from forgelaunch.worker.protocol import BEAT_S, Beat, Entry, ForkTorchrun, ForkWorker, Seat, Serving
+from forgelaunch.worker.protocol import BEAT_S, Beat, Entry, ForkTorchrun, ForkWorker, Gate, Seat, Serving
 
 _STREAMS: dict[int, Stream] = {1: "out", 2: "err"}
 _LOGGING_FLAGS = ("--tee", "--redirects", "--logs-specs", "--event-log-handler")
@@ -57,7 +59,15 @@ class Attempt:
         self._inspecting = asyncio.Lock()
         self._logs_for_user = any(flag.startswith(_LOGGING_FLAGS) for flag in site.job.torchrun_flags)
         self._is_program = site.job.entry is not None and site.job.entry.kind == "program"
+        self._watched = site.job.entry is not None and not self._is_program
         self._variables = self._prepare_files()
+        self._gate_variables: dict[str, str | None] = {}
+        touched, has_gpus = site.template.script.touched, ready.software.gpu_count > 0
+        for name in site.environment.withheld(
+            site.environment.with_network(start.variables), touched, has_gpus=has_gpus
+        ):
+            self._gate_variables[name] = self._variables.pop(name)
+        self._gate_variables |= site.template.script.constants
 
         self._door = Door(site.scratch.socket_path(f"stand-ins-{start.attempt}"), self._seat)
         self._console = [Tap(site.relay, (start.attempt, TORCHRUN_RANK, stream)) for stream in _STREAMS.values()]
@@ -74,28 +84,35 @@ class Attempt:
             case Serving(port, error):
                 self._trouble("input", f"cannot listen on port {port}.", "Choose another --master-port.", error)
                 self._stopping = True
-            case GateStep():
-                self._site.send(report)
+            case GateStep(_, number) if (rank := self.ranks.get(number)) and rank.gate_tap:
+                rank.gate_tap.drain()  # what it printed comes before what it reports
+                self._site.send(replace(report, transports=rank.gate_log.transports()))
             case Beat(number, progress, stacks, detailed, thread) if rank := self.ranks.get(number):
-                rank.progress, rank.stacks, rank.heard_at = progress, stacks, time.monotonic()
-                rank.watch_thread = thread
+                alarming = progress.watchdog == "aborting" and rank.progress.watchdog != "aborting"
+                rank.take(progress)
+                rank.stacks, rank.heard_at, rank.watch_thread = stacks, time.monotonic(), thread
                 if detailed:
                     rank.inspected.set()
+                if alarming:
+                    self._site.send(messages.Pulse(self.progress()))
             case Leaving(number) if rank := self.ranks.get(number):
                 rank.leaving, rank.progress = report, report.progress
+                self._send_logged(rank)
                 self._site.send(report)
 
     def progress(self) -> dict[str, Progress]:
-        return {str(number): rank.progress for number, rank in self.ranks.items() if rank.released}
+        return {str(number): rank.current_progress().brief() for number, rank in self.ranks.items() if rank.released}
 
     def release(self) -> None:
         for rank in self.ranks.values():
             rank.let_go(into_script=True)
 
     def run_trial(self, trial: Trial) -> None:
+        self._stopping = False
+        entry = self._site.job.entry if trial.may_release else None
         for number, place in trial.seats.items():
-            seat = Seat(trial.gate, self._ready.backend, place, trial.size)
-            self._fork(self.ranks[int(number)], seat, None, trial.variables)
+            rank = self.ranks[int(number)]
+            self._fork(rank, self._gate_seat(rank, trial.gate, place, trial.size, trial.variables), entry)
 
     def notify(self, number: int) -> None:
         """To each worker alone, and not to its DataLoader's processes."""
@@ -113,9 +130,8 @@ class Attempt:
 
     async def inspect(self, *, thorough: bool) -> list[Snapshot]:
         ranks = list(self.ranks.values())
-        watched = self._site.job.entry is not None and not self._is_program
         async with self._inspecting:
-            if thorough and watched:
+            if thorough and self._watched:
                 awaited = [rank for rank in ranks if rank.alive and rank.released]
                 for rank in awaited:
                     rank.inspected.clear()
@@ -124,7 +140,7 @@ class Attempt:
                 await asyncio.gather(*(happens(rank.inspected, 1.4 * BEAT_S) for rank in awaited))
                 self._detail_flag.unlink(missing_ok=True)
             host = self._site.job.host
-            return await asyncio.gather(*(rank.snapshot(host, watched=watched, thorough=thorough) for rank in ranks))
+            return await asyncio.gather(*(rank.snapshot(host, thorough=thorough) for rank in ranks))
 
     async def stop(self, number: int, seconds: float) -> None:
         self._stopping = True
@@ -168,7 +184,9 @@ class Attempt:
         given = site.environment.variables
         return {
             **{name: value for name, value in given.items() if name.startswith("PET_")},
-            **environment.flight_recorder(given, str(self._folder), self._ready.software.torch),
+            **environment.flight_recorder(
+                {*given, *site.template.script.touched}, str(self._folder), self._ready.software.torch
+            ),
             **site.environment.with_network(start.variables),
             **site.job.task_variables,
             "FORGELAUNCH_HOSTFILE": str(hosts),
@@ -192,11 +210,17 @@ class Attempt:
         number, size = (int(stand_in.environment[name]) for name in ("RANK", "WORLD_SIZE"))
         variables, streams = stand_in.environment | self._variables, [self._stdin(number), *stand_in.outputs]
         rank = self.ranks[number] = Rank(number, stand_in.connection, variables, stand_in.cpus, streams, {})
+        rank.watched = self._watched
         self._tap_streams(rank)
         asyncio.get_running_loop().add_reader(rank.stand_in, self._stand_in_spoke, rank)
         self._site.send(messages.Seated(number))
-        gate = self._start.gate
-        self._fork(rank, Seat(gate, self._ready.backend, number, size) if gate else None, self._site.job.entry, {})
+        self._fork(rank, self._gate_seat(rank, self._start.gate, number, size, {}), self._site.job.entry)
+
+    def _gate_seat(self, rank: Rank, gate: Gate | None, place: int, size: int, extra: dict[str, str]) -> Seat | None:
+        if gate is None:
+            return None
+        own = self._site.environment.for_gate(whole_job=size == int(rank.environment["WORLD_SIZE"]))
+        return Seat(gate, self._ready.backend, place, size, {**self._gate_variables, **own, **extra})
 
     def _stdin(self, rank: int) -> int:
         if self._site.job.stdin == "relayed" and rank == 0:
@@ -213,11 +237,40 @@ class Attempt:
                 stream = _STREAMS[number]
                 on_terminal = stream in self.terminal.streams and (rank.number == 0 or self._site.job.raw_console)
                 source = (self._start.attempt, rank.number, stream)
-                rank.taps[number] = Tap(self._site.relay, source, terminal=on_terminal)
+                scan = functools.partial(self._scan, rank, number)
+                rank.taps[number] = Tap(self._site.relay, source, terminal=on_terminal, on_data=scan)
                 rank.streams[number] = rank.taps[number].descriptor
         rank.resize(self.terminal)
 
-    def _fork(self, rank: Rank, seat: Seat | None, entry: Entry | None, extra: dict[str, str]) -> None:
+    def _scan(self, rank: Rank, descriptor: int, data: bytes) -> None:
+        if rank.nccl_errors.feed(descriptor, data):
+            self._site.send(Logged(rank.number, rank.nccl_errors.text(), alarm=rank.nccl_errors.from_watchdog))
+
+    def _send_logged(self, rank: Rank) -> None:
+        """At a rank's end, so that errors that are long past are forgotten."""
+        for tap in rank.taps.values():
+            tap.drain()
+        self._site.send(Logged(rank.number, rank.logged_errors()))
+
+    def _tap_gate(self, rank: Rank, seat: Seat | None) -> Tap:
+        """The gate's output is shown only in a probe, and only if the user has asked for NCCL's log."""
+        if rank.gate_tap:
+            rank.gate_tap.close()
+        log = rank.gate_log = GateLog()
+
+        def scan(data: bytes) -> None:
+            if seat and log.feed(data):
+                self._site.send(Logged(rank.number, log.text(), seat.gate.name))
+
+        given = self._site.environment.nccl_settings()
+        asked = given.get("NCCL_DEBUG", "").upper() in ("INFO", "TRACE")
+        shown = asked and self._site.job.entry is None
+        rank.gate_tap = Tap(
+            self._site.relay, (self._start.attempt, rank.number, "err") if shown else None, on_data=scan
+        )
+        return rank.gate_tap
+
+    def _fork(self, rank: Rank, seat: Seat | None, entry: Entry | None) -> None:
         rank.let_go(into_script=False)
         self._forks += 1
         waiting, rank.release = os.pipe()
@@ -225,7 +278,7 @@ class Attempt:
             name=f"worker-{self._start.attempt}-{self._forks}",
             rank=rank.number,
             inbox=self._site.children.inbox_path,
-            environment=rank.environment | extra,
+            environment=rank.environment,
             cpus=rank.cpus,
             seat=seat,
             entry=entry,
@@ -233,24 +286,20 @@ class Attempt:
             detail_flag=str(self._detail_flag),
         )
         rank.told_to_stop = False
-        rank.worker = self._site.template.fork(
-            order, [*rank.streams, waiting], lambda code: self._ended(rank, seat, code)
-        )
+        descriptors = [*rank.streams, waiting, self._tap_gate(rank, seat).descriptor]
+        rank.worker = self._site.template.fork(order, descriptors, lambda code: self._ended(rank, seat, code))
         os.close(waiting)
 
     def _ended(self, rank: Rank, seat: Seat | None, code: int) -> None:
         if self._closing:
             return
         rank.inspected.set()
-        for tap in rank.taps.values():
-            tap.drain()
-        if seat and not rank.released:
-            if not rank.told_to_stop:
-                self._site.send(GateStep(seat.gate.name, rank.number, problem="died", detail=ending_text(code)))
+        if not rank.released and (seat or rank.told_to_stop):
+            if seat and not rank.told_to_stop:
+                self.take(GateStep(seat.gate.name, rank.number, problem="died", error=ending_text(code)))
             return
-        exited = Exited(
-            rank.number, code, rank.told_to_stop, stderr=last_lines(rank.stderr_tail(), 100) if code else ""
-        )
+        self._send_logged(rank)
+        exited = Exited(rank.number, code, rank.told_to_stop, stderr=rank.stderr_tail().last_words(100) if code else "")
         if code and rank.worker and not rank.told_to_stop:
             counted = inventory.out_of_memory_kills() > self._oom_kills
             killed = code == -signal.SIGKILL

@@ -14,7 +14,7 @@ from forgelaunch.node.scratch import Scratch
 from forgelaunch.wire import WireError
 from forgelaunch.worker.protocol import MAX_REPORT_BYTES, REPORTS, Ended, Started
 
-KILL_S = 5.0  # for SIGKILL to take effect
+KILL_S = 20.0  # for SIGKILL to take effect: freeing a GPU's memory and pinned memory can be slow
 _POLL_S = 0.01
 
 

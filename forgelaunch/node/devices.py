@@ -15,6 +15,7 @@ from forgelaunch.text import count
 
 # The first one that is set decides: ROCm applies the first two within the third.
 VISIBILITY = ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
+DEVICE_FILES = "/dev"
 
 
 @dataclass(frozen=True)
@@ -36,10 +37,10 @@ def listing(environ: Mapping[str, str]) -> Listing:
         return Listing(tuple(map(str, range(granted))), "SLURM_GPUS_ON_NODE")
     # A job that asked SLURM for no GPUs has none, whatever the host has.
     present = 0 if "SLURM_JOB_ID" in environ else _present()
-    return Listing(tuple(map(str, range(present))), "/dev")
+    return Listing(tuple(map(str, range(present))), DEVICE_FILES)
 
 
-def selection(job: Job, listed: Listing) -> dict[str, str]:
+def selection(job: Job, listed: Listing, environ: Mapping[str, str]) -> dict[str, str]:
     """The variable that leaves only the slots chosen by --include and --exclude."""
     if not job.devices and not (job.skipped_devices and listed.entries):
         return {}
@@ -48,7 +49,19 @@ def selection(job: Job, listed: Listing) -> dict[str, str]:
     if not slots or max(slots) >= len(entries):
         raise Faulted(_refusal(job, f"has {count(len(entries), 'GPU')}, which --include and --exclude do not fit."))
     name = listed.source if listed.source in VISIBILITY else "CUDA_VISIBLE_DEVICES"
-    return {name: ",".join(entries[slot] for slot in slots)}
+    chosen = ",".join(entries[slot] for slot in slots)
+    # On ROCm, torch ignores CUDA_VISIBLE_DEVICES once ROCR_VISIBLE_DEVICES is set.
+    if name == "CUDA_VISIBLE_DEVICES" and "ROCR_VISIBLE_DEVICES" in environ:
+        return {name: chosen, "HIP_VISIBLE_DEVICES": chosen}
+    return {name: chosen}
+
+
+def existing(listed: Listing, total: int | None) -> Listing:
+    """CUDA stops at the first index that the host does not have."""
+    entries = itertools.takewhile(
+        lambda each: not each.isdecimal() or total is None or int(each) < total, listed.entries
+    )
+    return Listing(tuple(entries), listed.source)
 
 
 def worker_count(job: Job, gpus: int, xpus: int = 0) -> int:
@@ -65,8 +78,10 @@ def worker_count(job: Job, gpus: int, xpus: int = 0) -> int:
 def settle(job: Job, listed: Listing, seen: Mapping[str, int], environ: Mapping[str, str]) -> tuple[int, str]:
     """The number of workers and the gate's backend, now that torch has said which devices it sees."""
     gpus, promised = seen.get("gpu", 0), len(listed.entries)
-    # Device files can belong to other jobs, so only a list must be matched in full.
-    short = gpus < promised if listed.source != "/dev" else promised and not gpus
+    # Device files can belong to other jobs, and CUDA may show a process only one of several MIG devices.
+    mig = any(entry.startswith("MIG-") for entry in listed.entries)
+    exact = listed.source != DEVICE_FILES and not mig and "gpu-count" not in job.skipped_checks
+    short = gpus < promised if exact else promised and not gpus
     if wants_gpus(job) and (short or (not gpus and (job.backend == "nccl" or job.workers == "gpu"))):
         claim = f"has {count(promised, 'GPU')} according to {listed.source}" if promised else "should run on GPUs"
         raise Faulted(

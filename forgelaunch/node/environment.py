@@ -1,7 +1,7 @@
 """The workers' environment. What the user or nccl.conf set is kept, or overridden with a warning."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 
 from forgelaunch import linux
@@ -14,6 +14,22 @@ from forgelaunch.text import masked
 
 LIBRARY_PATH, IFNAME, ASYNC_ERRORS = "LD_LIBRARY_PATH", "NCCL_SOCKET_IFNAME", "TORCH_NCCL_ASYNC_ERROR_HANDLING"
 _YIELD_TO_USER = ("GLOO_SOCKET_IFNAME", "TP_SOCKET_IFNAME", "NCCL_SOCKET_FAMILY")
+# The gate logs to the node, writes none of the files that the user has named, and ends as soon as NCCL fails.
+_IN_THE_GATE: dict[str, str | None] = {
+    "NCCL_DEBUG": "INFO",
+    "NCCL_DEBUG_FILE": "/dev/stdout",
+    "NCCL_TOPO_DUMP_FILE": os.devnull,
+    "NCCL_GRAPH_DUMP_FILE": os.devnull,
+    "TORCH_FR_BUFFER_SIZE": "0",
+    "TORCH_NCCL_TRACE_BUFFER_SIZE": None,
+    "TORCH_NCCL_DEBUG_INFO_PIPE_FILE": None,
+    "TORCH_FR_DUMP_ON_TIMEOUT": "0",
+    "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",
+    "TORCH_FR_WAIT_TIMEOUT_DUMP_MILSEC": "50",
+    "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "50",
+    ASYNC_ERRORS: "3",  # an abort of the communicator would let the gate go on, and find a wrong sum
+    "TORCH_NCCL_USE_COMM_NONBLOCKING": "0",  # torch 2.7.0 turns it on for a group with a device, and it can hang
+}
 _DEPRECATED = ("NCCL_ASYNC_ERROR_HANDLING", "NCCL_BLOCKING_WAIT", "NCCL_DESYNC_DEBUG", "NCCL_ENABLE_TIMING")
 
 
@@ -36,6 +52,26 @@ class Environment:
     def with_network(self, exports: Mapping[str, str]) -> dict[str, str]:
         given = {**self.nccl_conf, **self.variables}
         return {name: value for name, value in exports.items() if name not in _YIELD_TO_USER or not given.get(name)}
+
+    def withheld(self, exports: Mapping[str, str], touched: Collection[str], *, has_gpus: bool) -> set[str]:
+        """Those of the network's `exports` that only the gate gets. `touched` is what the script may set itself."""
+        if self.request:
+            return set()
+        names = {name for name in exports if name.endswith("_SOCKET_IFNAME") and name in touched}
+        # The variable governs every communicator, and a job on one host may still make one with another host.
+        if has_gpus and exports.get(IFNAME) == "=lo":
+            names.add(IFNAME)
+        return names
+
+    def for_gate(self, *, whole_job: bool) -> dict[str, str | None]:
+        """What differs in a gate's process. A trial among some of the ranks is not `whole_job`."""
+        given = {**self.nccl_conf, **self.variables}
+        variables = dict(_IN_THE_GATE)
+        if subsystems := given.get("NCCL_DEBUG_SUBSYS"):
+            variables["NCCL_DEBUG_SUBSYS"] = f"{subsystems},INIT"
+        if not whole_job:  # a graph file names GPUs that the trial lacks, and only a value can mask nccl.conf's
+            variables["NCCL_GRAPH_FILE"] = os.devnull if "NCCL_GRAPH_FILE" in self.nccl_conf else None
+        return variables
 
 
 def build(job: Job, own: Mapping[str, str]) -> Environment:
@@ -67,14 +103,17 @@ def build(job: Job, own: Mapping[str, str]) -> Environment:
         said.append(f"The interface {request.value} from {request.origin} overrides {IFNAME}={earlier}.")
 
     gpus = devices.listing(variables)
-    variables |= devices.selection(job, gpus)
+    variables |= devices.selection(job, gpus, variables)
     if gpus.entries:
         gpus = replace(devices.listing(variables), source=gpus.source)
     return Environment(variables, conf, request, gpus, tuple(Fault("environment", each) for each in said))
 
 
-def flight_recorder(given: Mapping[str, str], folder: str, torch_version: str) -> dict[str, str]:
-    """Turn the recorder on. Newer versions warn of the old names, and older ones know no others."""
+def flight_recorder(given: Collection[str], folder: str, torch_version: str) -> dict[str, str]:
+    """Turn the recorder on, unless its variables are among those `given`.
+
+    Newer versions warn of the old names, and older ones know no others.
+    """
     old = tuple(int(part) for part in torch_version.split(".")[:2] if part.isdecimal()) < (2, 8)
     wanted = {
         ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE"): "2000",

@@ -16,6 +16,7 @@ from forgelaunch.errors import Faulted
 from forgelaunch.network import grammar, interfaces
 from forgelaunch.network.choice import Offer
 from forgelaunch.node.environment import Environment
+from forgelaunch.worker import import_order
 from forgelaunch.worker.protocol import Entry
 
 _MAX_SOURCE_BYTES = 4 << 20
@@ -74,7 +75,15 @@ def entry_sources(entry: Entry, folder: str, variables: dict[str, str]) -> list[
             spec = importlib.machinery.PathFinder.find_spec(part, places)
             paths += [spec.origin] if spec and spec.origin else []
             places = list(spec.submodule_search_locations or ()) if spec else []
-    return [Path(p).read_bytes() for p in paths if os.path.isfile(p) and os.path.getsize(p) < _MAX_SOURCE_BYTES]
+    return _sources(paths)
+
+
+def helper_sources(sources: list[bytes], search_path: str) -> list[bytes]:
+    """The text of the modules beside the script that it imports at its top level."""
+    statements = (each for tree in map(import_order.parse, sources) if tree for each in tree.body)
+    modules = dict.fromkeys(module for each in statements for module in import_order.imported(each))
+    stems = (os.path.join(search_path, *module.split(".")) for module in modules)
+    return _sources([stem + ending for stem in stems for ending in (".py", "/__init__.py")])
 
 
 def out_of_memory_kills() -> int:
@@ -91,6 +100,11 @@ def kernel_says_out_of_memory(pid: int) -> bool:
             return any(f"ut of memory: Killed process {pid} ".encode() in record for record in records)
     except OSError:
         return False
+
+
+def _sources(paths: list[str]) -> list[bytes]:
+    readable = (path for path in paths if os.path.isfile(path) and os.access(path, os.R_OK))
+    return [Path(path).read_bytes() for path in readable if os.path.getsize(path) < _MAX_SOURCE_BYTES]
 
 
 def _usable_cpus() -> int:

@@ -12,20 +12,21 @@ import stat
 import struct
 import termios
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from forgelaunch import linux
 from forgelaunch.control.messages import Terminal
 from forgelaunch.diagnosis.evidence import Leaving, Progress, RankState, Snapshot
 from forgelaunch.node.children import KILL_S, Child
-from forgelaunch.node.streams import TAIL_BYTES, Tap
+from forgelaunch.node.logs import GateLog, NcclErrors, Tail
+from forgelaunch.node.streams import Tap
 from forgelaunch.waiting import happens
-from forgelaunch.worker.protocol import BEAT_S, STACK_SIGNAL
-from forgelaunch.worker.watch import PACKAGE
+from forgelaunch.worker.protocol import BEAT_S, PACKAGE, STACK_SIGNAL
 
 _SILENT_S = 2.2 * BEAT_S
 _DUMP_S = 0.25
 _EXIT_S = 2.5  # for a rank that is already on its way out, before it is signalled too
+_REDIRECTED_BYTES = 1 << 20  # how far back to read in a stream that goes to a file
 _FRAME = re.compile(r'  File "(.*)", line (\d+),? in (.*)')
 
 
@@ -43,8 +44,13 @@ class Rank:
     release: int | None = None
     released: bool = False
     told_to_stop: bool = False
+    watched: bool = False
+    """Whether a watch runs in it, as it does in any Python script."""
     leaving: Leaving | None = None
     progress: Progress = field(default_factory=Progress)
+    nccl_errors: NcclErrors = field(default_factory=NcclErrors)
+    gate_log: GateLog = field(default_factory=GateLog)
+    gate_tap: Tap | None = None
     stacks: str = ""
     heard_at: float = 0.0
     watch_thread: int = 0
@@ -53,6 +59,28 @@ class Rank:
     @property
     def alive(self) -> bool:
         return self.worker is not None and self.worker.code is None
+
+    @property
+    def silent(self) -> bool:
+        return self.watched and self.released and time.monotonic() - self.heard_at > _SILENT_S
+
+    def take(self, progress: Progress) -> None:
+        """A full read of the recorder stays true for as long as the rank does not move."""
+        if progress.history is None and progress.ticks == self.progress.ticks and progress.waiting:
+            progress = replace(progress, pending=self.progress.pending, history=self.progress.history)
+        if progress.history is None and self.leaving and progress.ticks == self.leaving.progress.ticks:
+            progress = replace(progress, history=self.leaving.progress.history)
+        self.progress = progress
+
+    def current_progress(self) -> Progress:
+        """What the watch last said, and what it would say if it could."""
+        progress = self.progress
+        cannot_tell = self.silent or progress.watchdog == "unknown"
+        if self.alive and cannot_tell and self.nccl_errors.from_watchdog and progress.watchdog != "failed":
+            progress = replace(progress, watchdog="aborting", blocked=progress.blocked or self.silent)
+        if self.silent and progress.waiting:  # the GIL is held in a kernel launch, or the interpreter is ending
+            progress = replace(progress, blocked=True)
+        return progress
 
     def let_go(self, *, into_script: bool) -> None:
         """End the worker's wait after the gate."""
@@ -77,9 +105,17 @@ class Rank:
             # A shell dies at once, while the program that it started may still be saving.
             while whole_group and time.monotonic() < deadline and not worker.doomed and _group_lives(worker.pid):
                 await asyncio.sleep(0.05)
-        self._interrupt(signal.SIGKILL)
-        worker.doomed = True
+        self.kill()
         await happens(worker.ended, KILL_S)
+        # The gate is the worker's child. Until it has gone, a GPU in exclusive mode is busy for the next trial.
+        deadline = time.monotonic() + KILL_S
+        while not self.released and worker.pid and _group_lives(worker.pid) and time.monotonic() < deadline:
+            await asyncio.sleep(0.01)
+
+    def kill(self) -> None:
+        self._interrupt(signal.SIGKILL)
+        if self.worker:
+            self.worker.doomed = True
 
     def dismiss_stand_in(self) -> None:
         """Have it end as the worker did, so that torchrun sees what it would have seen."""
@@ -91,6 +127,8 @@ class Rank:
 
     def close(self) -> None:
         self.let_go(into_script=False)
+        if self.gate_tap:
+            self.gate_tap.close()
         for number, descriptor in enumerate(self.streams):
             self.taps[number].close() if number in self.taps else os.close(descriptor)
 
@@ -100,20 +138,28 @@ class Rank:
                 size = struct.pack("HHHH", terminal.rows, terminal.columns, 0, 0)
                 fcntl.ioctl(tap.descriptor, termios.TIOCSWINSZ, size)
 
-    def stderr_tail(self) -> str:
+    def stderr_tail(self) -> Tail:
         if 2 in self.taps:
-            return self.taps[2].text()
-        with contextlib.suppress(OSError):
-            if stat.S_ISREG((about := os.fstat(self.streams[2])).st_mode):
-                with open(f"/proc/self/fd/{self.streams[2]}", "rb") as file:
-                    file.seek(max(0, about.st_size - TAIL_BYTES))
-                    return file.read(TAIL_BYTES).decode(errors="replace")
-        return ""
+            self.taps[2].drain()
+            return self.taps[2].tail
+        tail = Tail()
+        tail.feed(_end_of_file(self.streams[2]))
+        return tail
 
-    async def snapshot(self, host: str, *, watched: bool, thorough: bool) -> Snapshot:
+    def logged_errors(self) -> str:
+        """Streams that torchrun has sent to files did not come past us, so their ends are read now."""
+        redirected = NcclErrors()
+        for number in {1, 2} - self.taps.keys():
+            redirected.feed(number, _end_of_file(self.streams[number]))
+        return "\n".join(filter(None, [self.nccl_errors.text(), redirected.text()]))
+
+    async def snapshot(self, host: str, *, thorough: bool) -> Snapshot:
         import psutil  # not on the way to a start
 
-        progress, stacks = self.progress, self.stacks  # a brief beat may replace the detailed one while we measure
+        progress, stacks = (
+            self.current_progress(),
+            self.stacks,
+        )  # a brief beat may replace the detailed one while we measure
         pid, cpu, memory, stopped = self.worker.pid if self.worker else 0, 0.0, 0, False
         if self.alive and pid:
             with contextlib.suppress(psutil.Error):
@@ -123,7 +169,7 @@ class Rank:
                 cpu, memory = process.cpu_percent(), process.memory_info().rss
                 family = [process] if self.released else [process, *process.children()]  # the gate is a child
                 stopped = any(each.status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP) for each in family)
-        silent = watched and self.released and time.monotonic() - self.heard_at > _SILENT_S
+        silent = self.silent
         stack = stacks if thorough and self.alive else ""
         if thorough and self.alive and silent and not stopped:
             stack = await self._forced_stack(pid) or stack
@@ -161,12 +207,21 @@ class Rank:
             watching = os.path.exists(f"/proc/{pid}/task/{self.watch_thread}")
             linux.send(self.watch_thread if watching else pid, STACK_SIGNAL)
             await asyncio.sleep(_DUMP_S)
-            dump = self.stderr_tail().rpartition("(most recent call first):")[2]  # the main thread comes last
+            dump = self.stderr_tail().text().rpartition("(most recent call first):")[2]  # the main thread comes last
         finally:
             if tap:
                 tap.muted = False
         frames = [each for each in _FRAME.findall(dump) if not each[0].startswith(PACKAGE)]
         return "\n".join(f'  File "{path}", line {line}, in {name}' for path, line, name in reversed(frames))
+
+
+def _end_of_file(descriptor: int) -> bytes:
+    with contextlib.suppress(OSError):
+        if stat.S_ISREG((about := os.fstat(descriptor)).st_mode):
+            with open(f"/proc/self/fd/{descriptor}", "rb") as file:
+                file.seek(max(0, about.st_size - _REDIRECTED_BYTES))
+                return file.read(_REDIRECTED_BYTES)
+    return b""
 
 
 def _group_lives(leader: int) -> bool:

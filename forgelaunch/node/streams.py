@@ -8,9 +8,9 @@ import tty
 from collections.abc import Callable
 
 from forgelaunch.control.messages import Output, Stream
+from forgelaunch.node.logs import Tail
 
 WINDOW_BYTES = 192 * 1024
-TAIL_BYTES = 16 * 1024
 _CHUNK_BYTES = 64 * 1024
 
 
@@ -48,11 +48,18 @@ class Relay:
 class Tap:
     """A pipe or a terminal that a process writes to. It keeps the tail, and relays the rest if it has a `source`."""
 
-    def __init__(self, relay: Relay, source: tuple[int, int, Stream] | None, *, terminal: bool = False) -> None:
-        self._relay, self._source = relay, source
+    def __init__(
+        self,
+        relay: Relay,
+        source: tuple[int, int, Stream] | None,
+        *,
+        terminal: bool = False,
+        on_data: Callable[[bytes], None] = lambda data: None,
+    ) -> None:
+        self._relay, self._source, self._on_data = relay, source, on_data
         self._reading, self.descriptor = os.openpty() if terminal else os.pipe()
         os.set_blocking(self._reading, False)
-        self.tail = b""
+        self.tail = Tail()
         self.muted = False
         if terminal:
             tty.setraw(self.descriptor, termios.TCSANOW)  # the real terminal will translate line ends
@@ -74,7 +81,7 @@ class Tap:
 
     def text(self) -> str:
         self.drain()
-        return self.tail.decode(errors="replace")
+        return self.tail.text()
 
     def close(self) -> None:
         self.drain()
@@ -90,7 +97,10 @@ class Tap:
         data = b""
         with contextlib.suppress(OSError):
             data = os.read(self._reading, _CHUNK_BYTES)
-        self.tail = (self.tail + data[-TAIL_BYTES:])[-TAIL_BYTES:]
-        if data and self._source and not self.muted:
+        if not data:
+            return False
+        self.tail.feed(data)
+        self._on_data(data)
+        if self._source and not self.muted:
             self._relay.forward(Output(*self._source, data))
-        return bool(data)
+        return True

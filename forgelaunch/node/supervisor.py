@@ -125,6 +125,8 @@ class Supervisor:
                 attempt.release()
             case m.Inspect(thorough):
                 self._spawn(self._inspect(thorough))
+            case m.Kill(rank) if attempt and rank in attempt.ranks:
+                attempt.ranks[rank].kill()
             case m.Notify(number) if attempt:
                 attempt.notify(number)
             case m.Input(data) if attempt:

@@ -4,25 +4,24 @@ import asyncio
 import os
 import signal
 import socket
-import subprocess
-import sys
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from forgelaunch import wire
 from forgelaunch.control.messages import TORCHRUN_RANK, Job, Ready, Trouble, Warn
-from forgelaunch.diagnosis import signatures
-from forgelaunch.diagnosis.evidence import Software
+from forgelaunch.diagnosis import gpus, signatures
+from forgelaunch.diagnosis.evidence import Nvml, Software
 from forgelaunch.diagnosis.fault import Fault, host_fault
 from forgelaunch.errors import Faulted
-from forgelaunch.node import devices, inventory, nvml
+from forgelaunch.node import devices, gpu_query, inventory, script_variables
 from forgelaunch.node.children import Child, Children
-from forgelaunch.node.environment import Environment
+from forgelaunch.node.environment import IFNAME, Environment
+from forgelaunch.node.script_variables import ScriptVariables
 from forgelaunch.node.streams import Relay, Tap
 from forgelaunch.text import ending_text, last_lines
-from forgelaunch.waiting import happens
 from forgelaunch.worker import import_order
 from forgelaunch.worker.protocol import BOOT, ForkTorchrun, ForkWorker, Load, Survey, Surveyed, order_file
+
+_UNLISTED_GPUS_S = 10.0  # where no GPU is listed, a slow import of torch is the first hint of a wedged driver
 
 
 class Template:
@@ -35,7 +34,7 @@ class Template:
         self._recipe: tuple[dict[str, str], Load] | None = None
         self._answer: asyncio.Future[Surveyed] | None = None
         self._unforkable = ""
-        self._gpu_health: Software | None = None
+        self.script = ScriptVariables()
         self.workers = devices.worker_count(job, len(environment.gpus.entries)) or 1
 
     @property
@@ -64,12 +63,15 @@ class Template:
         """Called before each attempt, so that each runs the code that is then on disk."""
         job = self._job = replace(self._job, workers=str(workers)) if workers else self._job
         inventory.check_present(job, self._environment.variables)
+        self.script = self._read_script()
+        self.warm_up()
+        nvml = await self._survey_gpus()
         while True:
             reason = self.warm_up()
             assert self._recipe
             variables, load = self._recipe
             found = await self._survey()
-            self.workers, backend = devices.settle(job, self._environment.gpus, found.devices, variables)
+            self.workers, backend = self._settle(found, nvml, variables)
             if found.stale:
                 self.discard()
             elif found.unforkable and load.warm:
@@ -84,10 +86,8 @@ class Template:
             if flag not in found.torchrun_flags:
                 summary = f"{job.host} has torch {found.torch}, whose torchrun does not know {flag}."
                 raise Faulted(Fault("input", summary, "Leave the flag out, or upgrade torch.", hosts=(job.host,)))
-        gpus = found.devices.get("gpu", 0)
-        self._gpu_health = self._gpu_health or await self._ask_nvml(found.uuids or self._environment.gpus.entries)
-        software = replace(self._gpu_health, torch=found.torch, nccl=found.nccl, gpu_count=gpus)
-        return Ready(self.workers, backend, load.warm and not reason, software)
+        software = self._software(found, nvml, backend)
+        return Ready(self.workers, backend, load.warm and not reason, software, self.script.uncertain)
 
     def fork(self, order: ForkTorchrun | ForkWorker, streams: Sequence[int], on_end: Callable[[int], None]) -> Child:
         child = self._children.expect(order.name, on_end)
@@ -105,6 +105,60 @@ class Template:
             child.on_end = lambda code: None
             child.signal(signal.SIGKILL, group=True)
             self._control.close()
+
+    def _read_script(self) -> ScriptVariables:
+        job, environment = self._job, self._environment
+        if job.entry is None or job.entry.kind == "program":
+            return ScriptVariables()
+        sources = inventory.entry_sources(job.entry, job.folder, environment.variables)
+        helpers = inventory.helper_sources(sources, import_order.search_path(job.entry, job.folder))
+        request = environment.request
+        exported = {IFNAME: request.value} if request and not request.read_by_nccl and request.value != "none" else {}
+        return script_variables.read(sources, helpers, environment.variables | exported)
+
+    def _listing(self) -> devices.Listing:
+        chosen = self.script.device_list()
+        return devices.listing(chosen) if chosen else self._environment.gpus
+
+    async def _survey_gpus(self) -> Nvml:
+        """NVML is asked while torch is imported, since torch counts the GPUs through it with no deadline."""
+        job, listed = self._job, self._listing()
+        if "nvml" in job.skipped_checks or (not listed.entries and listed.source != devices.DEVICE_FILES):
+            return Nvml()
+        torch = asyncio.ensure_future(self._survey())
+        try:
+            if not listed.entries:
+                await asyncio.wait([torch], timeout=_UNLISTED_GPUS_S)
+                if torch.done() and not torch.result().devices.get("gpu"):
+                    return Nvml()
+            variables = self._environment.variables
+            nvml = await gpu_query.ask(self._children, self._relay, variables, listed.entries, job.nvml_timeout)
+            if nvml.timed_out_s is not None and not torch.done():
+                raise Faulted(*(finding.fault() for finding in gpus.of_driver(job.host, nvml)))
+            await torch
+            return nvml
+        finally:
+            torch.cancel()
+
+    def _settle(self, found: Surveyed, nvml: Nvml, variables: dict[str, str]) -> tuple[int, str]:
+        """The number of workers and the gate's backend."""
+        if not (self.script.device_list() and found.devices.get("gpu")):
+            return devices.settle(self._job, self._environment.gpus, found.devices, variables)
+        own = devices.existing(self._listing(), nvml.total)
+        # A count that was asked for means what it does to torchrun, which knows nothing of the script's list.
+        seen = found.devices | ({"gpu": len(own.entries)} if own.entries and self._job.workers is None else {})
+        workers, _ = devices.settle(replace(self._job, backend="gloo"), own, seen, variables)
+        # A script that leaves its workers no GPU each does not mean to use NCCL, and its gate must not take others'.
+        return workers, "nccl" if workers <= len(own.entries) and devices.wants_gpus(self._job) else "gloo"
+
+    def _software(self, found: Surveyed, nvml: Nvml, backend: str) -> Software:
+        listed = self._listing()
+        present = max(len(listed.entries), nvml.total or 0) if listed.source == devices.DEVICE_FILES else 0
+        # A probe on gloo uses no GPU, and is asked about the host's.
+        if self._job.entry or backend == "nccl":
+            nvml = replace(nvml, gpus=nvml.gpus[: self.workers])
+        gpu_count = found.devices.get("gpu", 0)
+        return Software(found.torch, found.nccl, gpu_count, present if gpu_count else 0, nvml)
 
     def _start(self, variables: dict[str, str], load: Load) -> None:
         self._control, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
@@ -156,23 +210,3 @@ class Template:
         else:
             self._send(Trouble(fault))
         self._children.forget_unborn()
-
-    async def _ask_nvml(self, entries: Sequence[str]) -> Software:
-        if not entries:
-            return Software()
-        answer = Tap(self._relay, None)
-        child = self._children.spawn(
-            [sys.executable, "-m", nvml.__name__, *entries],
-            folder="/",
-            variables=self._environment.variables,
-            output=(answer.descriptor, subprocess.DEVNULL),
-        )
-        try:
-            if not await happens(child.ended, nvml.DEADLINE_S):
-                child.signal(signal.SIGKILL, group=True)
-                return Software(nvml_error=f"no answer in {nvml.DEADLINE_S} s")
-            return wire.load(Software, wire.parse(answer.text().encode()))
-        except wire.WireError:
-            return Software(nvml_error=f"the query {ending_text(child.code or 0)}")
-        finally:
-            answer.close()

@@ -26,6 +26,7 @@ class NodeReport:
     gpus: int | None = None
     libraries: dict[str, str] = field(default_factory=dict)
     busbw: float | None = None
+    transports: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import re
 import signal
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 _MAX_SECONDS = 1e9
@@ -54,8 +54,8 @@ def whole(low: int, high: int = 1_000_000) -> Kind:
     return Kind("N", f"a whole number from {low} to {high}", (int,), _number(int, low, high))
 
 
-def choice(*words: str) -> Kind:
-    return matching("|".join(words), f"one of {', '.join(words)}", "|".join(words))
+def choice(*words: str, many: bool = False) -> Kind:
+    return replace(matching("|".join(words), f"one of {', '.join(words)}", "|".join(words)), many=many)
 
 
 def matching(metavar: str, expects: str, pattern: str, types: tuple[type, ...] = (str,)) -> Kind:

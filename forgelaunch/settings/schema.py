@@ -8,6 +8,12 @@ from forgelaunch.settings.kinds import SECONDS, SWITCH, Kind, choice, path, text
 
 HOSTS, HEALTH, ENVIRONMENT, START, OUTPUT = "Hosts", "Health", "Environment", "Start", "Output"
 RECOVERY, RENDEZVOUS, TORCHRUN, FILES_ONLY = "Recovery", "Starting nodes yourself", "Passed to torchrun", ""
+CHECKS = (
+    *("links", "all-reduce", "arithmetic", "bandwidth", "transport", "mismatch"),
+    *("infiniband", "memlock", "open-files", "shm", "cpus"),
+    *("nvml", "gpu-handle", "gpu-count", "gpu-recovery", "row-remap", "ecc", "throttle", "gpu-holders"),
+    *("nvlink", "pcie", "fabric"),
+)
 
 
 @dataclass(frozen=True)
@@ -51,11 +57,14 @@ class Settings:
 
     backend: str = _own("auto", choice("auto", "nccl", "gloo"), HEALTH, "The gate's backend; gloo needs no GPU.")
     join_timeout: float = _own(300.0, SECONDS, HEALTH, "Seconds for the nodes to arrive.")
-    init_timeout: float = _own(60.0, SECONDS, HEALTH, "Seconds for the gate's group to form.")
-    health_timeout: float = _own(10.0, SECONDS, HEALTH, "Seconds for the gate's all-reduce.")
+    device_timeout: float | None = _own(None, SECONDS, HEALTH, "Seconds for a GPU to get ready; else --init-timeout.")
+    init_timeout: float = _own(180.0, SECONDS, HEALTH, "Seconds for the gate's communicator to be made.")
+    health_timeout: float = _own(10.0, SECONDS, HEALTH, "Seconds for the gate's all-reduce, once it is warm.")
     no_health: bool = _own(False, SWITCH, HEALTH, "Skip the gate's all-reduce.")
+    skip_check: tuple[str, ...] = _own((), choice(*CHECKS, many=True), HEALTH, "Leave out this check.")
     min_bandwidth: float | None = _own(None, kinds.BANDWIDTH, HEALTH, "Fail a host whose bus bandwidth is lower.")
     connect_timeout: float = _own(6.0, SECONDS, FILES_ONLY, "Seconds for ssh to reach a host.")
+    nvml_timeout: float = _own(60.0, SECONDS, FILES_ONLY, "Seconds for the GPU driver to answer.")
     link_timeout: float = _own(2.5, SECONDS, FILES_ONLY, "Seconds without an answer before a link check fails.")
     heartbeat_timeout: float = _own(15.0, SECONDS, FILES_ONLY, "Seconds of silence before a peer counts as lost.")
 

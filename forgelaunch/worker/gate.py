@@ -22,7 +22,11 @@ _BUDGET_S = 0.15  # for the repeats at each size
 _MOST_REPEATS = 20
 
 
-class WrongResult(Exception):
+class WrongSum(Exception):
+    pass
+
+
+class WrongProduct(Exception):
     pass
 
 
@@ -36,10 +40,14 @@ def run(order: ForkWorker, release: int) -> NoReturn:
     try:
         try:
             _take_part(order.seat, tell)
-        except WrongResult as error:
-            tell(problem="wrong", detail=str(error))
-        except Exception:
-            tell(problem="error", detail=traceback.format_exc()[-8000:], libraries=_libraries())
+        except WrongSum as error:
+            tell(problem="wrong-sum", error=str(error))
+        except WrongProduct as error:
+            tell(problem="wrong-product", error=str(error))
+        except Exception as error:
+            # CUDA's errors end in lines of general advice, so the first line is the one that matters.
+            headline = f"{type(error).__name__}: {error}".partition("\n")[0][:300]
+            tell(problem="error", error=headline, detail=traceback.format_exc()[-8000:], libraries=_libraries())
         # Leaving now would fail the ranks that are still receiving.
         os._exit(0 if os.read(release, 1) else 1)
     finally:
@@ -56,8 +64,12 @@ def _take_part(seat: Seat, tell: Callable[..., None]) -> None:
     device = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if seat.backend == "nccl" else torch.device("cpu")
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    if seat.gate.measure:
+    _pattern(seat, device, GATE_BYTES)  # makes the context, and loads the first kernels
+    _synchronize(device)
+    if seat.gate.check_arithmetic:
         _check_arithmetic(device)
+    tell(stage="device-ready")
+
     dist.init_process_group(
         seat.backend,
         store=store,
@@ -66,10 +78,12 @@ def _take_part(seat: Seat, tell: Callable[..., None]) -> None:
         timeout=timeout,
         device_id=device if device.type == "cuda" else None,
     )
-    dist.barrier()  # NCCL connects lazily, and that belongs to forming the group
     tell(stage="formed")
 
-    seconds = _verified_all_reduce(seat, device, GATE_BYTES, partial(tell, stage="sent"))
+    # NCCL connects each algorithm at its first use, and the size picks the algorithm. So no first call is timed.
+    _verified_all_reduce(seat, device, GATE_BYTES, partial(tell, stage="entered"))
+    tell(stage="connected")
+    seconds = _verified_all_reduce(seat, device, GATE_BYTES)
     speeds: tuple[Speed, ...] = ()
     if seat.gate.measure:
         tell(stage="verified", seconds=seconds)
@@ -77,42 +91,56 @@ def _take_part(seat: Seat, tell: Callable[..., None]) -> None:
     tell(stage="passed", seconds=seconds, speeds=speeds, libraries=_libraries())
 
 
-def _verified_all_reduce(seat: Seat, device: torch.device, size: int, sent: Callable[[], None] = lambda: None) -> float:
-    # Whole numbers, so that the sum is exact in any order. They differ by rank and by position.
-    pattern = torch.arange(size // 4, dtype=torch.int32, device=device) % 251
-    values = pattern + (seat.rank + 1)
+def _pattern(seat: Seat, device: torch.device, size: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """This rank's values, and their sum over all ranks. Whole numbers, so that the sum is exact in any order."""
+    by_position = torch.arange(size // 4, dtype=torch.int32, device=device) % 251
+    return by_position + (seat.rank + 1), by_position * seat.size + seat.size * (seat.size + 1) // 2
+
+
+def _verified_all_reduce(
+    seat: Seat, device: torch.device, size: int, entered: Callable[[], None] = lambda: None
+) -> float:
+    values, expected = _pattern(seat, device, size)
     _synchronize(device)
     start = time.perf_counter()
     work = dist.all_reduce(values, async_op=True)
-    sent()
+    entered()
     if work is not None:
         work.wait()
     _synchronize(device)
     seconds = time.perf_counter() - start
-    expected = pattern * seat.size + seat.size * (seat.size + 1) // 2
     if not torch.equal(values, expected):
         at = int((values != expected).nonzero()[0])
-        raise WrongResult(f"element {at} of {len(values)} is {int(values[at])}, and should be {int(expected[at])}")
+        raise WrongSum(f"element {at} of {len(values)} is {int(values[at])}, and should be {int(expected[at])}")
     return seconds
 
 
 def _measure(seat: Seat, device: torch.device, gate_seconds: float) -> tuple[Speed, ...]:
     speeds = []
     for size in _MEASURED_BYTES[device.type]:
-        first = gate_seconds if size == GATE_BYTES else _verified_all_reduce(seat, device, size)
-        # All ranks must agree on the number of repeats, and on when the link is too slow for more.
-        slowest = torch.tensor([first], device=device)
-        dist.all_reduce(slowest, op=dist.ReduceOp.MAX)
-        slow = float(slowest) > 4 * _BUDGET_S
-        repeats = 0 if slow else max(3, min(_MOST_REPEATS, int(_BUDGET_S / float(slowest))))
         values = torch.zeros(size // 4, dtype=torch.int32, device=device)
+        if size == GATE_BYTES:
+            first = gate_seconds
+        else:
+            _verified_all_reduce(seat, device, size)
+            first = _timed(values)
+        # All ranks must agree on the number of repeats, and on when the link is too slow for more.
+        slowest = _largest(first, device)
+        repeats = 0 if slowest > 4 * _BUDGET_S else max(3, min(_MOST_REPEATS, int(_BUDGET_S / slowest)))
         times = [_timed(values) for _ in range(repeats)] or [first]
         mean, factor = sum(times) / len(times), 2 * (seat.size - 1) / seat.size
         algbw = size / mean / 1e9
         speeds.append(Speed(size, mean, algbw, algbw * factor, size / min(times) / 1e9 * factor))
-        if size >= GATE_BYTES and float(slowest) > _BUDGET_S:
+        if size >= GATE_BYTES and slowest > _BUDGET_S:
             break
     return tuple(speeds)
+
+
+def _largest(seconds: float, device: torch.device) -> float:
+    """Over all ranks. It also lines them up for the timed calls that follow."""
+    values = torch.tensor([seconds], device=device)
+    dist.all_reduce(values, op=dist.ReduceOp.MAX)
+    return float(values)
 
 
 def _timed(values: torch.Tensor) -> float:
@@ -133,7 +161,7 @@ def _check_arithmetic(device: torch.device) -> None:
     left, right = (torch.arange(2 * 128 * 128) * 7 % 13).reshape(2, 128, 128)
     product = left.float().to(device) @ right.float().to(device)
     if not torch.equal(product.cpu().long(), (left[:, :, None] * right[None]).sum(1)):
-        raise WrongResult(f"a matrix product on {device} is wrong")
+        raise WrongProduct(f"a matrix product on {device} is wrong")
 
 
 def _libraries() -> dict[str, str]:

@@ -13,8 +13,8 @@ from typing import Any
 
 from forgelaunch.diagnosis.evidence import Leaving
 from forgelaunch.worker import import_order
-from forgelaunch.worker.protocol import Entry, ForkWorker, report
-from forgelaunch.worker.watch import PACKAGE, Watch
+from forgelaunch.worker.protocol import PACKAGE, Entry, ForkWorker, report
+from forgelaunch.worker.watch import Watch
 
 
 def run(order: ForkWorker) -> None:
@@ -107,13 +107,13 @@ def _drop_our_frames(error: BaseException) -> None:
 
 def _leaving(rank: int, code: int, error: BaseException | None, watch: Watch) -> Leaving:
     if error is None:
-        return Leaving(rank, code, progress=watch.last_progress())
+        return Leaving(rank, code, progress=watch.last_progress(None))
     chain = _chain(error)
     if isinstance(error, SystemExit):
         _drop_our_frames(error)
     messages = tuple(_clipped("".join(traceback.format_exception_only(each)), 1000) for each in chain[-4:])
     text = _clipped("".join(traceback.format_exception(error)), 10_000)
-    return Leaving(rank, code, messages, text, watch.last_progress(), _is_in_the_code(chain[-1]))
+    return Leaving(rank, code, messages, text, watch.last_progress(error), _is_in_the_code(chain[-1]))
 
 
 def _is_in_the_code(error: BaseException) -> bool:

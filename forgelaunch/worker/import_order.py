@@ -15,7 +15,8 @@ _READ_AT_IMPORT = (
     *("OMP_", "GOMP_", "KMP_", "MKL_", "OPENBLAS_", "TORCHDYNAMO_", "TORCHINDUCTOR_", "TORCH_COMPILE_", "TORCH_LOGS"),
     *("TORCH_TRACE", "TORCH_CPP_LOG_LEVEL", "TORCH_DISTRIBUTED_DEBUG", "TORCH_SHOW_CPP_STACKTRACES", "PYTORCH_JIT"),
     *("TORCH_ALLOW_TF32_CUBLAS_OVERRIDE", "KINETO_USE_DAEMON", "PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"),
-    "PYTORCH_HIP_ALLOC_CONF",
+    *("PYTORCH_HIP_ALLOC_CONF", "TORCH_CUDA_SANITIZER", "TORCH_BLAS_PREFER_", "TORCH_LINALG_PREFER_"),
+    "TORCH_ROCM_FA_PREFER_CK",
 )
 _SETTERS = ("setdefault", "update", "putenv", "pop", "unsetenv", "__setitem__")
 
@@ -25,19 +26,24 @@ def search_path(entry: Entry, folder: str) -> str:
     return folder if entry.kind == "module" else os.path.dirname(os.path.realpath(os.path.join(folder, entry.target)))
 
 
-def reason_for_cold(source: bytes) -> str:
-    """Why a script with this source needs a fresh interpreter; empty if it does not."""
+def parse(source: bytes) -> ast.Module | None:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            tree = ast.parse(source)
+            return ast.parse(source)
     except (SyntaxError, ValueError, RecursionError, MemoryError):
-        return ""  # the worker will report it as Python does
+        return None  # the worker will report it as Python does
+
+
+def reason_for_cold(source: bytes) -> str:
+    """Why a script with this source needs a fresh interpreter; empty if it does not."""
+    if (tree := parse(source)) is None:
+        return ""
     for node in ast.walk(tree):
-        for module in _imported(node):
+        for module in imported(node):
             if (package := module.partition(".")[0]) in BEFORE_TORCH:
                 return f"imports {package}, which must come before torch"
-        for name in _variables_set(node):
+        for name in variables_set(node):
             if name.startswith(_READ_AT_IMPORT):
                 return f"sets {name}, which torch reads when it is imported"
     return ""
@@ -65,13 +71,13 @@ def _import_time_variables() -> dict[str, str]:
     return {name: value for name, value in os.environ.items() if name.startswith(_READ_AT_IMPORT)}
 
 
-def _imported(node: ast.AST) -> list[str]:
+def imported(node: ast.AST) -> list[str]:
     if isinstance(node, ast.Import):
         return [alias.name for alias in node.names]
     return [node.module] if isinstance(node, ast.ImportFrom) and node.module and not node.level else []
 
 
-def _variables_set(node: ast.AST) -> Iterator[str]:
+def variables_set(node: ast.AST) -> Iterator[str]:
     """The names that one piece of syntax may put into the environment."""
     places: list[ast.AST] = []
     if isinstance(node, ast.Subscript) and not isinstance(node.ctx, ast.Load):

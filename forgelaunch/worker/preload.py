@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import gc
+import glob
 import importlib
 import importlib.machinery
 import inspect
@@ -59,7 +60,7 @@ class Preloaded:
         if self._load.warm and self._load.preload:
             self._import_users(self._load.preload)
             facts, culprit = _ask_a_fork(), "preloading " + ", ".join(self._load.preload)
-        if facts.pop("cuda_started"):
+        if facts.pop("cuda_started") or _driver_is_initialized():
             self.unforkable = f"{culprit} initializes CUDA"
         elif threading.active_count() > 1 or _thread_count() > threads:
             self.unforkable = f"{culprit} leaves a thread running"
@@ -131,17 +132,21 @@ def _torch_facts() -> dict[str, Any]:
     for name in [name for name in os.environ if name.startswith("PET_")]:
         del os.environ[name]
     return {
-        "cuda_started": private.forked_after_cuda_init() or _driver_is_initialized(),
+        "cuda_started": private.forked_after_cuda_init(),
         "torch": str(torch.__version__),
         "nccl": private.nccl_version(),
         "devices": {"gpu": torch.cuda.device_count(), "xpu": torch.xpu.device_count()},
-        "uuids": private.gpu_uuids(),
         "torchrun_flags": re.findall(r"--[\w-]+", get_args_parser().format_help()),
     }
 
 
 def _driver_is_initialized() -> bool:
-    """Catches libraries that call cuInit behind torch's back: until then, this call fails."""
+    """Catches libraries that start the driver behind torch's back.
+
+    cuDeviceGetCount fails until cuInit has been called. It fails in a fork too, so the template itself must ask.
+    """
+    if any(os.path.realpath(path) == "/dev/kfd" for path in glob.glob("/proc/self/fd/*")):  # ROCm
+        return True
     if "/libcuda.so" not in linux.read("/proc/self/maps"):
         return False
     try:

@@ -5,11 +5,29 @@ Nothing here imports torch: the watch must not do that behind a cold script's ba
 
 import json
 import sys
-from typing import Any
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
 
-from forgelaunch.diagnosis.evidence import Pending
+Dump = dict[str, Any]
+GroupError = Literal["none", "unknown", "local", "remote"]
+BUILT_IN_BACKENDS = ("gloo", "nccl", "nccl2")
 
-_RECORDERS = ("_dump_fr_trace_json", "_dump_nccl_trace_json")  # gloo's and NCCL's
+
+@dataclass(frozen=True)
+class Group:
+    """A process group at one moment. It does not keep the group alive."""
+
+    name: str
+    ranks: Mapping[int, int]
+    """Each member's place in the group, by its rank in the default group."""
+    count: int
+    """How many collectives this rank has issued in it. gloo counts sends and receives too."""
+    backends: frozenset[str]
+    connecting: bool = False
+    """Its first collective waits for NCCL's communicator, and so is not yet in the recorder."""
+    error: GroupError = "none"
+    """Whether its watchdog has seen a time-out or an error here, or heard of one elsewhere."""
 
 
 def forked_after_cuda_init() -> bool:
@@ -23,53 +41,39 @@ def nccl_version() -> str:
         return ""
 
 
-def gpu_uuids() -> list[str]:
-    """Of the GPUs that torch will use, in its order; none if it cannot say without initializing CUDA."""
-    cuda = sys.modules["torch"].cuda
-    try:
-        every = cuda._raw_device_uuid_nvml() if cuda.device_count() else []
-        return [every[cuda._get_nvml_device_index(index)] for index in range(cuda.device_count())]
-    except (AttributeError, IndexError, OSError, RuntimeError, TypeError):
-        return []
+def has_context(device: int) -> bool:
+    """Whether this process has used the GPU `device`."""
+    return bool(getattr(sys.modules["torch"]._C, "_cuda_hasPrimaryContext", lambda _: True)(device))
 
 
-def group_counts() -> dict[str, int] | None:
-    """How many collectives this rank has issued in each of its groups; None if torch does not say."""
+def groups() -> list[Group] | None:
+    """This rank's live process groups; None if torch does not say."""
     c10d = sys.modules.get("torch.distributed.distributed_c10d")
-    if not hasattr(c10d, "init_process_group"):  # absent, or still being imported
-        return {}
-    names = getattr(getattr(c10d, "_world", None), "pg_names", None)
-    if names is None:
+    if c10d is None or not hasattr(c10d, "init_process_group"):  # absent, or still being imported
+        return []
+    try:
+        names, ranks = dict(c10d._world.pg_names), dict(c10d._world.pg_group_ranks)
+        return [_group(group, name, ranks[group]) for group, name in names.items() if group in ranks]
+    except AttributeError:
         return None
-    counts = {}
-    for group, name in list(names.items()):
-        try:
-            counts[name] = group._get_sequence_number_for_group()
-        except AttributeError:
-            return None
-        except RuntimeError:  # a backend that does not count
-            counts[name] = 0
-    return counts
 
 
-def recorded_counts() -> list[tuple[int, int]]:
-    """The last collective issued and the last completed, for each group that the flight recorder knows."""
-    return [
-        (max(0, int(status["last_enqueued_collective"])), max(0, int(status["last_completed_collective"])))
-        for dump in _dumps(entries=False)
-        for status in dump.get("pg_status", {}).values()
-    ]
+def recorder_dumps(backends: Collection[str], *, entries: bool) -> list[Dump]:
+    """The flight recorders of `backends`. With `entries`, a full recorder takes about 0.1 s to read.
 
-
-def pending_collectives() -> tuple[Pending, ...]:
-    """The oldest unfinished collective of each group. This reads the whole recorder: about 0.1 s."""
-    oldest: dict[str, Pending] = {}
-    for dump in _dumps(entries=True):
-        for entry in dump.get("entries", []):
-            if not entry["retired"] and entry["state"] != "completed":
-                group, operation = entry["process_group"][0], entry["profiling_name"].partition(":")[2]
-                oldest.setdefault(group, Pending(group, entry["collective_seq_id"], operation))
-    return tuple(oldest.values())
+    A recorder fixes its size when it is first used, even by a dump. Ask only for backends that the script has used.
+    """
+    bindings = sys.modules.get("torch._C._distributed_c10d")
+    native, shared = getattr(bindings, "_dump_nccl_trace_json", None), getattr(bindings, "_dump_fr_trace_json", None)
+    others = sorted(set(backends) - {"nccl"})
+    dumps = []
+    if native and "nccl" in backends:
+        dumps.append(native(entries, False))
+    if shared and "backend" in (shared.__doc__ or ""):  # from torch 2.15, each backend has a recorder of its own
+        dumps += [shared(entries, False, name) for name in others]
+    elif shared and others:
+        dumps.append(shared(entries, False))
+    return [json.loads(dump) for dump in dumps]
 
 
 def default_store() -> Any:
@@ -78,6 +82,26 @@ def default_store() -> Any:
     return getter() if getter else None
 
 
-def _dumps(*, entries: bool) -> list[dict[str, Any]]:
-    bindings = sys.modules.get("torch._C._distributed_c10d")
-    return [json.loads(getattr(bindings, name)(entries, True)) for name in _RECORDERS if hasattr(bindings, name)]
+def _group(group: Any, name: str, ranks: Mapping[int, int]) -> Group:
+    backends = {each.name(): each for each in map(group._get_backend, group._device_types)}
+    count = _where_supported(group._get_sequence_number_for_group, 0)
+    nccl = next((backend for library, backend in backends.items() if library.startswith("nccl")), None)
+    if nccl is None:
+        return Group(name, ranks, count, frozenset(backends))
+    connecting = count == 1 and not getattr(nccl, "_is_initialized", lambda: True)()
+    return Group(name, ranks, count, frozenset(backends), connecting, _error(nccl))
+
+
+def _error(backend: Any) -> GroupError:
+    found = _where_supported(backend.get_error, None) if hasattr(backend, "get_error") else None  # from torch 2.7
+    if found is None:
+        return "unknown"
+    meanings: dict[str, GroupError] = {"SUCCESS": "none", "REMOTE_ERROR": "remote"}
+    return meanings.get(found.name, "local")
+
+
+def _where_supported(call: Callable[[], Any], otherwise: object) -> Any:
+    try:
+        return call()
+    except RuntimeError:
+        return otherwise

@@ -14,6 +14,7 @@ from forgelaunch import linux
 from forgelaunch.diagnosis.evidence import GateStep, Leaving, Progress
 from forgelaunch.wire import Codec
 
+PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 BOOT = os.path.join(os.path.dirname(__file__), "boot.py")
 STAND_IN = os.path.join(os.path.dirname(__file__), "standin.py")
 STACK_SIGNAL = 57  # SIGRTMAX - 7, which neither scripts nor libc use
@@ -36,6 +37,7 @@ class Gate:
     name: str
     timeout_s: float
     measure: bool = False
+    check_arithmetic: bool = False
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,8 @@ class Seat:
     backend: str
     rank: int
     size: int
+    variables: dict[str, str | None] = field(default_factory=dict)
+    """Set, or unset if None, in the gate's process alone."""
 
 
 @dataclass(frozen=True)
@@ -78,7 +82,7 @@ class ForkTorchrun:
 
 @dataclass(frozen=True)
 class ForkWorker:
-    """Descriptors: standard input, output and error, and the pipe on which it is released."""
+    """Descriptors: standard input, output and error, the pipe on which it is released, and the gate's output."""
 
     name: str
     rank: int
@@ -97,7 +101,6 @@ class Surveyed:
     torch: str = ""
     nccl: str = ""
     devices: dict[str, int] = field(default_factory=dict)
-    uuids: tuple[str, ...] = ()
     torchrun_flags: tuple[str, ...] = ()
     unforkable: str = ""
     shadowed: str = ""

@@ -22,7 +22,7 @@ from forgelaunch.worker.protocol import BOOT, ForkWorker, Started, order_file, r
 
 def become_worker(order: ForkWorker, descriptors: Sequence[int], *, forkable: bool) -> ForkWorker:
     """Returns only for a warm start. A cold one replaces the process."""
-    *streams, release = descriptors
+    *streams, release, gate_output = descriptors
     for number, descriptor in enumerate(streams):
         os.dup2(descriptor, number)
         os.close(descriptor)
@@ -33,8 +33,9 @@ def become_worker(order: ForkWorker, descriptors: Sequence[int], *, forkable: bo
         signal.signal(number, signal.default_int_handler if number == signal.SIGINT else signal.SIG_DFL)
     report(order.inbox, Started(order.name, os.getpid()))
 
-    released = _pass_gate(order, release, forkable) if order.seat else bool(os.read(release, 1))
+    released = _pass_gate(order, release, gate_output, forkable) if order.seat else bool(os.read(release, 1))
     os.close(release)
+    os.close(gate_output)
     if not released or order.entry is None:
         os._exit(0 if released else 1)
     for number in linux.NOTICE_SIGNALS:
@@ -47,16 +48,23 @@ def become_worker(order: ForkWorker, descriptors: Sequence[int], *, forkable: bo
     return order
 
 
-def _pass_gate(order: ForkWorker, release: int, forkable: bool) -> bool:
+def _pass_gate(order: ForkWorker, release: int, output: int, forkable: bool) -> bool:
     """A child does the all-reduce, so that the script finds CUDA and NCCL untouched."""
     assert order.seat
     if not (child := os.fork()):
+        os.dup2(output, 1)
+        os.dup2(output, 2)
+        for name, value in order.seat.variables.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
         if forkable:
             gate.run(order, release)
         _boot("gate", order, release)
     code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
     if code:
-        report(order.inbox, GateStep(order.seat.gate.name, order.rank, problem="died", detail=ending_text(code)))
+        report(order.inbox, GateStep(order.seat.gate.name, order.rank, problem="died", error=ending_text(code)))
     return code == 0
 
 

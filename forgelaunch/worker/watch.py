@@ -3,25 +3,34 @@
 import _thread
 import atexit
 import contextlib
+import ctypes
 import faulthandler
-import linecache
 import os
 import sys
 import time
-import traceback
-from collections.abc import Iterable, Iterator
-from dataclasses import replace
-from types import FrameType
-from typing import Any
+from dataclasses import dataclass, replace
 
-from forgelaunch.diagnosis.evidence import Progress
-from forgelaunch.worker import private
+from forgelaunch.diagnosis.evidence import Progress, WatchdogState
+from forgelaunch.worker import activity, frames, private, recorder
+from forgelaunch.worker.private import Group
 from forgelaunch.worker.protocol import BEAT_S, STACK_SIGNAL, Beat, ForkWorker, Remark, report
 
-PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_C10D = ("torch/distributed/distributed_c10d.py", "torch/distributed/rendezvous.py")
-_LIBRARY = PACKAGE + "dist/"
-_DEEPEST = 60
+_ABORTING_MODES = ("1", "3")  # of TORCH_NCCL_ASYNC_ERROR_HANDLING
+_RELAXED_CAPTURE = 2  # CU_STREAM_CAPTURE_MODE_RELAXED
+_UNREADABLE = (KeyError, TypeError, ValueError, RuntimeError)  # a recorder of a form that we do not know
+
+
+@dataclass(frozen=True)
+class _MainThread:
+    """What one look at the script's main thread showed."""
+
+    call: str = ""
+    """The function of torch.distributed or forgelaunch.dist that it is inside."""
+    waits_on_work: bool = False
+    transfer: recorder.Transfer | None = None
+    ran: bool = True
+    held_by_collective: bool = False
+    """It has not run, and if a collective is unfinished, that is what it waits for."""
 
 
 class Watch:
@@ -32,8 +41,12 @@ class Watch:
         self._lock = _thread.allocate_lock()
         self._begun = _thread.allocate_lock()
         self._begun.acquire()
-        self._joined = False
+        self._reader = recorder.Reader(order.rank, int(order.environment["WORLD_SIZE"]))
+        self._activity, self._replays = activity.Activity(), activity.Replays()
+        self._seen: dict[str, Group] = {}  # each group as it was last seen, by name
+        self._counters: list[tuple[int, int]] = []
         self._ticks = 0
+        self._verified: tuple[int, str] | None = None  # the ticks at the last full read, and what was then unfinished
         self._remarked: set[str] = set()
 
     def start(self) -> None:
@@ -45,9 +58,17 @@ class Watch:
         _thread.start_new_thread(self._beat, ())
         self._begun.acquire(timeout=1)  # the node needs its id before the script can take the GIL for good
 
-    def last_progress(self) -> Progress:
+    def last_progress(self, error: BaseException | None) -> Progress:
+        """The recorder is read only if a verdict may need it.
+
+        That is after an error that a collective could have raised, and after any use of NCCL, which does not tell a
+        rank's peers that it has left.
+        """
         with self._lock:
-            return self._progress("", detailed=False)
+            on_gloo = self._read_counters({"gloo"})
+            on_nccl = self._read_counters(set(private.BUILT_IN_BACKENDS) - {"gloo"})
+            detailed = isinstance(error, RuntimeError) or bool(on_nccl) or not on_gloo
+            return self._progress(_MainThread(), set(private.BUILT_IN_BACKENDS), detailed=detailed)
 
     def _stop(self) -> None:
         """A thread that is inside torch when the interpreter shuts down would abort the process."""
@@ -63,36 +84,87 @@ class Watch:
             time.sleep(BEAT_S)
 
     def _send_beat(self) -> None:
-        frames = sys._current_frames()
-        del frames[_thread.get_ident()]
-        main = frames.pop(self._main, None)
         detailed = os.path.exists(self._order.detail_flag)
-        others = [stack for frame in frames.values() if (stack := _stack(frame))] if detailed else []
-        own = _stack(main) + (_being_handled(self._main) if detailed else "")
-        stacks = "\n".join([own, *(f"Another thread:\n{stack}" for stack in sorted(set(others)))])
-        waiting, on_work = _waiting_in(main), _waits_on_work(main)
-        del frames, main  # they would keep the script's tensors alive
-        progress = self._progress(waiting, detailed=detailed)
-        if on_work and progress.groups and not progress.waiting:  # isend and irecv, which gloo does not record
-            progress = replace(progress, waiting="wait")
+        main, stacks = self._look_at_threads(detailed=detailed)
+        self._replays.install()
+        if detailed:
+            _spare_graph_captures()
+        progress = self._progress(main, set(), detailed=detailed)
         report(self._order.inbox, Beat(self._order.rank, progress, stacks[:24_000], detailed, _thread.get_native_id()))
 
-    def _progress(self, waiting: str, *, detailed: bool) -> Progress:
-        groups = private.group_counts()
-        if groups is None:
+    def _look_at_threads(self, *, detailed: bool) -> tuple[_MainThread, str]:
+        """No frame outlives this call, since it would keep the script's tensors alive."""
+        threads = frames.of_all_threads()
+        del threads[_thread.get_ident()]
+        main = threads.pop(self._main, None)
+        own, others = frames.stack(main), set[str]()
+        if detailed:
+            own += frames.being_handled(self._main)
+            others = set(filter(None, map(frames.stack, threads.values())))
+        stacks = "\n".join([own, *(f"Another thread:\n{stack}" for stack in sorted(others))])
+
+        call, ran = frames.waiting_in(main), self._activity.look(main)
+        if ran:
+            held = False
+        elif frames.in_bounded_call(main):
+            held = call == "should_stop"  # the library's other calls give the script control again at its time-out
+        elif frames.in_c10d(main):
+            held = True
+        else:
+            held = not frames.in_standard_library(main) and not activity.sleeps_or_waits_for_disk()
+        transfer = frames.transfer(main) if detailed else None
+        return _MainThread(call, frames.waits_on_work(main), transfer, ran, held), stacks
+
+    def _progress(self, main: _MainThread, backends: set[str], *, detailed: bool) -> Progress:
+        """`backends` are read besides those that the script has been seen to use."""
+        live = private.groups()
+        if live is None:
             self._degrade("This version of torch does not count collectives, so hangs are not watched for.")
-        try:
-            recorded = private.recorded_counts()
-            pending = private.pending_collectives() if detailed else ()
-        except (KeyError, TypeError, ValueError, RuntimeError):
-            recorded, pending = [], ()
-        groups = groups or {}
-        if any(groups.values()) and not recorded and detailed:
+            live = []
+        counts_moved = any(self._seen.get(group.name, group).count != group.count for group in live)
+        self._seen |= {group.name: group for group in live}
+        backends = backends.union(*(group.backends for group in self._seen.values()))
+        # On ROCm a dump calls into RCCL, which logs it and may block. So it waits until nothing else shows progress.
+        if detailed or not (_is_rocm() and (counts_moved or main.ran)):
+            self._counters = self._read_counters(backends)
+
+        groups = {self._reader.group_key(group.name, group.ranks): group.count for group in live}
+        recorded = sum(max(0, issued) + max(0, done) for issued, done in self._counters)
+        self._ticks = sum(groups.values()) + recorded + self._replays.count or self._ticks
+        joined = bool(self._seen or self._counters)
+        progress = Progress(self._ticks, "", joined, groups, activity=self._activity.count, watchdog=_watchdog(live))
+        if detailed:
+            progress = self._with_recording(progress, backends, live, main)
+        waiting = main.call or self._unfinished(live)
+        if not waiting and live and main.waits_on_work:  # isend and irecv, which gloo does not record
+            waiting = "wait"
+        return replace(progress, waiting=waiting, blocked=bool(waiting) and main.held_by_collective)
+
+    def _read_counters(self, backends: set[str]) -> list[tuple[int, int]]:
+        with contextlib.suppress(*_UNREADABLE):
+            return recorder.counters(private.recorder_dumps(backends, entries=False))
+        return []
+
+    def _with_recording(self, progress: Progress, backends: set[str], live: list[Group], main: _MainThread) -> Progress:
+        if not self._counters and any(group.count and not group.connecting for group in live):
             self._degrade("torch's flight recorder is off or absent for these calls: hangs are told in less detail.")
-        self._joined |= bool(groups or recorded)
-        self._ticks = sum(groups.values()) + sum(map(sum, recorded)) or self._ticks
-        unfinished = "a collective" if groups and any(issued > done for issued, done in recorded) else ""
-        return Progress(self._ticks, waiting or unfinished, self._joined, groups, pending)
+        try:
+            dumps = private.recorder_dumps(backends, entries=True)
+            pending, history = self._reader.read(dumps, live, self._seen.values(), main.transfer)
+        except _UNREADABLE:
+            return progress
+        # The end of a transfer that only the stack shows would not move the ticks.
+        counted = (each.operation for each in pending if each.peer is None or each.batch)
+        self._verified = progress.ticks, next(counted, "")
+        return replace(progress, pending=pending, history=history)
+
+    def _unfinished(self, live: list[Group]) -> str:
+        """The counters are only a hint, so a full read of the recorder overrules them until they move."""
+        if self._verified and self._verified[0] == self._ticks:
+            return self._verified[1]
+        differ = any(issued != done for issued, done in self._counters)
+        stuck = any(group.connecting or group.error == "local" for group in live)
+        return "a collective" if live and (differ or stuck) else ""
 
     def _degrade(self, summary: str) -> None:
         if summary not in self._remarked:
@@ -100,43 +172,22 @@ class Watch:
             report(self._order.inbox, Remark("watch", summary))
 
 
-def _frames(frame: FrameType | None) -> Iterator[FrameType]:
-    while frame is not None:
-        yield frame
-        frame = frame.f_back
+def _watchdog(groups: list[Group]) -> WatchdogState:
+    errors = {group.error for group in groups}
+    aborts = os.environ.get("TORCH_NCCL_ASYNC_ERROR_HANDLING", "3") in _ABORTING_MODES
+    if "local" in errors and aborts:
+        return "aborting"
+    if errors & {"local", "remote"}:
+        return "failed"
+    return "unknown" if "unknown" in errors and aborts else "ok"
 
 
-def _stack(frame: FrameType | None) -> str:
-    return _listing([(each, each.f_lineno) for each in _frames(frame)][::-1], _DEEPEST)
+def _is_rocm() -> bool:
+    return bool(getattr(sys.modules.get("torch.version"), "hip", None))
 
 
-def _listing(calls: Iterable[tuple[FrameType, int]], most: int) -> str:
-    """The innermost of `calls`, which come outermost first, without our own. The node adds the source lines."""
-    theirs = [(frame.f_code, line) for frame, line in calls if not frame.f_code.co_filename.startswith(PACKAGE)]
-    return "\n".join(f'  File "{code.co_filename}", line {line}, in {code.co_name}' for code, line in theirs[-most:])
-
-
-def _being_handled(thread: int) -> str:
-    """A rank that stalls in `except` or `finally` has not yet shown the error that led there."""
-    found: Any = sys._current_exceptions().get(thread)
-    error = found[1] if isinstance(found, tuple) else found
-    if not isinstance(error, Exception):
-        return ""
-    message = traceback.format_exception_only(error)[-1].strip()[:300]
-    return f"\nIt is handling {message}\n{_listing(traceback.walk_tb(error.__traceback__), 3)}".rstrip()
-
-
-def _waiting_in(frame: FrameType | None) -> str:
-    """The function of torch.distributed or forgelaunch.dist that the script called and is still inside."""
-    codes = [each.f_code for each in _frames(frame)]
-    bounded = any(code.co_filename == _LIBRARY + "bounded.py" for code in codes)
-    names = [c.co_name for c in codes if c.co_filename.endswith(_C10D) or (bounded and _LIBRARY in c.co_filename)]
-    name = names[-1] if names else ""
-    return {"<module>": "", "destroy_process_group": "", "dist_init": "init_process_group"}.get(name, name)
-
-
-def _waits_on_work(frame: FrameType | None) -> bool:
-    """Work.wait has no frame of its own, unlike the waits of the standard library."""
-    if frame is None or "wait" not in frame.f_code.co_names:
-        return False
-    return ".wait(" in linecache.getline(frame.f_code.co_filename, frame.f_lineno)
+def _spare_graph_captures() -> None:
+    """A full read queries CUDA events. From a thread in the default mode, that would spoil a capture in another."""
+    if activity.cuda_is_initialized() and not _is_rocm():
+        with contextlib.suppress(OSError, AttributeError):
+            ctypes.CDLL("libcuda.so.1").cuThreadExchangeStreamCaptureMode(ctypes.byref(ctypes.c_int(_RELAXED_CAPTURE)))

@@ -86,12 +86,21 @@ def test_each_finding_about_a_host_has_a_fix():
     poor = Machine(
         cpus=1, shm_free_bytes=64 << 20, memlock_bytes=65536, open_files=1024, infiniband={"mlx5_0:1": "ACTIVE"}
     )
-    found = list(machines.warnings("a", poor, Software(), 8))
-    assert [each.kind for each in found] == ["limit", "limit", "shm", "cpus"]
-    assert all(each.fix for each in found)
-    assert [each.kind for each in machines.warnings("a", Machine(infiniband={"mlx5_0:1": "DOWN"}), Software(), 1)] == [
-        "infiniband"
-    ]
+    found = list(machines.findings("a", poor, 8, several_hosts=True))
+    assert [each.check for each in found] == ["memlock", "open-files", "shm", "cpus"]
+    assert all(each.fix and not each.fatal for each in found)
+
+
+@pytest.mark.parametrize(
+    ("machine", "several_hosts", "checks"),
+    [
+        (Machine(infiniband={"mlx5_0:1": "DOWN"}), True, ["infiniband"]),
+        (Machine(infiniband={"mlx5_0:1": "DOWN"}), False, []),
+        (Machine(infiniband={"mlx5_0:1": "ACTIVE"}, memlock_bytes=256 << 30), True, []),
+    ],
+)
+def test_rdma_is_warned_of_only_where_it_matters(machine, several_hosts, checks):
+    assert [each.check for each in machines.findings("a", machine, 1, several_hosts=several_hosts)] == checks
 
 
 def test_ranks_that_print_their_error_and_exit_alike_are_told_apart():

@@ -406,6 +406,7 @@ cudaError_t cudaEventRecordWithFlags(cudaEvent_t event, cudaStream_t stream, uns
 
 cudaError_t cudaEventQuery(cudaEvent_t event) {
   DEVICE(0);
+  if (spoils_capture()) return fail(cudaErrorStreamCaptureUnsupported);
   return fail(sticky) ?: !event->stream || event->stream->reached(event->place) ? cudaSuccess : cudaErrorNotReady;
 }
 

@@ -43,5 +43,7 @@ bool capturing(cudaStream_t stream);
 void capture(std::function<void()> task);
 // Draws `stream` into the capture, as waiting for a captured event does.
 void join_capture(cudaStream_t stream);
+// For a call that is forbidden during a capture, unless its thread has left the default mode.
+bool spoils_capture();
 
 }  // namespace fakegpu

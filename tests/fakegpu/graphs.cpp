@@ -2,6 +2,7 @@
 #include <memory>
 #include <mutex>
 #include <set>
+#include <utility>
 #include <vector>
 
 #include "fakegpu.h"
@@ -21,6 +22,8 @@ std::mutex mutex;
 std::set<cudaStream_t> streams;
 cudaGraph_t graph;
 unsigned long long captures;
+bool spoiled;
+thread_local cudaStreamCaptureMode thread_mode = cudaStreamCaptureModeGlobal;
 
 }  // namespace
 
@@ -41,11 +44,22 @@ void join_capture(cudaStream_t stream) {
   if (graph) streams.insert(stream);
 }
 
+bool spoils_capture() {
+  std::lock_guard lock(mutex);
+  bool forbidden = graph && thread_mode == cudaStreamCaptureModeGlobal;
+  spoiled |= forbidden;
+  return forbidden;
+}
+
 }  // namespace fakegpu
 
 extern "C" {
 
-cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode*) { return cudaSuccess; }
+cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode* mode) {
+  std::swap(*mode, thread_mode);
+  return cudaSuccess;
+}
+int cuThreadExchangeStreamCaptureMode(cudaStreamCaptureMode* mode) { return cudaThreadExchangeStreamCaptureMode(mode); }
 
 cudaError_t cudaStreamBeginCapture(cudaStream_t stream, cudaStreamCaptureMode) {
   std::lock_guard lock(mutex);
@@ -61,7 +75,7 @@ cudaError_t cudaStreamEndCapture(cudaStream_t, cudaGraph_t* captured) {
   *captured = graph;
   graph = nullptr;
   streams.clear();
-  return cudaSuccess;
+  return std::exchange(spoiled, false) ? cudaErrorStreamCaptureInvalidated : cudaSuccess;
 }
 
 cudaError_t cudaStreamIsCapturing(cudaStream_t stream, cudaStreamCaptureStatus* status) {

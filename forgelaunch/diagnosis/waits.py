@@ -1,0 +1,326 @@
+"""The wait-for graph of a stalled job, and the ranks that it ends in. docs/failures.md gives the reasoning.
+
+A waiting rank points to the group of its oldest unfinished operation, and that group points to the members that have
+not arrived at it. With groups as nodes of their own, the graph grows with the number of memberships.
+"""
+
+import collections
+import enum
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from forgelaunch.diagnosis import cycles
+from forgelaunch.diagnosis.evidence import Operation, Snapshot
+
+Parties = tuple[tuple[frozenset[int], Operation], ...]
+"""Which ranks are in which operation."""
+DEFAULT_GROUP = "0"
+_ON_GPU = ("scheduled", "started")
+# A rank can get through the others, such as a broadcast that it sends, before all its peers have arrived.
+_NEEDS_EVERY_MEMBER = ("all_reduce", "all_gather", "reduce_scatter", "barrier")
+
+
+class Reason(enum.Enum):
+    ABSENT = enum.auto()
+    """Others wait for them, and they wait for nobody."""
+    NOT_STARTED = enum.auto()
+    """They have issued an operation, and their GPUs have not got as far as starting it."""
+    MISMATCH = enum.auto()
+    """They call something else than their peers do, or with another size."""
+    DEADLOCK = enum.auto()
+    """They wait for each other."""
+    UNFINISHED = enum.auto()
+    """All have arrived at an operation, and it does not finish."""
+    STALLED = enum.auto()
+    """Nobody waits, and they are stopped, hold the GIL or cannot exit."""
+
+
+@dataclass(frozen=True)
+class Suspects:
+    """The fewest ranks that must include the guilty one."""
+
+    reason: Reason
+    ranks: frozenset[int]
+    parties: Parties = ()
+    exact: bool = True
+    """False if only some of `ranks` are at fault, and there is no telling which."""
+
+
+class _Arrival(enum.Enum):
+    ABSENT = enum.auto()
+    QUEUED = enum.auto()
+    """Issued, but behind an earlier operation that has not finished."""
+    THERE = enum.auto()
+    PAST = enum.auto()
+
+
+def is_waiting(each: Snapshot) -> bool:
+    """What a stopped or silent rank last said is out of date, unless it came from a full read of its recorder."""
+    if each.state == "silent":
+        return bool(each.progress.pending)
+    return each.state in ("running", "exiting") and bool(each.progress.waiting)
+
+
+class WaitGraph:
+    def __init__(self, snapshots: Iterable[Snapshot], gave_up: Collection[int] = ()) -> None:
+        """`gave_up` holds the ranks that were waiting until they timed out, lost a peer or were aborted."""
+        self._ranks = {each.rank: each for each in snapshots}
+        self._gave_up = self._ranks.keys() & set(gave_up)
+        self.waiters = {rank for rank, each in self._ranks.items() if is_waiting(each)} | self._gave_up
+        self._pending = {rank: {op.group: op for op in self._ranks[rank].progress.pending} for rank in self.waiters}
+        self._heads = {rank: _head(self._ranks[rank].progress.pending) for rank in sorted(self.waiters)}
+        self._members: dict[str, set[int]] = collections.defaultdict(set)
+        for rank, each in self._ranks.items():
+            for group in _counts(each) or [DEFAULT_GROUP]:
+                self._members[group].add(rank)
+            for op in self._pending.get(rank, {}).values():
+                self._members[op.group].update(member for member in (rank, op.peer) if member in self._ranks)
+        # Whoever holds up a group's earliest operation holds up its later ones too.
+        self._earliest: dict[str, Operation] = {}
+        for op in (op for head in self._heads.values() for op in head):
+            if op.number <= self._earliest.setdefault(op.group, op).number:
+                self._earliest[op.group] = op
+        self._arrivals = {group: self._arrivals_at(op) for group, op in self._earliest.items()}
+
+    def suspects(self, size_errors: Collection[int] = ()) -> Suspects | None:
+        """`size_errors` holds ranks that died of receiving more data than they expected."""
+        return (
+            self._awaited_and_idle(self._arrivals.values())
+            or self._not_started()
+            or self._mismatch(size_errors)
+            or self._awaited_behind_a_transfer()
+            or self._deadlock()
+            or self._unfinished()
+            or self._awaited_in_unrecorded_calls()
+            or self._in_another_call()
+            or self._stalled()
+        )
+
+    def left_behind(self, counted: Collection[int]) -> set[int]:
+        """The ranks that have exited, and without which an operation can provably never finish.
+
+        `counted` holds those whose counters are final. The others' may be a second old.
+        """
+        found = set()
+        for group, arrivals in self._arrivals.items():
+            op = self._earliest[group]
+            on_nccl = op.state != "on-host" and op.number > 0
+            needs_all = op.state == "connecting" or any(name in op.operation for name in _NEEDS_EVERY_MEMBER)
+            for rank in arrivals:
+                if self._ranks[rank].state != "ended":
+                    continue
+                count = _counts(self._ranks[rank]).get(group, 0)
+                knows_count = rank in counted and (group in _counts(self._ranks[rank]) or self._has_history(rank))
+                if (knows_count and count < op.number) or (on_nccl and needs_all):
+                    found.add(rank)
+        return found
+
+    def dependents(self, ranks: Collection[int], among: Collection[int]) -> set[int]:
+        """Those of `among` whose oldest operation involves one of `ranks`, or involves another such dependent."""
+        waiting_in = collections.defaultdict(list)
+        for rank in self.waiters.intersection(among):
+            for op in self._heads[rank]:
+                waiting_in[op.group].append(rank)
+        groups_of = collections.defaultdict(list)
+        for group in waiting_in:
+            for rank in self._members[group]:
+                groups_of[rank].append(group)
+        found, queue = set[int](), list(ranks)
+        while queue:
+            for group in groups_of.pop(queue.pop(), ()):
+                newly = set(waiting_in.pop(group, ())) - found
+                found |= newly
+                queue += newly
+        return found
+
+    def _arrivals_at(self, op: Operation) -> dict[int, _Arrival]:
+        return {rank: self._arrival(rank, op) for rank in self._members[op.group]}
+
+    def _arrival(self, rank: int, op: Operation) -> _Arrival:
+        each = self._ranks[rank]
+        if own := self._pending.get(rank, {}).get(op.group):
+            comparable = bool(own.number and op.number)
+            if comparable and own.number != op.number:
+                return _Arrival.PAST if own.number > op.number else _Arrival.QUEUED
+            # On a GPU, operations run in order. On the host they run side by side.
+            return _Arrival.QUEUED if own.state in _ON_GPU and own not in self._heads[rank] else _Arrival.THERE
+        frozen = each.state in ("stopped", "silent") and rank not in self.waiters
+        if frozen or not op.number or _counts(each).get(op.group, 0) < op.number:
+            return _Arrival.ABSENT
+        still_inside = rank in self._gave_up or (rank in self.waiters and not self._has_history(rank))
+        if still_inside and not self._heads[rank]:
+            return _Arrival.THERE
+        return _Arrival.PAST
+
+    def _has_history(self, rank: int) -> bool:
+        return self._ranks[rank].progress.history is not None
+
+    def _awaited_and_idle(self, arrivals: Iterable[Mapping[int, _Arrival]]) -> Suspects | None:
+        absent = {rank for each in arrivals for rank, arrival in each.items() if arrival is _Arrival.ABSENT}
+        return self._likeliest_absent(absent - self.waiters)
+
+    def _likeliest_absent(self, idle: set[int]) -> Suspects | None:
+        """A rank can hold the GIL because its GPU's queue is full, or have ended because its work is done."""
+        for states in (("running", "exiting", "stopped", "starting"), ("silent",), ("ended",)):
+            if ranks := frozenset(rank for rank in idle if self._ranks[rank].state in states):
+                return Suspects(Reason.ABSENT, ranks)
+        return None
+
+    def _not_started(self) -> Suspects | None:
+        """Only with timing on does an operation ever show as started."""
+        first = {rank: head[0] for rank, head in self._heads.items() if head}
+        if not any(op.state == "started" for op in first.values()):
+            return None
+        behind = {rank: op for rank, op in first.items() if op.state == "scheduled"}
+        return Suspects(Reason.NOT_STARTED, frozenset(behind), _parties(behind)) if behind else None
+
+    def _mismatch(self, size_errors: Collection[int]) -> Suspects | None:
+        calls: dict[tuple[str, int], dict[int, Operation]] = collections.defaultdict(dict)
+        stuck_at = {(op.group, op.number) for op in self._earliest.values()}
+        for rank, each in self._ranks.items():
+            finished = each.progress.history.finished if each.progress.history else ()
+            for op in (*filter(_is_numbered, finished), *self._pending.get(rank, {}).values()):
+                calls[op.group, op.number][rank] = op
+            if rank in self._gave_up and finished and not self._heads[rank]:  # gloo retires an operation that failed
+                stuck_at.add((finished[-1].group, finished[-1].number))
+
+        mismatches = []
+        for place in sorted(stuck_at & calls.keys()):
+            parties = self._with_size_errors(_parties(calls[place]), size_errors)
+            if len(parties) > 1:
+                mismatches.append(_minority(parties))
+        if not mismatches:
+            return None
+        # One guilty rank accounts for every mismatch, and for every cycle.
+        narrowest = min(mismatches, key=lambda each: len(each.ranks))
+        ranks = narrowest.ranks
+        for others in (*(each.ranks for each in mismatches), self._on_every_cycle()):
+            ranks = ranks & others or ranks
+        return Suspects(Reason.MISMATCH, ranks, narrowest.parties, narrowest.exact or len(ranks) == 1)
+
+    def _with_size_errors(self, parties: Parties, size_errors: Collection[int]) -> Parties:
+        """A rank that received too much has left no record, but it must have asked for the smallest size."""
+        op = parties[0][1]
+        unrecorded = self._members[op.group].intersection(size_errors).difference(*(ranks for ranks, _ in parties))
+        if not unrecorded:
+            return parties
+        if len(parties) == 1:
+            return (*parties, (frozenset(unrecorded), Operation(op.group, op.number, f"a smaller {op.operation}")))
+        (ranks, smallest), *larger = sorted(parties, key=lambda party: party[1].elements or 0)
+        return ((ranks | unrecorded, smallest), *larger)
+
+    def _awaited_behind_a_transfer(self) -> Suspects | None:
+        """A receive that was posted early need not hold up what was issued after it."""
+        later = {
+            op.group: op
+            for rank, head in self._heads.items()
+            if head and head[0].peer is not None
+            for op in self._pending[rank].values()
+        }
+        return self._awaited_and_idle(map(self._arrivals_at, later.values()))
+
+    def _on_every_cycle(self) -> frozenset[int]:
+        edges: dict[Hashable, list[Hashable]] = {rank: [op.group for op in head] for rank, head in self._heads.items()}
+        for group, arrivals in self._arrivals.items():
+            edges[group] = list(_having(arrivals, _Arrival.ABSENT, _Arrival.QUEUED))
+        return frozenset(node for node in cycles.on_every_cycle(edges) if isinstance(node, int))
+
+    def _deadlock(self) -> Suspects | None:
+        """Ranks that follow one program cannot wait in a circle, so the guilty one is on every cycle."""
+        if not (ranks := self._on_every_cycle()):
+            return None
+        first = {rank: head[0] for rank, head in self._heads.items() if head}
+        for rank in ranks if len(ranks) == 2 else ():
+            (other,) = ranks - {rank}
+            if first[rank].peer == other and self._is_in_step(other):
+                return Suspects(Reason.MISMATCH, frozenset([rank]), _parties(first))
+        return Suspects(Reason.DEADLOCK, ranks, _parties({rank: first[rank] for rank in ranks}), len(ranks) == 1)
+
+    def _is_in_step(self, rank: int) -> bool:
+        """Whether it is in a collective with others, and has never sent or received, so that it has skipped neither."""
+        history, op = self._ranks[rank].progress.history, self._heads[rank][0]
+        company = len(list(_having(self._arrivals[op.group], _Arrival.THERE)))
+        return history is not None and not history.uses_p2p and company > 1
+
+    def _unfinished(self) -> Suspects | None:
+        there: dict[int, Operation] = {}
+        gone: set[int] = set()
+        for group, arrivals in self._arrivals.items():
+            if {_Arrival.ABSENT, _Arrival.QUEUED}.isdisjoint(arrivals.values()):
+                there |= dict.fromkeys(_having(arrivals, _Arrival.THERE), self._earliest[group])
+                gone |= {rank for rank in _having(arrivals, _Arrival.PAST) if self._ranks[rank].state == "ended"}
+        if gone:  # having issued an operation is not having finished it
+            return Suspects(Reason.ABSENT, frozenset(gone))
+        return Suspects(Reason.UNFINISHED, frozenset(there), _parties(there), len(there) == 1) if there else None
+
+    def _awaited_in_unrecorded_calls(self) -> Suspects | None:
+        """Waits on the store, in gloo's irecv, or with the recorder off, show no group. Only plain counts are left."""
+        idle = self._ranks.keys() - self.waiters
+        if not self.waiters:
+            return self._awaited_by_silent_ranks()
+        furthest: collections.Counter[str] = collections.Counter()
+        for each in self._ranks.values():
+            for group, count in each.progress.groups.items():
+                furthest[group] = max(count, furthest[group])
+        stopped = {rank for rank in idle if self._ranks[rank].state == "stopped"}
+        lagging = {r for r in idle if any(n < furthest[group] for group, n in self._ranks[r].progress.groups.items())}
+        return self._likeliest_absent(stopped & lagging or lagging or stopped or idle)
+
+    def _awaited_by_silent_ranks(self) -> Suspects | None:
+        """Ranks that were last seen waiting can fall silent in a kernel launch, while the guilty one runs on."""
+        silent = [each for each in self._ranks.values() if each.state == "silent"]
+        running = {rank for rank, each in self._ranks.items() if each.state == "running"}
+        if len(silent) > len(running) and any(each.progress.waiting for each in silent):
+            return self._likeliest_absent(running)
+        return None
+
+    def _in_another_call(self) -> Suspects | None:
+        """Every rank waits, and some of them in calls that are not recorded."""
+        calls = {}
+        for rank, head in self._heads.items():
+            if head:
+                calls[rank] = head[0]
+            elif rank not in self._gave_up:  # where those were is not known
+                calls[rank] = Operation("", 0, self._ranks[rank].progress.waiting)
+        parties = _parties(calls)
+        unrecorded = any(not op.group for _, op in parties)
+        return _minority(parties) if unrecorded and len(parties) > 1 else None
+
+    def _stalled(self) -> Suspects | None:
+        found = frozenset(rank for rank, each in self._ranks.items() if each.state in ("stopped", "silent", "exiting"))
+        return Suspects(Reason.STALLED, found) if found and not self.waiters else None
+
+
+def _head(pending: Sequence[Operation]) -> list[Operation]:
+    """The oldest unfinished operation, and any that were launched as one with it."""
+    return [op for op in pending if op is pending[0] or (op.batch and op.batch == pending[0].batch)]
+
+
+def _counts(each: Snapshot) -> dict[str, int]:
+    return each.progress.history.issued if each.progress.history else each.progress.groups
+
+
+def _having(arrivals: Mapping[int, _Arrival], *wanted: _Arrival) -> Iterator[int]:
+    return (rank for rank, arrival in arrivals.items() if arrival in wanted)
+
+
+def _is_numbered(op: Operation) -> bool:
+    return op.number > 0
+
+
+def _parties(calls: Mapping[int, Operation]) -> Parties:
+    """The ranks, grouped by what they call. A send and the receive that matches it are one call."""
+    alike: dict[tuple[object, ...], list[int]] = {}
+    for rank, op in sorted(calls.items()):
+        name = op.operation if op.peer is None else "transfer"
+        alike.setdefault((op.group, op.number, name, op.elements, op.dtype), []).append(rank)
+    return tuple((frozenset(ranks), calls[ranks[0]]) for ranks in alike.values())
+
+
+def _minority(parties: Parties) -> Suspects:
+    """The largest party is taken to be right. On a tie, all are suspects."""
+    largest, runner_up, *_ = sorted((ranks for ranks, _ in parties), key=len, reverse=True)
+    everyone = frozenset(rank for ranks, _ in parties for rank in ranks)
+    if len(largest) == len(runner_up):
+        return Suspects(Reason.MISMATCH, everyone, parties, exact=False)
+    return Suspects(Reason.MISMATCH, everyone - largest, parties)

@@ -1,0 +1,94 @@
+"""Signs of life that torch's counters miss: CUDA graph replays, and Python code that runs."""
+
+import ctypes
+import functools
+import os
+import sys
+import threading
+from types import FrameType
+from typing import Any
+
+from forgelaunch import linux
+from forgelaunch.worker import frames
+
+_SEMAPHORE_BYTES = 64
+_SLEEPS = ("nanosleep", "do_select")  # where the kernel keeps time.sleep; Python 3.10 uses select
+
+
+class Replays:
+    """A replay runs the collectives of its graph without entering c10d, so it is counted here."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self._installed = False
+
+    def install(self) -> None:
+        """Does nothing until the script has started CUDA."""
+        graph = getattr(sys.modules.get("torch.cuda.graphs"), "CUDAGraph", None)
+        if self._installed or graph is None or not cuda_is_initialized():
+            return
+        self._installed, replay = True, graph.replay
+
+        @functools.wraps(replay)
+        def counted(*arguments: Any, **options: Any) -> Any:
+            self.count += 1
+            return replay(*arguments, **options)
+
+        graph.replay = counted
+
+
+class Activity:
+    """Whether the script has run any Python code since the last look.
+
+    Sampling cannot tell: a loop that spends its time in one call looks like a call that never returns. So the
+    interpreter is given a pending call, which its main thread makes between two instructions. That call is libc's
+    sem_post, so nothing of ours runs in the script's thread, and none of its waits is interrupted.
+    """
+
+    def __init__(self) -> None:
+        self.count = 0
+        self._libc = ctypes.PyDLL(None)
+        self._libc.malloc.restype = ctypes.c_void_p
+        self._semaphore = ctypes.c_void_p(self._libc.malloc(_SEMAPHORE_BYTES))  # a pending call may outlive this object
+        self._libc.sem_init(self._semaphore, 0, 1)
+        self._loader_position: tuple[int, int] | None = None
+        self._thread_times: list[str] = []
+
+    def look(self, main: FrameType | None) -> bool:
+        ran = self._main_thread_ran()
+        # A DataLoader wakes every few seconds while it waits for one and the same batch.
+        position = frames.loader_position(main)
+        if position is not None and position == self._loader_position:
+            ran = False
+        self._loader_position = position
+        # The main thread may only be joining the thread that trains.
+        times = _thread_times() if frames.in_standard_library(main) else []
+        if times and times != self._thread_times:
+            ran = True
+        self._thread_times = times
+        self.count += ran
+        return ran
+
+    def _main_thread_ran(self) -> bool:
+        if self._libc.sem_trywait(self._semaphore) != 0:
+            return False
+        if ctypes.pythonapi.Py_AddPendingCall(self._libc.sem_post, self._semaphore) != 0:  # its queue is full
+            self._libc.sem_post(self._semaphore)
+        return True
+
+
+def cuda_is_initialized() -> bool:
+    return bool(getattr(sys.modules.get("torch.cuda"), "is_initialized", bool)())
+
+
+def sleeps_or_waits_for_disk() -> bool:
+    """Whether the main thread is, by the kernel's word, held by something other than the GPU."""
+    task = f"/proc/self/task/{os.getpid()}"
+    state = linux.read(f"{task}/stat").rpartition(")")[2].split()[:1]
+    return state == ["D"] or any(name in linux.read(f"{task}/wchan") for name in _SLEEPS)
+
+
+def _thread_times() -> list[str]:
+    """The CPU time of each thread that the script must finish before it ends. Daemons are only helpers."""
+    workers = (each for each in threading.enumerate() if not each.daemon and each is not threading.main_thread())
+    return [linux.read(f"/proc/self/task/{each.native_id}/schedstat").partition(" ")[0] for each in workers]
