@@ -91,7 +91,7 @@ class GpuCase:
 
 
 GPU_CASES = [
-    GpuCase("a rank sleeps", "sleep"),
+    GpuCase("a rank sleeps in a plain loop", "sleep"),
     GpuCase("a rank sleeps until torch's time-out, among 24 threads", "sleep --timeout 5 --threads 24 --catch-sigterm"),
     GpuCase("a rank skips a collective", "skip"),
     GpuCase("a rank sends another size", "resize --timeout 5"),

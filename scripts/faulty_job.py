@@ -11,12 +11,12 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-FAULTS = ("none", "sleep", "skip", "resize", "leave", "vanish", "wedge", "raise", "kill")
+FAULTS = ("none", "mark", "sleep", "skip", "resize", "leave", "vanish", "wedge", "raise", "kill")
 ELEMENTS = 1 << 16
 WEDGED_CYCLES = 400 * 10**9  # minutes, on any GPU
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("fault", choices=FAULTS)
+parser.add_argument("fault", choices=FAULTS, help="each but none leaves the time in struck.RANK; mark does no more")
 parser.add_argument("--layout", choices=["data", "ddp", "mesh", "pipeline", "ring"], default="data")
 parser.add_argument("--rank", type=int, default=1, help="the guilty rank")
 parser.add_argument("--step", type=int, default=3, help="when; -1 is before the first collective")

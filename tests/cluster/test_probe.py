@@ -147,6 +147,24 @@ def test_a_chosen_interface_is_validated_and_never_replaced(work, make_lab):
     assert (missing.fault["hosts"], missing.fault["kind"]) == (["node02"], "interface")
 
 
+def test_nccl_keeps_every_rail_that_works_with_the_fastest_first(work, make_lab):
+    lab = make_lab(2)
+    add_network(lab, ["eth1", "eth1"], "10.81.0")
+    add_dead_end(lab, "eth2", "10.82.0")
+    work.write("speed", "100000\n")
+    for host in lab.nodes:
+        lab.run(host, "mount", "--bind", str(work.path / "speed"), "/sys/class/net/eth1/speed")
+    script = work.script('note("names", os.environ["NCCL_SOCKET_IFNAME"])')
+    launch = work.forgelaunch("run", "--hosts=node[01-02]", script, on=lab.on("login")).ends(0)
+    assert (work.notes("names"), launch.report["warnings"]) == ({0: "=eth1,fab0", 1: "=eth1,fab0"}, [])
+
+
+def test_the_link_check_can_be_skipped(work, make_lab):
+    lab = make_lab(2)
+    lab.do("cut", "node01", "node02")
+    assert probe(work, lab, "--hosts=node[01-02]", "--skip-check=links").ends(0).report["links_checked"] == 0
+
+
 def test_sixteen_hosts_raise_no_alarm(work, make_lab):
     lab = make_lab(16)
     report = probe(work, lab, "--hosts=node[01-16]").ends(0).report

@@ -1,7 +1,9 @@
+from dataclasses import replace
+
 import pytest
 
 from forgelaunch.diagnosis import failures, machines, signatures
-from forgelaunch.diagnosis.evidence import Exited, Fate, Leaving, Machine, Software
+from forgelaunch.diagnosis.evidence import Exited, Fate, Leaving, Machine, Operation, Progress, Snapshot, Software
 
 IN_ALL_REDUCE = 'File "/torch/distributed/distributed_c10d.py", line 9, in all_reduce'
 
@@ -115,3 +117,52 @@ def test_ranks_that_print_their_error_and_exit_alike_are_told_apart():
 def test_a_size_mismatch_is_not_called_a_network_fault():
     stderr = "[enforce fail at gloo/transport/tcp/pair.cc:456] op.preamble.length <= op.nbytes. 268 vs 4."
     assert "different sizes" in failures.blame([Fate(0, "n", 1, exited=Exited(0, -6, stderr=stderr))], [], "").fault.fix
+
+
+WATCHDOG = "[Rank 0] Watchdog caught collective operation timeout: WorkNCCL(SeqNum=5, OpType=ALLREDUCE)"
+
+
+def sleeper_and_waiter():
+    waiting = Progress(1, "all_reduce", True, {"0": 5}, (Operation("0", 5, "all_reduce", state="scheduled"),))
+    return [Snapshot(0, "n0", "running", waiting), Snapshot(1, "n1", "running", Progress(1, "", True, {"0": 4}))]
+
+
+@pytest.mark.parametrize(
+    "waiter",
+    [
+        Fate(0, "n0", 1, exited=Exited(0, -6, stderr="Thread 0x1\n" * 100), logged=WATCHDOG),
+        Fate(0, "n0", 1, exited=Exited(0, -11), logged=WATCHDOG),
+        Fate(0, "n0", 1, exited=Exited(0, -9, stopped=True), watchdog="aborting", doomed=True),
+        raised(0, 1, "DistBackendError: NCCL communicator was aborted on rank 0."),
+        replace(raised(0, 1, "ValueError: the loss is nan"), logged=WATCHDOG, watchdog="aborting"),
+    ],
+)
+def test_a_rank_that_timed_out_is_never_the_root_however_it_then_dies(waiter):
+    sleeper = Fate(1, "n1", 2, exited=Exited(1, -15, stopped=True), late=True)
+    fault = failures.blame([waiter, sleeper], sleeper_and_waiter(), "").fault
+    assert (fault.kind, fault.ranks) == ("hang", (1,))
+
+
+def test_a_rank_that_only_printed_the_watchdogs_words_is_still_the_root_of_its_own_error():
+    fates = [replace(raised(0, 1, "ValueError: nan"), logged=WATCHDOG), Fate(1, "n1", 0)]
+    assert failures.blame(fates, sleeper_and_waiter(), "").fault.ranks == (0,)
+
+
+@pytest.mark.parametrize(
+    ("error", "role"),
+    [
+        ("CUDA error: CUDA driver version is insufficient for CUDA runtime version", "root"),
+        ("Error 803: system has unsupported display driver / cuda driver combination", "root"),
+        ("CUDA error: no kernel image is available for execution on the device", "root"),
+        ("CUDA error: CUDA-capable device(s) is/are busy or unavailable", "root"),
+        ("CUDA error: out of memory", "root"),
+        ("CUDA error: unspecified launch failure", "root"),
+        ("CUDA error: uncorrectable NVLink error detected during the execution", "hardware"),
+        ("Failed to bind NVLink SHARP (NVLS) Multicast memory of size 2097152 : CUDA error 401", "root"),
+        ("MNNVL (cliqueSize 8) is available but not working on this system. Check the IMEX configuration", "root"),
+        ("Call to ibv_create_cq failed with error Cannot allocate memory", "root"),
+        ("ProcessGroupNCCL's watchdog got stuck for 480 seconds without making progress", "timeout"),
+    ],
+)
+def test_errors_of_cuda_and_nccl_are_known(error, role):
+    assert signatures.find(error).role == role

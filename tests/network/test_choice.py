@@ -113,3 +113,24 @@ def test_rounds_meet_every_pair_once_and_use_nobody_twice(size):
     rounds = pairs.rounds(range(size))
     assert sorted(itertools.chain(*rounds)) == list(itertools.combinations(range(size), 2))
     assert all(len(set(itertools.chain(*each))) == 2 * len(each) for each in rounds)
+
+
+def host(number, **speeds):
+    addresses = {name: f"10.{subnet}.0.{number}/24" for subnet, name in enumerate(speeds)}
+    return Offer(tuple(Interface(name, True, (addresses[name],), speed) for name, speed in speeds.items()))
+
+
+@pytest.mark.parametrize(
+    ("speeds", "exported"),
+    [
+        ({"eno1": 1000, "ens1f0": 100_000}, "=ens1f0,eno1"),
+        ({"eth0": 25_000, "eth1": 25_000, "docker0": 10_000, "tun0": 100_000}, "=eth0,eth1"),
+        ({"eno1": 1000, "ib0": 0, "ib1": 0}, "=ib0,ib1"),
+        ({"ens1f0": 400_000, "ib0": 100_000}, "=ens1f0,ib0"),
+    ],
+)
+def test_the_fastest_comes_first_and_nccl_keeps_every_real_interface_that_it_would_have_used(speeds, exported):
+    offers = {"a": host(1, **speeds), "b": host(2, **speeds)}
+    first, *others = choice.candidates(offers)
+    rails = [network["a"].interface for network in choice.companions(offers, first, others)]
+    assert choice.exports(offers["a"], first["a"], rails)["NCCL_SOCKET_IFNAME"] == exported

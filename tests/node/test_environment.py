@@ -99,6 +99,19 @@ def test_one_worker_for_each_gpu_that_torch_sees():
         devices.settle(job, listed, {"gpu": 1}, {})
 
 
+def test_on_rocm_slots_are_chosen_in_the_variable_that_torch_reads(build):
+    own = {"ROCR_VISIBLE_DEVICES": "4,5", "CUDA_VISIBLE_DEVICES": "0,1"}
+    assert build(own, devices=(1,)).variables["HIP_VISIBLE_DEVICES"] == "1"
+
+
+def test_cuda_may_show_only_one_of_several_mig_devices():
+    job = Job(host="a", folder="/", python="python", entry=None)
+    assert devices.settle(job, devices.Listing(("MIG-a", "MIG-b"), "CUDA_VISIBLE_DEVICES"), {"gpu": 1}, {}) == (
+        1,
+        "nccl",
+    )
+
+
 def test_infiniband_ports_are_read(build, tmp_path):
     for port, state in (("mlx5_0/ports/1", "4: ACTIVE"), ("mlx5_1/ports/1", "1: DOWN")):
         (tmp_path / "class/infiniband" / port).mkdir(parents=True)
@@ -114,6 +127,7 @@ def test_infiniband_ports_are_read(build, tmp_path):
         ('os.environ.update({"MKL_NUM_THREADS": "2"})', True),
         ('os.environ.update(TORCH_LOGS="x")', True),
         ('for name in ("OMP_NUM_THREADS",): os.environ[name] = "1"', True),
+        ('os.environ["TORCH_BLAS_PREFER_CUBLASLT"] = "1"', True),
         ("from isaacgym.torch_utils import x", True),
         ("def f():\n import comet_ml", True),
         ('print(os.environ["OMP_NUM_THREADS"], os.getenv("TORCH_LOGS"))  # import isaacgym', False),

@@ -45,9 +45,23 @@ def test_with_two_ranks_both_are_named_and_a_remedy_is_only_a_diagnosis(work):
     assert work.notes("ran") == {}
 
 
-def test_no_health_skips_the_gate(work):
+def test_an_error_is_told_by_its_first_line(work):
+    work.sabotage("True", "raise RuntimeError('CUDA error: misaligned address\\nCompile with `TORCH_USE_CUDA_DSA`')")
+    summary = work.run(1, work.script("")).ends(69).fault["summary"]
+    assert summary.endswith("failed the health check: RuntimeError: CUDA error: misaligned address")
+
+
+def test_a_failure_that_does_not_repeat_is_a_warning_and_the_script_runs_once(work):
+    work.sabotage("RANK == 1 and not os.path.exists('struck')", "os.mknod('struck'); os.kill(os.getpid(), 9)")
+    launch = work.run(2, work.script("print('rank', RANK, 'gave', step())", join=True)).ends(0)
+    assert [(each["kind"], each["ranks"]) for each in launch.report["warnings"]] == [("gate", [1])]
+    assert launch.out.count("gave 2") == 2
+
+
+@pytest.mark.parametrize("flag", ["--no-health", "--skip-check=all-reduce"])
+def test_the_gate_can_be_skipped(work, flag):
     work.sabotage("True", "time.sleep(999)")
-    launch = work.run(2, "--start=cold", "--no-health", work.script('note("ran")')).ends(0)
+    launch = work.run(2, "--start=cold", flag, work.script('note("ran")')).ends(0)
     assert (launch.report["health"], len(work.notes("ran"))) == (None, 2)
 
 

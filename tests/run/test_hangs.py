@@ -3,6 +3,7 @@
 import signal
 
 import pytest
+from gpukit import FAULTY_JOB
 
 HANG = "--hang-timeout=4"
 
@@ -180,12 +181,61 @@ def test_by_default_a_stall_is_warned_of_once_and_nothing_is_killed(work):
             "JOIN\nfor _ in range(16): time.sleep(RANK / 2); [dist.recv, dist.send][RANK](torch.ones(1), 1 - RANK)",
             id="sends only",
         ),
+        pytest.param("JOIN\nfor _ in range(90): time.sleep(0.1)", id="collectives outside c10d"),
+        pytest.param(
+            "JOIN\nimport threading\n"
+            "(thread := threading.Thread(target=lambda: [time.sleep(0.1) for _ in range(90)])).start(); thread.join()",
+            id="the same in a thread",
+        ),
         pytest.param("JOIN\ndist.destroy_process_group(); time.sleep(8 * (RANK == 0))", id="saving at the end"),
     ],
 )
 def test_a_job_that_is_not_hung_is_left_alone(work, body):
     script = work.script(body.removeprefix("JOIN\n"), join=body.startswith("JOIN"))
     assert work.run(2, "--hang-timeout=5", script).ends(0).report["warnings"] == []
+
+
+@pytest.mark.parametrize(
+    "stall",
+    [
+        "time.sleep(999)",
+        "torch.utils.data._utils.MP_STATUS_CHECK_INTERVAL = 0.5\n"
+        "list(torch.utils.data.DataLoader([999], num_workers=1, batch_size=None, collate_fn=time.sleep))",
+    ],
+    ids=["asleep", "in a DataLoader"],
+)
+def test_a_job_in_which_nothing_runs_is_hung_though_nobody_waits(work, stall):
+    assert "no rank is in a collective" in work.run(2, HANG, work.script(stall, join=True)).ends(124).err
+
+
+@pytest.mark.parametrize(
+    ("arguments", "ranks", "words"),
+    [
+        ("skip --layout=pipeline", [1, 2], "rank 2 in recv from rank 1"),
+        ("resize", [1], "262144 Float elements"),
+    ],
+)
+def test_a_skipped_send_and_another_size_are_named_on_gloo_too(work, arguments, ranks, words):
+    launch = work.run(3, HANG, FAULTY_JOB, "--backend=gloo", *arguments.split())
+    launch.until(lambda: launch.process.poll())
+    assert (launch.fault["ranks"], words in launch.fault["summary"]) == (ranks, True)
+
+
+def test_the_watch_does_not_deadlock_threads_that_make_cyclic_garbage(work):
+    script = work.script("""
+        import gc, threading
+        from forgelaunch.worker import frames
+        class Client:
+            def __init__(self): self.me, self.state = self, threading.local()
+        def load():
+            while True: Client(); time.sleep(0.001)
+        for _ in range(32): threading.Thread(target=load, daemon=True).start()
+        gc.set_threshold(10)
+        for _ in range(1000): frames.of_all_threads(); time.sleep(0.001)
+        note("collecting", gc.isenabled())
+    """)
+    work.run(1, script).ends(0)
+    assert work.notes("collecting") == {0: True}
 
 
 def test_the_watch_degrades_with_a_note_where_torch_lacks_its_api(work):

@@ -1,0 +1,34 @@
+import os
+
+import gpukit
+import pytest
+
+
+class Gpus:
+    """Launches NCCL jobs on this host's GPUs, real or emulated."""
+
+    def __init__(self, work):
+        self._work = work
+        self.count = gpukit.gpu_count()
+
+    def run(self, ranks, *arguments, env=None, command="run"):
+        """Returns the launch that has the verdict. Other tests may hold the same GPUs."""
+        launches = [
+            self._work.forgelaunch(command, "--skip-check=gpu-holders", *flags, *arguments, env=variables | (env or {}))
+            for flags, variables in gpukit.nodes(ranks, self.count)
+        ]
+        return launches[0]
+
+
+@pytest.fixture
+def gpus(work):
+    assert gpukit.gpu_count(), "these tests need a GPU build of torch, and a GPU or scripts/fakegpu"
+    del work.environ["CUDA_VISIBLE_DEVICES"]
+    work.environ |= {name: value for name, value in os.environ.items() if name.startswith(("CUDA_", "NCCL_"))}
+    return Gpus(work)
+
+
+@pytest.fixture
+def emulated(gpus):
+    assert gpukit.is_emulated(), "these tests inject faults, so they need scripts/fakegpu"
+    return gpus
