@@ -12,9 +12,10 @@ class Gpus:
         self.count = gpukit.gpu_count()
 
     def run(self, ranks, *arguments, env=None, command="run"):
-        """Returns the launch that has the verdict. Other tests may hold the same GPUs."""
+        """Returns the launch that has the verdict. Other tests may hold the same GPUs, and the CPUs may be few."""
+        skipped = ["--skip-check=gpu-holders", "--skip-check=cpus"]
         launches = [
-            self._work.forgelaunch(command, "--skip-check=gpu-holders", *flags, *arguments, env=variables | (env or {}))
+            self._work.forgelaunch(command, *skipped, *flags, *arguments, env=variables | (env or {}))
             for flags, variables in gpukit.nodes(ranks, self.count)
         ]
         return launches[0]
