@@ -158,14 +158,20 @@ def _trusted_log(fate: Fate) -> str:
     return fate.logged if confirmed or _killed_by(fate) in (signal.SIGABRT, signal.SIGSEGV) else ""
 
 
+def _was_aborted(fate: Fate) -> bool:
+    """Whether torch gave up on the rank's communicator, so that the log says more than the rank's own end."""
+    errors = "".join(fate.leaving.errors) if fate.leaving else ""
+    return fate.doomed or (bool(_trusted_log(fate)) and "communicator was aborted" in errors)
+
+
 def _words(fate: Fate) -> str:
     """What to match against the known errors. Old output says nothing about a kill or a segfault."""
+    if _was_aborted(fate):
+        return fate.logged
     if errors := fate.leaving.errors if fate.leaving else ():
         # Before a plain exit, the error, if any, was only printed.
         printed = fate.exited.stderr if fate.exited and errors[0].startswith("SystemExit") else ""
         return "".join(errors) + last_lines(printed, 5)
-    if fate.doomed:
-        return fate.logged
     stderr = fate.exited.stderr if fate.exited and _killed_by(fate) in (0, signal.SIGABRT) else ""
     return "\n".join(filter(None, [stderr, _trusted_log(fate)]))
 
@@ -187,10 +193,10 @@ def _describe(fate: Fate, nccl_version: str) -> tuple[str, str, str, str]:
     words, stderr = _words(fate), fate.exited.stderr if fate.exited else ""
     fix, number = signatures.explain(words), _killed_by(fate)
     traceback = fate.leaving.traceback if fate.leaving else ""
-    detail = _clipped(traceback) or (fate.logged if fate.doomed else _last_words(stderr))
+    detail = fate.logged if _was_aborted(fate) else _clipped(traceback) or _last_words(stderr)
     if unknown := signatures.unknown_nccl_error(words, detail, nccl_version):
         return "nccl", f"failed: {unknown}.", fix or "Run again with NCCL_DEBUG=WARN to see NCCL's own words.", detail
-    if fate.doomed:
+    if _was_aborted(fate):
         return "nccl", f"got an error from NCCL: {signatures.headline(words)}", fix, detail
     if _out_of_memory(fate):
         fix = "Use less host memory, or raise the job's limit (--mem under SLURM)."

@@ -114,13 +114,18 @@ def flight_recorder(given: Collection[str], folder: str, torch_version: str) -> 
 
     Newer versions warn of the old names, and older ones know no others.
     """
-    old = tuple(int(part) for part in torch_version.split(".")[:2] if part.isdecimal()) < (2, 8)
-    wanted = {
-        ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE"): "2000",
-        ("TORCH_FR_DUMP_TEMP_FILE", "TORCH_NCCL_DEBUG_INFO_TEMP_FILE"): os.path.join(folder, "flight-recorder-rank-"),
-        ("TORCH_NCCL_DUMP_ON_TIMEOUT",) * 2: "1",
+    version = tuple(int(part) for part in torch_version.split(".")[:2] if part.isdecimal())
+    prefix = os.path.join(folder, "flight-recorder-rank-")
+    wanted = [  # the old name, the new one, the version that brought it, and the value
+        ("TORCH_NCCL_TRACE_BUFFER_SIZE", "TORCH_FR_BUFFER_SIZE", (2, 8), "2000"),
+        ("TORCH_NCCL_DEBUG_INFO_TEMP_FILE", "TORCH_FR_DUMP_TEMP_FILE", (2, 8), prefix),
+        ("TORCH_NCCL_DUMP_ON_TIMEOUT", "TORCH_FR_DUMP_ON_TIMEOUT", (2, 16), "1"),
+    ]
+    return {
+        new if version >= since else old: value
+        for old, new, since, value in wanted
+        if old not in given and new not in given
     }
-    return {names[old]: value for names, value in wanted.items() if not any(name in given for name in names)}
 
 
 def read_nccl_conf(environ: Mapping[str, str]) -> dict[str, str]:

@@ -90,12 +90,14 @@ def test_a_trial_among_some_ranks_leaves_out_the_graph_file(work, emulated):
 
 @pytest.mark.parametrize(
     ("fault", "words"),
-    [("async-error empty", "remote process exited"), ("async-error empty code=2", "Unknown NCCL error")],
+    [("async-error empty", "remote process exited"), ("async-error empty code=2", "Unknown NCCL error|system error")],
 )
 def test_an_asynchronous_error_is_told_as_that_and_at_once(emulated, fault, words):
     env = {"FAKEGPU_FAULT": f"{fault} rank=1 at=9", "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "9999000"}
-    launch = emulated.run(3, FAULTY_JOB, "none", env=env).ends(134)
-    assert (launch.blamed[::2], words in launch.fault["summary"]) == (("nccl", [1]), True)
+    launch = emulated.run(3, FAULTY_JOB, "none", env=env)
+    launch.until(lambda: launch.process.poll())  # newer versions of torch raise, where older ones only abort
+    assert launch.blamed[::2] == ("nccl", [1])
+    assert re.search(words, launch.fault["summary"])
 
 
 def test_a_slow_gpu_is_no_hang(emulated):
