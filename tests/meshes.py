@@ -85,6 +85,9 @@ class Stall:
     def current(self, rank):
         return next(iter(self.programs[rank][self.done[rank] :]), None)
 
+    def unfinished(self, rank):
+        return self.programs[rank][self.done[rank] :][: 1 + self.mesh.run_ahead]
+
     def snapshots(self):
         return [self._snapshot(rank) for rank in range(self.mesh.size)]
 

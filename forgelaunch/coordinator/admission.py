@@ -91,8 +91,8 @@ class Admission:
             return steps
 
         uncertain = sorted({name for member in attempt.members for name in ready(member).uncertain_variables})
-        if uncertain:
-            why = f"The script may set {listed(uncertain)}, which the health check cannot copy, so the job goes on."
+        if uncertain and not gate.shows_bad_hardware(steps):
+            why = f"The script may set {listed(uncertain)} in a way that the gate cannot follow, so the job goes on."
             self._warn(self._suspicions(gates, steps), why)
             if release:
                 await gates.bypass()

@@ -122,7 +122,7 @@ class Training:
         attempt.alarm, self._next_alarm_at = False, time.monotonic() + _ALARM_PAUSE_S
         snapshots, outside = await self._examine()
         due = [each for each in snapshots if each.progress.watchdog == "aborting" and each.state != "ended"]
-        doomed = [each.rank for each in due if each.progress.blocked or each.state == "silent"]
+        doomed = [each.rank for each in due if each.progress.blocked]
         if due and not doomed and not self._warned_of_abort:
             self._warned_of_abort = True
             summary = f"NCCL has failed or timed out on {ranks_text(each.rank for each in due)}."
@@ -137,7 +137,11 @@ class Training:
         if not gone or stalls.seconds < _SAMPLING_S or stalls.state == self._sought_in or not stalls.someone_waits():
             return []
         self._sought_in = stalls.state
-        return hangs.early_exits(await self._attempt.inspect(thorough=True), {f.rank for f in gone if f.leaving})
+        snapshots = await self._attempt.inspect(thorough=True)
+        ranks = hangs.early_exits(snapshots, {fate.rank for fate in gone if fate.leaving})
+        if not ranks and (warning := hangs.suspected_early_exit(snapshots)):
+            self._cluster.warn(warning)
+        return ranks
 
     async def _stall(self, seconds: float) -> Fault | None:
         """Why the job, or a group of its ranks, has stood still for `seconds`, if it has and fresh counters agree."""

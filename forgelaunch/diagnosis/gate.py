@@ -71,6 +71,13 @@ def unexplained(steps: Mapping[int, GateStep], hosts: Mapping[int, str]) -> Faul
     return rank_fault("gate", unfinished, hosts, said, signatures.explain(detail), detail)
 
 
+def shows_bad_hardware(steps: Mapping[int, GateStep]) -> bool:
+    """Whether the failure is one that no variable would cure."""
+    known = (signatures.find(step.detail) for step in steps.values())
+    wrong = any(step.problem in ("wrong-sum", "wrong-product") for step in steps.values())
+    return wrong or any(each and each.role == "hardware" for each in known)
+
+
 def symptom(steps: Mapping[int, GateStep]) -> str:
     """What went wrong, when no rank stands out."""
     problems = {step.problem for step in steps.values()}

@@ -58,6 +58,15 @@ def early_exits(snapshots: Sequence[Snapshot], counted: Collection[int]) -> list
     return sorted(found)
 
 
+def suspected_early_exit(snapshots: Sequence[Snapshot]) -> Fault | None:
+    """A warning, for a wait that probably cannot end."""
+    if not (ranks := WaitGraph(snapshots).exited_senders()):
+        return None
+    hosts = {each.rank: each.host for each in snapshots}
+    fix = "Nothing was stopped, as the data may be on its way; --hang-timeout would end it."
+    return rank_fault("early-exit", ranks, hosts, "exited while another rank waits to receive from it.", fix)
+
+
 def stalled_part(snapshots: Sequence[Snapshot], still: Collection[int]) -> list[Snapshot]:
     """Of the ranks that stand `still`, those that do not wait for a working rank, even through others."""
     graph = WaitGraph(snapshots)

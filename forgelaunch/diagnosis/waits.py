@@ -84,8 +84,12 @@ class WaitGraph:
 
     def suspects(self, size_errors: Collection[int] = ()) -> Suspects | None:
         """`size_errors` holds ranks that died of receiving more data than they expected."""
+        absent = self._awaited_and_idle(self._arrivals.values())
+        # A rank that holds the GIL may itself be waiting, in a CUDA call, for a GPU that is stuck.
+        if absent and all(self._ranks[rank].state == "silent" for rank in absent.ranks):
+            return self._not_started() or absent
         return (
-            self._awaited_and_idle(self._arrivals.values())
+            absent
             or self._not_started()
             or self._mismatch(size_errors)
             or self._awaited_behind_a_transfer()
@@ -104,8 +108,9 @@ class WaitGraph:
         found = set()
         for group, arrivals in self._arrivals.items():
             op = self._earliest[group]
-            on_nccl = op.state != "on-host" and op.number > 0
+            on_nccl = op.state != "on-host"
             needs_all = op.state == "connecting" or any(name in op.operation for name in _NEEDS_EVERY_MEMBER)
+            needs_all |= op.operation == "send"  # a peer cannot have received what is still to be sent
             for rank in arrivals:
                 if self._ranks[rank].state != "ended":
                     continue
@@ -114,6 +119,12 @@ class WaitGraph:
                 if (knows_count and count < op.number) or (on_nccl and needs_all):
                     found.add(rank)
         return found
+
+    def exited_senders(self) -> set[int]:
+        """The ranks that have exited while a GPU is to receive from them. Their data may be there already."""
+        receives = (op for op in self._earliest.values() if op.operation == "recv" and op.state in _ON_GPU)
+        members = (rank for op in receives for rank in self._members[op.group])
+        return {rank for rank in members if self._ranks[rank].state == "ended"}
 
     def dependents(self, ranks: Collection[int], among: Collection[int]) -> set[int]:
         """Those of `among` whose oldest operation involves one of `ranks`, or involves another such dependent."""
@@ -144,8 +155,11 @@ class WaitGraph:
                 return _Arrival.PAST if own.number > op.number else _Arrival.QUEUED
             # On a GPU, operations run in order. On the host they run side by side.
             return _Arrival.QUEUED if own.state in _ON_GPU and own not in self._heads[rank] else _Arrival.THERE
+        issued = op.number > 0 and _counts(each).get(op.group, 0) >= op.number
+        if each.state == "silent" and each.progress.waiting and issued and op.state in _ON_GPU:
+            return _Arrival.THERE  # a GPU goes on without the GIL
         frozen = each.state in ("stopped", "silent") and rank not in self.waiters
-        if frozen or not op.number or _counts(each).get(op.group, 0) < op.number:
+        if frozen or not issued:
             return _Arrival.ABSENT
         still_inside = rank in self._gave_up or (rank in self.waiters and not self._has_history(rank))
         if still_inside and not self._heads[rank]:

@@ -243,7 +243,7 @@ class Attempt:
         rank.resize(self.terminal)
 
     def _scan(self, rank: Rank, descriptor: int, data: bytes) -> None:
-        if rank.nccl_errors.feed(descriptor, data):
+        if rank.scan(descriptor, data):
             self._site.send(Logged(rank.number, rank.nccl_errors.text(), alarm=rank.nccl_errors.from_watchdog))
 
     def _send_logged(self, rank: Rank) -> None:

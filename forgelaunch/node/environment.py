@@ -11,8 +11,9 @@ from forgelaunch.network.grammar import Request
 from forgelaunch.node import devices
 from forgelaunch.node.devices import Listing
 from forgelaunch.text import masked
+from forgelaunch.worker.protocol import ASYNC_ERRORS
 
-LIBRARY_PATH, IFNAME, ASYNC_ERRORS = "LD_LIBRARY_PATH", "NCCL_SOCKET_IFNAME", "TORCH_NCCL_ASYNC_ERROR_HANDLING"
+LIBRARY_PATH, IFNAME = "LD_LIBRARY_PATH", "NCCL_SOCKET_IFNAME"
 _YIELD_TO_USER = ("GLOO_SOCKET_IFNAME", "TP_SOCKET_IFNAME", "NCCL_SOCKET_FAMILY")
 # The gate logs to the node, writes none of the files that the user has named, and ends as soon as NCCL fails.
 _IN_THE_GATE: dict[str, str | None] = {

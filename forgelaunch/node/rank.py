@@ -21,7 +21,7 @@ from forgelaunch.node.children import KILL_S, Child
 from forgelaunch.node.logs import GateLog, NcclErrors, Tail
 from forgelaunch.node.streams import Tap
 from forgelaunch.waiting import happens
-from forgelaunch.worker.protocol import BEAT_S, PACKAGE, STACK_SIGNAL
+from forgelaunch.worker.protocol import ABORTING_MODES, ASYNC_ERRORS, BEAT_S, PACKAGE, STACK_SIGNAL
 
 _SILENT_S = 2.2 * BEAT_S
 _DUMP_S = 0.25
@@ -49,6 +49,7 @@ class Rank:
     leaving: Leaving | None = None
     progress: Progress = field(default_factory=Progress)
     nccl_errors: NcclErrors = field(default_factory=NcclErrors)
+    alarmed_while_silent: bool = False
     gate_log: GateLog = field(default_factory=GateLog)
     gate_tap: Tap | None = None
     stacks: str = ""
@@ -70,17 +71,28 @@ class Rank:
             progress = replace(progress, pending=self.progress.pending, history=self.progress.history)
         if progress.history is None and self.leaving and progress.ticks == self.leaving.progress.ticks:
             progress = replace(progress, history=self.leaving.progress.history)
-        self.progress = progress
+        self.progress, self.alarmed_while_silent = progress, False
 
     def current_progress(self) -> Progress:
         """What the watch last said, and what it would say if it could."""
         progress = self.progress
-        cannot_tell = self.silent or progress.watchdog == "unknown"
-        if self.alive and cannot_tell and self.nccl_errors.from_watchdog and progress.watchdog != "failed":
-            progress = replace(progress, watchdog="aborting", blocked=progress.blocked or self.silent)
-        if self.silent and progress.waiting:  # the GIL is held in a kernel launch, or the interpreter is ending
-            progress = replace(progress, blocked=True)
+        if self.alive and self.alarmed_while_silent:
+            return replace(progress, watchdog="aborting", blocked=True)
+        if progress.watchdog == "unknown" and self.nccl_errors.from_watchdog:  # torch 2.6 cannot be asked
+            return replace(progress, watchdog="aborting")
+        if self.silent and self.leaving and progress.waiting:  # the watch has stopped with the interpreter
+            return replace(progress, blocked=True)
         return progress
+
+    def scan(self, descriptor: int, data: bytes) -> bool:
+        """Whether its output holds a new error of NCCL's or the watchdog's."""
+        if not self.nccl_errors.feed(descriptor, data):
+            return False
+        # While a call holds the GIL the watch cannot confirm the line, but nor can the script have printed it.
+        aborts = self.environment.get(ASYNC_ERRORS) in ABORTING_MODES
+        if self.silent and self.progress.groups and aborts and self.nccl_errors.from_watchdog:
+            self.alarmed_while_silent = True
+        return True
 
     def let_go(self, *, into_script: bool) -> None:
         """End the worker's wait after the gate."""

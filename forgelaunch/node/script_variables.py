@@ -4,7 +4,10 @@ NCCL and CUDA read their variables at first use, so a script can set them at its
 """
 
 import ast
+import builtins
+import collections
 import enum
+import sys
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
@@ -12,6 +15,7 @@ from forgelaunch.node.devices import VISIBILITY
 from forgelaunch.worker import import_order
 
 _FOR_THE_GATE = ("NCCL_", "RCCL_", "OFI_NCCL_", "FI_", "UCX_", "GLOO_SOCKET_IFNAME", "CUDA_DEVICE_ORDER", *VISIBILITY)
+_STARTING_CALLS = {"init_process_group", "init_device_mesh", "dist_init", "set_device", "cuda", "is_available"}
 _ONLY_LOGGING = ("NCCL_DEBUG", "NCCL_TOPO_DUMP_", "NCCL_GRAPH_DUMP_")
 
 
@@ -32,9 +36,10 @@ class ScriptVariables:
 
 class _Certainty(enum.IntEnum):
     ALWAYS = 0
-    IF_CALLED = 1
-    """At the top level of one of the script's own functions, which is most likely called."""
+    PROBABLY = 1
+    """In one of the script's own functions, or after a call that might have started CUDA."""
     SOMETIMES = 2
+    """Under a condition, or after a call that does start CUDA or NCCL."""
 
 
 @dataclass(frozen=True)
@@ -83,7 +88,7 @@ def _statements(body: list[ast.stmt], certainty: _Certainty, is_main: bool) -> I
     """A compound statement that is not opened here comes whole, and what it sets counts as uncertain."""
     for statement in body:
         if isinstance(statement, ast.FunctionDef):
-            called = _Certainty.IF_CALLED if is_main else _Certainty.SOMETIMES
+            called = _Certainty.PROBABLY if is_main else _Certainty.SOMETIMES
             yield from _statements(statement.body, max(certainty, called), is_main)
         elif isinstance(statement, ast.With):
             yield from _statements(statement.body, certainty, is_main)
@@ -93,6 +98,19 @@ def _statements(body: list[ast.stmt], certainty: _Certainty, is_main: bool) -> I
             yield from _statements([*statement.body, *statement.orelse], _Certainty.SOMETIMES, is_main)
         else:
             yield statement, certainty
+        if not isinstance(statement, ast.FunctionDef | ast.ClassDef):
+            certainty = max(certainty, _certainty_after(statement))
+
+
+def _certainty_after(statement: ast.stmt) -> _Certainty:
+    """A variable that is set once CUDA and NCCL have read theirs is meant for something else, such as a subprocess."""
+    calls = [ast.unparse(node.func).split(".") for node in ast.walk(statement) if isinstance(node, ast.Call)]
+    if any(call[-1] in _STARTING_CALLS for call in calls):
+        return _Certainty.SOMETIMES
+    harmless = all(
+        call[0] in sys.stdlib_module_names or hasattr(builtins, call[0]) or "environ" in call for call in calls
+    )
+    return _Certainty.ALWAYS if harmless else _Certainty.PROBABLY
 
 
 def _is_main_guard(statement: ast.If) -> bool:
@@ -154,12 +172,15 @@ def _is_environ(node: ast.expr) -> bool:
 
 def _constant_names(tree: ast.Module) -> dict[str, ast.expr]:
     """The module's names that are assigned once and for all."""
-    stored = [node.id for node in ast.walk(tree) if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)]
-    stored += [node.arg for node in ast.walk(tree) if isinstance(node, ast.arg)]
+    nodes = list(ast.walk(tree))
+    stored = collections.Counter(
+        node.id for node in nodes if isinstance(node, ast.Name) and type(node.ctx) is ast.Store
+    )
+    stored.update(node.arg for node in nodes if isinstance(node, ast.arg))
     names: dict[str, ast.expr] = {}
     for statement in tree.body:
         match statement:
-            case ast.Assign([ast.Name(name)], ast.Constant() as value) if stored.count(name) == 1:
+            case ast.Assign([ast.Name(name)], ast.Constant() as value) if stored[name] == 1:
                 names[name] = value
     return names
 

@@ -133,7 +133,7 @@ class Template:
                     return Nvml()
             variables = self._environment.variables
             nvml = await gpu_query.ask(self._children, self._relay, variables, listed.entries, job.nvml_timeout)
-            if nvml.timed_out_s is not None and not torch.done():
+            if nvml.timed_out_s is not None and not torch.done() and devices.wants_gpus(job):
                 raise Faulted(*(finding.fault() for finding in gpus.of_driver(job.host, nvml)))
             await torch
             return nvml

@@ -6,7 +6,7 @@ import os
 import sys
 import threading
 from types import FrameType
-from typing import Any
+from typing import Any, Literal
 
 from forgelaunch import linux
 from forgelaunch.worker import frames
@@ -62,7 +62,7 @@ class Activity:
             ran = False
         self._loader_position = position
         # The main thread may only be joining the thread that trains.
-        times = _thread_times() if frames.in_standard_library(main) else []
+        times = _thread_times(main) if frames.in_standard_library(main) else []
         if times and times != self._thread_times:
             ran = True
         self._thread_times = times
@@ -81,14 +81,21 @@ def cuda_is_initialized() -> bool:
     return bool(getattr(sys.modules.get("torch.cuda"), "is_initialized", bool)())
 
 
-def sleeps_or_waits_for_disk() -> bool:
-    """Whether the main thread is, by the kernel's word, held by something other than the GPU."""
+def kernel_state() -> Literal["busy", "asleep", "on-disk", "waiting"]:
+    """What the main thread does, by the kernel's word."""
     task = f"/proc/self/task/{os.getpid()}"
     state = linux.read(f"{task}/stat").rpartition(")")[2].split()[:1]
-    return state == ["D"] or any(name in linux.read(f"{task}/wchan") for name in _SLEEPS)
+    if state == ["R"]:
+        return "busy"
+    if state == ["D"]:
+        return "on-disk"
+    return "asleep" if any(name in linux.read(f"{task}/wchan") for name in _SLEEPS) else "waiting"
 
 
-def _thread_times() -> list[str]:
-    """The CPU time of each thread that the script must finish before it ends. Daemons are only helpers."""
-    workers = (each for each in threading.enumerate() if not each.daemon and each is not threading.main_thread())
+def _thread_times(main: FrameType | None) -> list[str]:
+    """The CPU time of the threads that the main one may be waiting for. Other daemons are only helpers."""
+    workers = [each for each in threading.enumerate() if not each.daemon and each is not threading.main_thread()]
+    if not frames.in_bounded_call(main):
+        joins = (each for each in frames.outwards(main) if each.f_code is threading.Thread.join.__code__)
+        workers += [each.f_locals["self"] for each in joins]
     return [linux.read(f"/proc/self/task/{each.native_id}/schedstat").partition(" ")[0] for each in workers]

@@ -3,6 +3,7 @@
 import gc
 import linecache
 import os
+import re
 import sys
 import traceback
 from collections.abc import Iterable, Iterator
@@ -18,6 +19,7 @@ _DDP_SETUP = ("_verify_param_shape_across_processes", "_sync_params_and_buffers"
 _TRANSFERS = {"send": "dst", "isend": "dst", "recv": "src", "irecv": "src"}
 _LIBRARY = PACKAGE + "dist/"
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
+_READS_THE_GPU = re.compile(r"\.(item|cpu|cuda|to|tolist|numpy|synchronize|wait|nonzero)\(|\b(float|int|bool|print)\(")
 _DEEPEST = 60
 
 
@@ -82,6 +84,14 @@ def waits_on_work(frame: FrameType | None) -> bool:
     if frame is None or "wait" not in frame.f_code.co_names:
         return False
     return ".wait(" in linecache.getline(frame.f_code.co_filename, frame.f_lineno)
+
+
+def may_wait_for_gpu(frame: FrameType | None) -> bool:
+    """Whether the innermost frame is torch's, or stands at a call that reads a tensor."""
+    if frame is None:
+        return False
+    path = frame.f_code.co_filename
+    return "/torch/" in path or bool(_READS_THE_GPU.search(linecache.getline(path, frame.f_lineno)))
 
 
 def transfer(frame: FrameType | None) -> Transfer | None:

@@ -19,6 +19,8 @@ BOOT = os.path.join(os.path.dirname(__file__), "boot.py")
 STAND_IN = os.path.join(os.path.dirname(__file__), "standin.py")
 STACK_SIGNAL = 57  # SIGRTMAX - 7, which neither scripts nor libc use
 BEAT_S = 1.0
+ASYNC_ERRORS = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
+ABORTING_MODES = ("1", "3")  # its values with which torch's watchdog ends the process
 
 
 @dataclass(frozen=True)

@@ -47,7 +47,8 @@ class Reader:
         """The oldest unfinished operation of each group, and the history."""
         known = {group.name: group for group in (*_configured(dumps), *destroyed, *live)}
         alive = {group.name for group in live}
-        issued = {self.group_key(group.name, group.ranks): group.count for group in known.values()}
+        issued = {key: count for group in known.values() for key, count in self._own_counts(group).items()}
+        members = {name: self._members(group) for name, group in known.items()}
         pending: dict[str, Operation] = {}
         finished: collections.deque[Operation] = collections.deque(maxlen=_FINISHED_KEPT)
         transfers: collections.Counter[str] = collections.Counter()
@@ -58,9 +59,11 @@ class Reader:
             group = known.get(last["process_group"][0])
             if group is None:  # made behind torch.distributed's back, so its members are not known
                 continue
+            if group.name in alive and _predates(last, group):
+                continue
             key = self._key_of(last, group)
             issued[key] = last["collective_seq_id"]
-            for operation in self._operations(launch, group, key, batch):
+            for operation in self._operations(launch, members[group.name], key, batch):
                 if operation.peer is not None and complete:
                     transfers[operation.group] += 1
                     operation = replace(operation, number=transfers[operation.group])
@@ -69,16 +72,26 @@ class Reader:
                 else:
                     pending.setdefault(operation.group, operation)
 
-        for operation in self._unrecorded(live, call):
+        for operation in self._unrecorded(live, members, call):
             pending.setdefault(operation.group, operation)
         return tuple(pending.values()), History(issued | transfers, tuple(finished), _uses_p2p(dumps, live))
+
+    def _own_counts(self, group: Group) -> dict[str, int]:
+        """For a group of which the recorder holds nothing."""
+        key = self.group_key(group.name, group.ranks)
+        return {key: 0, f"{key}/cpu": 0} if len(group.backends) > 1 else {key: group.count}
+
+    def _members(self, group: Group) -> Sequence[int]:
+        """In the group's order; none if the script numbers its ranks in a way of its own."""
+        ranks = list(group.ranks) or range(self.world_size)
+        return ranks if self.rank in ranks else ()
 
     def _key_of(self, entry: _Entry, group: Group) -> str:
         key = self.group_key(group.name, group.ranks)
         # In a group that has both backends, each numbers its own collectives.
         return f"{key}/cpu" if len(group.backends) > 1 and _is_on_host(entry) else key
 
-    def _operations(self, launch: list[_Entry], group: Group, key: str, batch: int) -> Iterator[Operation]:
+    def _operations(self, launch: list[_Entry], members: Sequence[int], key: str, batch: int) -> Iterator[Operation]:
         last = launch[-1]
         state = _state(last)
         if not any(entry["is_p2p"] for entry in launch):
@@ -87,24 +100,26 @@ class Reader:
             yield Operation(key, last["collective_seq_id"], name, elements, dtype, state=state)
         for entry in launch:
             found = _TRANSFER.search(entry["profiling_name"])
-            if found and (transfer := self._transfer(group, found[1], int(found[2]))):
+            if found and (transfer := self._transfer(key, members, found[1], int(found[2]))):
                 elements, dtype = _size(entry)
                 yield replace(transfer, elements=elements, dtype=dtype, state=state, batch=batch)
 
-    def _unrecorded(self, live: Sequence[Group], call: Transfer | None) -> Iterator[Operation]:
+    def _unrecorded(
+        self, live: Sequence[Group], members: Mapping[str, Sequence[int]], call: Transfer | None
+    ) -> Iterator[Operation]:
         for group in live:
+            key = self.group_key(group.name, group.ranks)
             if group.connecting:
-                yield Operation(self.group_key(group.name, group.ranks), 1, "a first collective", state="connecting")
-            if call and call.group == group.name and (transfer := self._transfer(group, call.operation, call.peer)):
-                yield transfer
+                yield Operation(key, 1, "a first collective", state="connecting")
+            if call and call.group == group.name:
+                yield from filter(None, [self._transfer(key, members[group.name], call.operation, call.peer)])
 
-    def _transfer(self, group: Group, operation: str, place: int) -> Operation | None:
-        ranks = list(group.ranks) or range(self.world_size)
-        if self.rank not in ranks or place >= len(ranks):  # the script numbers its ranks in a way of its own
+    def _transfer(self, key: str, members: Sequence[int], operation: str, place: int) -> Operation | None:
+        if place >= len(members):
             return None
-        peer = ranks[place]
+        peer = members[place]
         route = f"{self.rank}>{peer}" if operation == "send" else f"{peer}>{self.rank}"
-        return Operation(f"{self.group_key(group.name, group.ranks)}:{route}", 0, operation, peer=peer)
+        return Operation(f"{key.removesuffix('/cpu')}:{route}", 0, operation, peer=peer)
 
 
 def counters(dumps: Iterable[Dump]) -> list[tuple[int, int]]:
@@ -143,6 +158,12 @@ def _launches(dumps: Iterable[Dump]) -> list[list[_Entry]]:
                 place = (index, entry["pg_id"], entry["collective_seq_id"], entry["p2p_seq_id"])
                 launches.setdefault(place, []).append(entry)
     return sorted(launches.values(), key=lambda launch: launch[0]["time_created_ns"])
+
+
+def _predates(entry: _Entry, group: Group) -> bool:
+    """Whether the entry is of an earlier group of that name, since this one has recorded no collective yet."""
+    unused = len(group.backends) == 1 and (group.count == 0 or group.connecting)
+    return unused and entry["collective_seq_id"] > 0
 
 
 def _is_on_host(entry: _Entry) -> bool:

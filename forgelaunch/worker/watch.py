@@ -9,13 +9,22 @@ import os
 import sys
 import time
 from dataclasses import dataclass, replace
+from types import FrameType
 
 from forgelaunch.diagnosis.evidence import Progress, WatchdogState
 from forgelaunch.worker import activity, frames, private, recorder
 from forgelaunch.worker.private import Group
-from forgelaunch.worker.protocol import BEAT_S, STACK_SIGNAL, Beat, ForkWorker, Remark, report
+from forgelaunch.worker.protocol import (
+    ABORTING_MODES,
+    ASYNC_ERRORS,
+    BEAT_S,
+    STACK_SIGNAL,
+    Beat,
+    ForkWorker,
+    Remark,
+    report,
+)
 
-_ABORTING_MODES = ("1", "3")  # of TORCH_NCCL_ASYNC_ERROR_HANDLING
 _RELAXED_CAPTURE = 2  # CU_STREAM_CAPTURE_MODE_RELAXED
 _UNREADABLE = (KeyError, TypeError, ValueError, RuntimeError)  # a recorder of a form that we do not know
 
@@ -104,14 +113,7 @@ class Watch:
         stacks = "\n".join([own, *(f"Another thread:\n{stack}" for stack in sorted(others))])
 
         call, ran = frames.waiting_in(main), self._activity.look(main)
-        if ran:
-            held = False
-        elif frames.in_bounded_call(main):
-            held = call == "should_stop"  # the library's other calls give the script control again at its time-out
-        elif frames.in_c10d(main):
-            held = True
-        else:
-            held = not frames.in_standard_library(main) and not activity.sleeps_or_waits_for_disk()
+        held = not ran and _is_held(main, call)
         transfer = frames.transfer(main) if detailed else None
         return _MainThread(call, frames.waits_on_work(main), transfer, ran, held), stacks
 
@@ -172,9 +174,23 @@ class Watch:
             report(self._order.inbox, Remark("watch", summary))
 
 
+def _is_held(main: FrameType | None, call: str) -> bool:
+    """Whether a main thread that does not run can be waiting for a collective, rather than saving or sleeping."""
+    if frames.in_bounded_call(main):
+        return call == "should_stop"  # the library's other calls give the script control again at its time-out
+    if frames.in_c10d(main):
+        return True
+    if frames.in_standard_library(main):
+        return False
+    state = activity.kernel_state()
+    if state == "busy":  # CUDA spins while it waits, and a long computation looks the same
+        return frames.may_wait_for_gpu(main)
+    return state == "waiting"
+
+
 def _watchdog(groups: list[Group]) -> WatchdogState:
     errors = {group.error for group in groups}
-    aborts = os.environ.get("TORCH_NCCL_ASYNC_ERROR_HANDLING", "3") in _ABORTING_MODES
+    aborts = os.environ.get(ASYNC_ERRORS, "3") in ABORTING_MODES
     if "local" in errors and aborts:
         return "aborting"
     if errors & {"local", "remote"}:

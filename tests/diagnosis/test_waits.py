@@ -40,7 +40,8 @@ def has_cycle(edges):
 def could_alone_be_guilty(stall, suspect):
     """By brute force: without this rank, the others' calls agree and they do not wait in a circle."""
     calls = {rank: stall.current(rank) for rank in range(stall.mesh.size) if rank != suspect and stall.current(rank)}
-    for one, other in itertools.combinations(calls.values(), 2):
+    queued = {call for rank in calls for call in stall.unfinished(rank)}
+    for one, other in itertools.product(calls.values(), queued):
         if (one.channel, one.number) == (other.channel, other.number) and one != other:
             return False
     return not has_cycle(
@@ -170,6 +171,12 @@ def test_a_victim_that_holds_the_gil_is_not_named_beside_the_sleeper():
     assert suspects(replace(silent, rank=0), rank(1), silent) == {1}
 
 
+@pytest.mark.parametrize(("state", "last_seen_at", "ranks"), [("started", 5, {1}), ("scheduled", 6, {0, 1, 2})])
+def test_a_victim_that_holds_the_gil_does_not_hide_a_wedged_gpu(state, last_seen_at, ranks):
+    silent = Snapshot(0, "n", "silent", Progress(1, "a collective", True, {"0": last_seen_at}))
+    assert suspects(silent, rank(1, reduce(6)), rank(2, reduce(6, state=state))) == ranks
+
+
 def test_an_exit_is_early_only_where_the_wait_provably_cannot_end():
     gone = rank(1, state="ended")
     broadcast = replace(reduce(5), operation="broadcast")
@@ -177,4 +184,6 @@ def test_an_exit_is_early_only_where_the_wait_provably_cannot_end():
     assert hangs.early_exits([rank(0, reduce(6)), gone], [1]) == [1]
     assert hangs.early_exits([rank(0, broadcast), gone], [1]) == []
     assert hangs.early_exits([rank(0, recv(0, 1)), gone], [1]) == []  # its data may be on the way
+    assert hangs.suspected_early_exit([rank(0, recv(0, 1)), gone]).ranks == (1,)
+    assert hangs.early_exits([rank(0, replace(recv(0, 1), operation="send")), gone], [1]) == [1]
     assert hangs.early_exits([rank(0, smaller_world, issued={"0/0+2": 6}), gone], [1]) == []

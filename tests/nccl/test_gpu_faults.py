@@ -32,10 +32,12 @@ def test_a_rank_that_vanishes_with_status_0_is_named(gpus):
     assert launch.blamed[::2] == ("early-exit", [1])
 
 
-def test_after_a_crash_stuck_ranks_are_ended_and_a_rank_that_can_save_does(work, gpus):
-    script = work.script("""
-        import torch, torch.distributed as dist
+@pytest.mark.parametrize("saving", ["time.sleep(5)", "hashlib.pbkdf2_hmac('sha512', b'', b'', 5_000_000)"])
+def test_after_a_crash_stuck_ranks_are_ended_and_a_rank_that_can_save_does(work, gpus, saving):
+    script = work.script(f"""
+        import hashlib, torch, torch.distributed as dist
         def save(*_):
+            {saving}
             await_file("go")
             note("saved")
             os._exit(0)

@@ -82,6 +82,24 @@ def test_a_gate_that_cannot_copy_the_scripts_variables_only_warns(work, run):
     assert (warning["kind"], "NCCL_P2P_DISABLE" in warning["fix"], len(work.notes("ran"))) == ("gate", True, 2)
 
 
+def test_wrong_sums_are_a_fault_whatever_the_script_may_set(run):
+    assert run(3, "wrong rank=1", script='os.environ["NCCL_IB_TIMEOUT"] = sys.argv[0]').ends(69).fault["ranks"] == [1]
+
+
+def test_a_watchdog_line_counts_in_a_rank_that_waits_with_the_gil(work, emulated):
+    script = work.script("""
+        import ctypes, datetime, torch, torch.distributed as dist
+        torch.cuda.set_device(RANK)
+        dist.init_process_group("nccl")
+        for _ in range(30): dist.barrier(); time.sleep(0.1)
+        dist.set_timeout(datetime.timedelta(seconds=8))
+        time.sleep(999) if RANK else dist.all_reduce(torch.ones(1, device="cuda"))
+        ctypes.PyDLL(None).cudaDeviceSynchronize()
+    """)
+    launch = emulated.run(2, script, env={"TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "9999000"})
+    assert launch.ends(134).blamed[::2] == ("hang", [1])
+
+
 def test_a_trial_among_some_ranks_leaves_out_the_graph_file(work, emulated):
     work.sabotage("SIZE < 3 and 'NCCL_GRAPH_FILE' in os.environ", "raise RuntimeError('no such GPU')")
     env = {"NCCL_GRAPH_FILE": "graph.xml", "FAKEGPU_FAULT": "async-error rank=2 among=2"}

@@ -20,6 +20,7 @@ def read(source, helper="", **environ):
         "os.environ.update({'NCCL_P2P_DISABLE': '1', 'OTHER': x})",
         "os.environ.update(NCCL_P2P_DISABLE='1')",
         "os.environ |= {'NCCL_P2P_DISABLE': '1'}",
+        "RANK = int(os.getenv('RANK'))\nos.environ['NCCL_P2P_DISABLE'] = '1'\ntrain()",
         "os.putenv('NCCL_P2P_DISABLE', '1')",
         "ON = '1'\nos.environ['NCCL_P2P_DISABLE'] = ON",
         "os.environ['NCCL_P2P_DISABLE'] = '0'\nos.environ['NCCL_P2P_DISABLE'] = '1'",
@@ -37,6 +38,8 @@ def test_a_constant_is_given_to_the_gate(source):
         ("if slow:\n    os.environ['NCCL_P2P_DISABLE'] = '1'", {}),
         ("for name in ['NCCL_P2P_DISABLE']:\n    os.environ[name] = '1'", {}),
         ("ON = '1'\nON = other\nos.environ['NCCL_P2P_DISABLE'] = ON", {}),
+        ("dist.init_process_group()\nos.environ['NCCL_P2P_DISABLE'] = '1'", {}),
+        ("train()\nos.environ['NCCL_P2P_DISABLE'] = '1'", {P2P: "1"}),
         ("def main():\n    os.environ['NCCL_P2P_DISABLE'] = '1'", {P2P: "1"}),
     ],
 )

@@ -184,8 +184,13 @@ def test_by_default_a_stall_is_warned_of_once_and_nothing_is_killed(work):
         pytest.param("JOIN\nfor _ in range(90): time.sleep(0.1)", id="collectives outside c10d"),
         pytest.param(
             "JOIN\nimport threading\n"
-            "(thread := threading.Thread(target=lambda: [time.sleep(0.1) for _ in range(90)])).start(); thread.join()",
+            "thread = threading.Thread(target=lambda: [time.sleep(0.1) for _ in range(90)], daemon=True)\n"
+            "thread.start(); thread.join()",
             id="the same in a thread",
+        ),
+        pytest.param(
+            "JOIN\nimport ctypes\nprint('Watchdog caught collective operation timeout'); ctypes.PyDLL(None).sleep(3)",
+            id="quoting the watchdog",
         ),
         pytest.param("JOIN\ndist.destroy_process_group(); time.sleep(8 * (RANK == 0))", id="saving at the end"),
     ],

@@ -1,12 +1,14 @@
 """Reading the recorder. The entries have the forms that torch 2.13, 2.14 and 2.16 dump."""
 
+from dataclasses import replace
+
 from meshes import entry
 
 from forgelaunch.worker.private import Group
 from forgelaunch.worker.recorder import Reader, Transfer
 
 READER = Reader(rank=2, world_size=4)
-WORLD = Group("0", {0: 0, 1: 1, 2: 2, 3: 3}, 0, frozenset(["nccl"]))
+WORLD = Group("0", {0: 0, 1: 1, 2: 2, 3: 3}, 1, frozenset(["nccl"]))
 
 
 def batch(first, collective, p2p, state):
@@ -57,3 +59,14 @@ def test_the_entries_of_an_earlier_group_of_the_same_name_are_passed_over():
     assert (
         pending(entry(0, "nccl:all_reduce", 9, pg_id=0), entry(1, "nccl:all_reduce", 1, 0, "completed", pg_id=1)) == []
     )
+
+
+def test_a_group_that_has_been_made_again_starts_from_nothing():
+    _, history = READER.read([{"entries": [entry(0, "nccl:all_reduce", 9)]}], [replace(WORLD, count=0)], [])
+    assert history.issued == {"0": 0}
+
+
+def test_a_group_with_two_backends_has_two_series():
+    mixed = replace(WORLD, backends=frozenset(["gloo", "nccl"]))
+    _, history = READER.read([{"entries": [entry(0, "nccl:all_reduce", 9)]}], [mixed], [])
+    assert history.issued == {"0": 9, "0/cpu": 0}
