@@ -71,6 +71,21 @@ def kill_descendants(seconds: float = 5) -> None:
         time.sleep(0.01)
 
 
+def stop_descendants() -> set[int]:
+    """SIGSTOP to each, and to those that they fork meanwhile."""
+    stopped: set[int] = set()
+    while fresh := [pid for pid in descendants(os.getpid()) if pid not in stopped]:
+        for pid in fresh:
+            send(pid, signal.SIGSTOP)
+        stopped.update(fresh)
+    return stopped
+
+
+def is_stopped(pid: int) -> bool:
+    """By a signal or by a debugger."""
+    return read(f"/proc/{pid}/stat").rpartition(")")[2].split()[:1] in (["T"], ["t"])
+
+
 def reap() -> Iterator[tuple[int, int]]:
     """The id and status of each child that has ended. A status is negative for a signal."""
     with contextlib.suppress(ChildProcessError):

@@ -1,6 +1,7 @@
 """Reading what people wrote, and wording what they will read."""
 
-import codecs
+import enum
+import json
 import re
 import signal
 import sys
@@ -8,27 +9,27 @@ from collections.abc import Iterable
 from typing import Any
 
 MASK = "***"
-_BYTE_ORDER_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 _SECRET_NAME = re.compile(r"token(?!s|iz)|secret|passw|passphrase|credential|(api|[_-])key|^key$|auth(?!or)", re.I)
 _URL_PASSWORD = re.compile(r"(?<=://)[^/@\s]+(?=@)")
 _ESCAPE = re.compile(r"\x1b(\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]*(\x07|\x1b\\))")
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
+class StrEnum(str, enum.Enum):
+    """An enum whose members are their words, in JSON and in messages. Python 3.10 has none."""
+
+    __str__ = str.__str__
+
+    @staticmethod
+    def _generate_next_value_(name: str, start: int, count: int, last_values: list[Any]) -> str:
+        return name.lower()
+
+
 def decode_file(data: bytes) -> str:
     """Text from a file as any editor saves it, with \\n for each line end."""
-    encoding = next((name for mark, name in _BYTE_ORDER_MARKS if data.startswith(mark)), None)
-    if encoding is None and b"\0" in data[:2]:
-        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
-    try:
-        text = data.decode(encoding or "utf-8-sig")
-    except UnicodeDecodeError:
-        text = data.decode(encoding or "cp1252", errors="replace")
+    from bs4.dammit import UnicodeDammit  # workers load this module, and may not have the package
+
+    text = UnicodeDammit(data, user_encodings=[json.detect_encoding(data), "cp1252"]).unicode_markup or ""
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 

@@ -5,6 +5,7 @@ Workers use this too, so it stays within the standard library.
 
 import base64
 import dataclasses
+import enum
 import functools
 import json
 import types
@@ -14,6 +15,8 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 Reader = Callable[[Any], Any]
+INTERNAL = {"internal": True}
+"""The metadata of a field that our processes send to each other, and that is left out of what users read."""
 
 
 class WireError(ValueError):
@@ -36,8 +39,13 @@ class Codec:
         raise WireError("not a known message")
 
 
-def dumps(value: object, indent: int | None = None) -> str:
-    return json.dumps(value, default=_plain, indent=indent, separators=None if indent else (",", ":"))
+def dumps(value: object) -> str:
+    return json.dumps(value, default=_plain, separators=(",", ":"))
+
+
+def dumps_public(value: object, indent: int | None = None) -> str:
+    """Without the internal fields."""
+    return json.dumps(value, default=_public, indent=indent)
 
 
 def parse(text: bytes) -> object:
@@ -55,6 +63,10 @@ def load(kind: type[T], data: object) -> T:
 
 def _plain(value: object) -> object:
     return base64.b64encode(value).decode() if isinstance(value, bytes) else vars(value)
+
+
+def _public(value: Any) -> object:
+    return {each.name: getattr(value, each.name) for each in dataclasses.fields(value) if each.metadata != INTERNAL}
 
 
 def _expect(value: Any, *kinds: type) -> Any:
@@ -77,6 +89,8 @@ def _reader(hint: Any) -> Reader:
         return lambda value: {key: entry(each) for key, each in _expect(value, dict).items()}
     if origin is typing.Literal:
         return functools.partial(_read_choice, arguments)
+    if isinstance(hint, enum.EnumMeta):
+        return functools.partial(_read_choice, tuple(hint))
     if dataclasses.is_dataclass(hint):
         readers = {field.name: _reader(typing.cast(Any, field.type)) for field in dataclasses.fields(hint)}
         return functools.partial(_read_fields, hint, readers)
@@ -86,10 +100,10 @@ def _reader(hint: Any) -> Reader:
     return lambda value: _expect(value, *kinds)
 
 
-def _read_choice(choices: tuple[str, ...], value: object) -> object:
+def _read_choice(choices: tuple[object, ...], value: object) -> object:
     if value not in choices:
-        raise WireError(f"expected one of {choices}")
-    return value
+        raise WireError(f"expected one of {', '.join(map(str, choices))}")
+    return choices[choices.index(value)]
 
 
 def _read_fields(kind: Any, readers: dict[str, Reader], value: object) -> object:

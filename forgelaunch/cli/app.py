@@ -99,7 +99,10 @@ def probe(
 @app.command()
 def status(
     run: Annotated[
-        str | None, typer.Argument(help="A run's id or folder, or a SLURM job id.", show_default="the latest")
+        str | None,
+        typer.Argument(
+            help="A run's id or folder, or a SLURM job id.", show_default="the newest live run, else the latest"
+        ),
     ] = None,
     stacks: Annotated[bool, typer.Option("--stacks", help="Show where each rank is.")] = False,
     recent: Annotated[bool, typer.Option("--list", help="List the recent runs.")] = False,

@@ -8,23 +8,25 @@ from typing import Any, NoReturn
 
 from forgelaunch.cli import streams
 from forgelaunch.cli.live import LiveView
+from forgelaunch.coordinator.probe import Bound
 from forgelaunch.errors import BadInput
 from forgelaunch.hosts import hostfile, nodelist
 from forgelaunch.hosts.hostfile import Host
-from forgelaunch.launcher import plan, records, request
+from forgelaunch.launcher import invocation, launch, plan, records
 from forgelaunch.launcher.console import Console
-from forgelaunch.launcher.request import Request
+from forgelaunch.launcher.invocation import Invocation
 from forgelaunch.runs import report
-from forgelaunch.runs.report import BAD_INPUT, Report
+from forgelaunch.runs.report import BAD_INPUT, Report, Status
 from forgelaunch.settings import kinds, layers
 
 _PROBE_S, _PROBE_ON_GPUS_S = 120.0, 600.0  # NCCL hangs where gloo raises, so its trials run to their deadlines
 
 
 def run(flags: Mapping[str, Any], config: str | None, script: list[str], *, dry_run: bool) -> int:
+    """Only a dry run returns. A launch ends the process."""
     resolved = _resolve(flags, config)
-    entry = request.entry(resolved.settings, script)
-    asked = Request(resolved, plan.make(resolved.settings, os.environ), entry)
+    entry = invocation.entry(resolved.settings, script)
+    asked = Invocation(resolved, plan.make(resolved.settings, os.environ), entry)
     if dry_run:
         return _dry_run(asked, as_json=False)
     return _launch(asked, _verdict)
@@ -47,14 +49,14 @@ def probe(
     seconds, on_gpus = _PROBE_S, _PROBE_ON_GPUS_S
     if timeout is not None:
         seconds = on_gpus = layers.convert(kinds.SECONDS, timeout, "--timeout")
-    asked = Request(resolved, plan.make(resolved.settings, os.environ), None, quick, seconds, on_gpus)
+    asked = Invocation(resolved, plan.make(resolved.settings, os.environ), None, quick, Bound(seconds, on_gpus))
     if dry_run:
         return _dry_run(asked, as_json=as_json)
 
     def present(ended: Report) -> bytes:
         from forgelaunch.cli import drawing, probe_view
 
-        if write_hostfile and ended.status in ("ok", "unhealthy"):
+        if write_hostfile and ended.status in (Status.OK, Status.UNHEALTHY):
             report.write_text(Path(write_hostfile).absolute(), _healthy_hosts(ended, asked), 0o644)
         if as_json:
             streams.write(1, report.to_json(ended).encode())
@@ -82,27 +84,17 @@ def _resolve(flags: Mapping[str, Any], config: str | None) -> layers.Resolved:
     return resolved
 
 
-def _launch(asked: Request, present: Callable[[Report], bytes]) -> NoReturn:
-    from forgelaunch.launcher import session
-
-    async def launch() -> Report:
+def _launch(asked: Invocation, present: Callable[[Report], bytes]) -> NoReturn:
+    async def run_to_the_end() -> Report:
         console = Console(asked.settings.console)
-        view = LiveView(console, chatty=asked.entry is None)
+        view = LiveView(console, for_probe=asked.entry is None)
+        return await launch.launch(asked, console, view.take, lambda ended: console.own(present(ended)))
 
-        def show(ended: Report) -> None:
-            view.progress("")
-            for warning in ended.warnings:
-                if warning.kind == "requeue":
-                    view.warn(warning)
-            console.own(present(ended))
-
-        return await session.launch(asked, console, view, show)
-
-    ended = asyncio.new_event_loop().run_until_complete(launch())
+    ended = asyncio.new_event_loop().run_until_complete(run_to_the_end())
     os._exit(ended.exit_code or 0)  # a plain exit would wait for any thread that is stuck in DNS or on a dead disk
 
 
-def _healthy_hosts(ended: Report, asked: Request) -> str:
+def _healthy_hosts(ended: Report, asked: Invocation) -> str:
     out = {host for fault in ended.faults for host in fault.exclude or fault.hosts}
     users = {host.name: host.user for host in asked.plan.hosts}
     # Without torch, the number of workers is only a guess, unless the user gave it.
@@ -113,7 +105,7 @@ def _healthy_hosts(ended: Report, asked: Request) -> str:
     )
 
 
-def _dry_run(asked: Request, *, as_json: bool) -> int:
+def _dry_run(asked: Invocation, *, as_json: bool) -> int:
     from forgelaunch.cli import dry_run
 
     return dry_run.show(asked, as_json=as_json)

@@ -9,8 +9,8 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from forgelaunch.cli.streams import is_lively, width, write
-from forgelaunch.diagnosis.fault import Fault
+from forgelaunch.cli.streams import supports_color, width, write
+from forgelaunch.diagnosis.fault import Fault, FaultKind
 from forgelaunch.hosts import nodelist
 from forgelaunch.text import printable
 
@@ -20,9 +20,9 @@ def plain(text: str, style: str = "") -> Text:
 
 
 def render(descriptor: int, *parts: RenderableType) -> bytes:
-    file, lively = io.StringIO(), is_lively(descriptor)
+    file, colored = io.StringIO(), supports_color(descriptor)
     console = Console(
-        file=file, width=width(descriptor), force_terminal=lively, color_system="standard" if lively else None
+        file=file, width=width(descriptor), force_terminal=colored, color_system="standard" if colored else None
     )
     for part in parts:
         console.print(part, soft_wrap=isinstance(part, Text) and bool(part.no_wrap))
@@ -66,7 +66,7 @@ def fault(found: Fault, label: str, style: str, *, advise: bool = True) -> list[
 
 
 def warning(found: Fault) -> list[RenderableType]:
-    return fault(found, "warning: ", "bold yellow", advise=found.kind == "slow")
+    return fault(found, "warning: ", "bold yellow", advise=found.kind == FaultKind.SLOW)
 
 
 def exclusion(found: Fault) -> RenderableType:

@@ -1,15 +1,18 @@
 """`--dry-run`."""
 
+import os
 import shlex
+from pathlib import Path
 
 from rich.console import RenderableType
 
 from forgelaunch.cli import configuration, drawing, streams
-from forgelaunch.errors import Faulted
-from forgelaunch.launcher import preview, records
-from forgelaunch.launcher.request import Request
+from forgelaunch.diagnosis.fault import Faulted
+from forgelaunch.launcher import preview
+from forgelaunch.launcher.invocation import Invocation
 from forgelaunch.runs import report
 from forgelaunch.runs.report import BAD_INPUT
+from forgelaunch.runs.secrets import Secrets
 from forgelaunch.settings import layers
 from forgelaunch.text import count
 
@@ -17,15 +20,18 @@ _WAYS = {"local": "on this host", "ssh": "by ssh", "srun": "by srun", "self": "o
 _MOST_ROWS = 40
 
 
-def show(asked: Request, *, as_json: bool) -> int:
+def show(asked: Invocation, *, as_json: bool) -> int:
     try:
         found = preview.preview(asked)
     except Faulted as error:
         drawing.show(2, *(part for fault in error.faults for part in drawing.fault(fault, "error: ", "bold red")))
         return BAD_INPUT
-    keeper = records.Records(asked.settings, lambda fault: drawing.refuse(fault.summary))
-    planned = keeper.without_secrets(found.report)
-    keeper.write(planned)
+    planned = Secrets({**os.environ, **asked.settings.env}).masked(found.report)
+    if asked.settings.report:
+        try:
+            report.write_text(Path(asked.settings.report), report.to_json(planned))
+        except OSError as error:
+            drawing.refuse(f"cannot write {asked.settings.report}: {error.strerror}")
     drawing.show(2, *(part for each in planned.warnings for part in drawing.warning(each)))
     if as_json:
         streams.write(1, report.to_json(planned).encode())

@@ -43,7 +43,7 @@ def _parameter(name: str, hidden: bool) -> inspect.Parameter:
     option, default = OPTIONS[name], getattr(Settings, name, None)
     switch = option.kind is SWITCH
     annotation: Any = bool if switch else list[str] | None if option.kind.many or option.table else str | None
-    words = option.kind.metavar.split("|") if option.kind.expects.startswith("one of") else []
+    words = list(option.kind.choices)
     shown = f"{default:g}" if isinstance(default, float) else default
     declared = typer.Option(
         False if switch else None,

@@ -7,7 +7,7 @@ from rich.text import Text
 
 from forgelaunch.cli import drawing, verdict
 from forgelaunch.diagnosis.gate import transports_text
-from forgelaunch.runs.report import NodeReport, Report
+from forgelaunch.runs.report import NodeReport, Report, Status
 from forgelaunch.text import count
 
 MOST_HOSTS = 64
@@ -44,7 +44,7 @@ def findings(report: Report) -> list[RenderableType]:
             for s in report.health.speeds
         ]
         parts += ["", drawing.table(["all-reduce", "time", "algbw GB/s", "busbw GB/s"], rows)]
-    if report.status != "ok":
+    if report.status is not Status.OK:
         return [*parts, "", *verdict.verdict(report)]
     checked = [
         count(len(report.nodes), "host"),

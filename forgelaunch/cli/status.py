@@ -1,6 +1,5 @@
 """`forgelaunch status`."""
 
-import itertools
 import shlex
 import time
 from dataclasses import replace
@@ -8,10 +7,11 @@ from dataclasses import replace
 from rich.console import RenderableType
 
 from forgelaunch.cli import drawing, streams, verdict
-from forgelaunch.diagnosis import hangs, waits
+from forgelaunch.diagnosis import waits
 from forgelaunch.diagnosis.evidence import Snapshot
+from forgelaunch.diagnosis.stacks import in_full
 from forgelaunch.runs import asking, folder, report
-from forgelaunch.runs.report import HUNG, Report
+from forgelaunch.runs.report import HUNG, Report, Status
 from forgelaunch.settings import kinds, layers
 from forgelaunch.settings.schema import Settings
 
@@ -30,7 +30,7 @@ def show(run: str | None, stalled_after: str, *, stacks: bool, as_json: bool) ->
 
 
 def list_runs(as_json: bool) -> int:
-    runs = asking.current(list(itertools.islice(folder.recent(), _MOST_RUNS)), thorough=False)
+    runs = asking.current(folder.recent(_MOST_RUNS), thorough=False)
     runs = [_judged(each, Settings.hang_warning) for each in runs]
     if as_json:
         streams.write(1, report.to_json(runs).encode())
@@ -44,11 +44,11 @@ def list_runs(as_json: bool) -> int:
 
 def _judged(now: Report, seconds: float) -> Report:
     """Where nobody waits for anybody, a pause must last longer before it is called a stall."""
-    if now.status != "running":
+    if now.status is not Status.RUNNING:
         return now
     named = now.fault is not None and (now.fault.hosts or any(map(waits.is_waiting, now.ranks)))
     if now.fault and (now.stalled_seconds or 0) >= (seconds if named else max(seconds, Settings.hang_warning)):
-        return replace(now, status="hung", exit_code=HUNG, faults=(now.fault,))
+        return replace(now, status=Status.HUNG, exit_code=HUNG, faults=(now.fault,))
     return replace(now, fault=None)
 
 
@@ -65,7 +65,7 @@ def _described(now: Report, stacks: bool) -> list[RenderableType]:
         if len(now.ranks) > len(shown):
             parts.append(drawing.plain(f"... and {len(now.ranks) - len(shown)} more; --json has them all"))
     if stacks and now.ranks:
-        parts += ["", drawing.verbatim(hangs.stacks(now.ranks, most=None))]
+        parts += ["", drawing.verbatim(in_full(now.ranks))]
         now = replace(now, faults=tuple(replace(fault, detail="") for fault in now.faults))
     parts += ["", *verdict.verdict(replace(now, run_dir=None)), drawing.verbatim(f"Logs: {now.run_dir}", "dim")]
     return parts

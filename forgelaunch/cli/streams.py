@@ -7,7 +7,7 @@ import shutil
 _NO_WRAP = 100_000  # in a file, a message stays on one line, where grep can find it
 
 
-def is_lively(descriptor: int) -> bool:
+def supports_color(descriptor: int) -> bool:
     """Whether colour and a changing line are welcome there."""
     return os.isatty(descriptor) and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
 

@@ -3,7 +3,7 @@
 from rich.console import RenderableType
 
 from forgelaunch.cli import drawing
-from forgelaunch.runs.report import BAD_INPUT, Report
+from forgelaunch.runs.report import BAD_INPUT, Report, Status
 from forgelaunch.text import count, signal_name
 
 _MOST_FAULTS = 5
@@ -17,14 +17,24 @@ def verdict(report: Report) -> list[RenderableType]:
         parts += drawing.fault(fault, label, "bold red", advise=False)
     if len(report.faults) > _MOST_FAULTS:
         parts.append(drawing.indented(f"The report has {count(len(report.faults) - _MOST_FAULTS, 'more fault')}."))
-    leave_out = report.fault.exclude if report.fault else ()
-    # A node that was started by hand and never came has no name to give.
-    if report.fault and 0 < len(leave_out) < len(report.nodes) and not any(" " in name for name in leave_out):
+    if report.fault and 0 < len(report.fault.exclude) < len(report.nodes):
         parts.append(drawing.exclusion(report.fault))
-    if not report.faults and report.status == "interrupted":
+    if not report.faults and report.status is Status.INTERRUPTED:
         parts.append(drawing.line("interrupted", "bold yellow", f" by {signal_name((report.exit_code or 0) - 128)}"))
-    if not report.faults and report.status == "preempted":
+    if not report.faults and report.status is Status.PREEMPTED:
         parts.append(drawing.line("preempted: ", "bold yellow", "the workers have ended"))
+    if parts and (first := _first_failure(report)):
+        parts.append(drawing.indented(first))
     if parts and report.run_dir and report.attempts:
         parts.append(drawing.verbatim(f"Logs: {report.run_dir}/{report.attempts[-1].logs}", "dim", 2))
     return parts
+
+
+def _first_failure(report: Report) -> str:
+    """What ended an earlier attempt, if that differs from what ended the job."""
+    for attempt in report.attempts:
+        if attempt.fault:
+            headline = attempt.fault.summary.partition("\n")[0]
+            is_shown = any(fault.summary.startswith(headline) for fault in report.faults)
+            return "" if is_shown else f"The first failure, in attempt {attempt.attempt}: {headline}"
+    return ""

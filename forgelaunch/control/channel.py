@@ -4,12 +4,13 @@ import asyncio
 import contextlib
 import socket
 
-from forgelaunch.control.messages import CODEC, Hello
-from forgelaunch.waiting import patiently
+from forgelaunch.control.envelope import Envelope, Message, decode
+from forgelaunch.control.handshake import Hello
+from forgelaunch.control.heartbeat import HEARTBEAT_S, SILENT_S
+from forgelaunch.waiting import wait_for
 from forgelaunch.wire import WireError
 
 MAX_MESSAGE_BYTES = 16 << 20
-HEARTBEAT_S = 1.0
 _HELLO = b'["Hello",'
 
 
@@ -21,28 +22,47 @@ class Channel:
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._reader = reader
         self._writer = writer
-        self.silent_beats = 0
-        """Counted up by whoever keeps the heartbeat, and reset by every message."""
+        self.silent_s = 0.0
+        """How long the peer has said nothing, as counted by `beat`."""
+        self.received = 0
+
+    @property
+    def is_silent(self) -> bool:
+        return self.silent_s >= SILENT_S
+
+    @property
+    def is_backed_up(self) -> bool:
+        """The peer takes nothing in, so further heartbeats would only pile up."""
+        return self.is_silent and self._writer.transport.get_write_buffer_size() > 0
 
     @classmethod
     async def over(cls, connection: socket.socket) -> "Channel":
         return cls(*await asyncio.open_connection(sock=connection, limit=MAX_MESSAGE_BYTES))
 
-    def send(self, message: object) -> None:
-        self.send_encoded(CODEC.encode(message))
+    def send(self, message: Message, *, request: int | None = None, attempt: int | None = None) -> None:
+        self.send_encoded(Envelope(message, request, attempt).encode())
 
     def send_encoded(self, line: bytes) -> None:
         if not self._writer.is_closing():
             self._writer.write(line)
 
-    async def receive(self) -> object:
+    def beat(self, heartbeat: bytes) -> None:
+        """Call this at each of `heartbeat.beats`."""
+        self.count_silence()
+        if not self.is_backed_up:
+            self.send_encoded(heartbeat)
+
+    def count_silence(self) -> None:
+        self.silent_s += HEARTBEAT_S
+
+    async def receive(self) -> Envelope:
         return self._decode(await self._line())
 
     async def receive_hello(self) -> Hello:
         """Pass over whatever a login shell prints before the node speaks."""
         while _HELLO not in (line := await self._line()):
             pass
-        hello = self._decode(line[line.index(_HELLO) :])
+        hello = self._decode(line[line.index(_HELLO) :]).message
         assert isinstance(hello, Hello)
         return hello
 
@@ -50,7 +70,7 @@ class Channel:
         """Deliver what is queued, if the peer takes it promptly."""
         self._writer.close()
         with contextlib.suppress(OSError):
-            await patiently(self._writer.wait_closed(), 2)
+            await wait_for(self._writer.wait_closed(), 2)
         self.abort()
 
     def abort(self) -> None:
@@ -64,11 +84,12 @@ class Channel:
             raise ChannelClosed("the connection closed") from None
         except asyncio.LimitOverrunError:
             raise ChannelClosed(f"a message was over {MAX_MESSAGE_BYTES >> 20} MiB") from None
-        self.silent_beats = 0
+        self.silent_s = 0.0
+        self.received += 1
         return line
 
-    def _decode(self, line: bytes) -> object:
+    def _decode(self, line: bytes) -> Envelope:
         try:
-            return CODEC.decode(line)
+            return decode(line)
         except WireError as error:
             raise ChannelClosed(f"a message could not be read: {error}") from None

@@ -9,13 +9,14 @@ from collections.abc import Awaitable, Callable, Sequence
 
 from forgelaunch.control.channel import Channel
 from forgelaunch.network.interfaces import listen_everywhere
-from forgelaunch.waiting import patiently
+from forgelaunch.waiting import Tasks, wait_for
 
 HANDSHAKE_S = 10
 MOST_STRANGERS = 512
 _BANNER = b"forgelaunch\n"
 _SIZE = 32
 _SEGMENT_BYTES = 1000  # so that a link that drops large packets can still carry the news of it
+_PATIENCE_MS = 2**31 - 1  # the heartbeat decides when a peer is lost, and the kernel would after 15 minutes
 
 
 class WrongToken(OSError):
@@ -25,12 +26,12 @@ class WrongToken(OSError):
 class Listener:
     """Hands each connection that proves `token` to `admit`. Others get no further than a few bytes."""
 
-    def __init__(self, port: int, token: str, admit: Callable[[Channel], Awaitable[None]]) -> None:
+    def __init__(self, port: int, token: str, admit: Callable[[Channel], Awaitable[None]], tasks: Tasks) -> None:
         self._socket = _tuned(listen_everywhere(port))
         self.port: int = self._socket.getsockname()[1]
         self._token = token
         self._admit = admit
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._tasks = tasks
         self._strangers: dict[socket.socket, asyncio.Task[None]] = {}
         asyncio.get_running_loop().add_reader(self._socket, self._accept)
 
@@ -48,13 +49,11 @@ class Listener:
             return
         if len(self._strangers) >= MOST_STRANGERS:  # the oldest makes room; a real node dials again
             self._strangers.pop(next(iter(self._strangers))).cancel()
-        task = self._strangers[connection] = asyncio.create_task(self._greet(_tuned(connection)))
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
+        self._strangers[connection] = self._tasks.start(self._greet(_tuned(connection)))
 
     async def _greet(self, connection: socket.socket) -> None:
         try:
-            await patiently(_challenge(connection, self._token), HANDSHAKE_S)
+            await wait_for(_challenge(connection, self._token), HANDSHAKE_S)
         except (OSError, asyncio.CancelledError):
             connection.close()
             return
@@ -65,7 +64,7 @@ class Listener:
 
 async def dial(places: Sequence[tuple[str, int]], token: str) -> Channel:
     """A channel to whichever of `places` first proves `token`. Raises the most telling OSError."""
-    attempts = [asyncio.create_task(patiently(_call(*place, token), HANDSHAKE_S)) for place in places]
+    attempts = [asyncio.create_task(wait_for(_call(*place, token), HANDSHAKE_S)) for place in places]
     errors: list[OSError] = []
     winner = None
     try:
@@ -126,4 +125,5 @@ def _tuned(connection: socket.socket) -> socket.socket:
     with contextlib.suppress(OSError):
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_MAXSEG, _SEGMENT_BYTES)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _PATIENCE_MS)
     return connection

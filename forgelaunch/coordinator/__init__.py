@@ -1,1 +1,1 @@
-"""The job's one decision maker: join, network, gate, train, verdict, again."""
+"""The job across its nodes: its phases, the watch over training, and the policy that says what follows each ending."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 
-from forgelaunch.diagnosis.fault import Fault, unique
+from forgelaunch.diagnosis.fault import Fault, FaultKind, unique
 from forgelaunch.text import listed, ranks_text
 
 
@@ -13,7 +13,7 @@ def who(ranks: Iterable[int], hosts: Mapping[int, str]) -> str:
 
 
 def rank_fault(
-    kind: str,
+    kind: FaultKind,
     ranks: Iterable[int],
     hosts: Mapping[int, str],
     said: str,
@@ -25,5 +25,6 @@ def rank_fault(
     """`avoidable` says that the job might run if the culprits' hosts were left out."""
     numbers = tuple(sorted(ranks))
     guilty = unique(hosts[rank] for rank in numbers)
-    exclude = guilty if avoidable and len(guilty) < len(set(hosts.values())) else ()
-    return Fault(kind, f"{who(numbers, hosts)} {said}", fix, detail, guilty, numbers, exclude)
+    fault = Fault(kind, f"{who(numbers, hosts)} {said}", fix, detail, guilty, numbers)
+    others_remain = len(guilty) < len(set(hosts.values()))
+    return fault.avoided_without(guilty) if avoidable and others_remain else fault

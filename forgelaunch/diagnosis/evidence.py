@@ -4,6 +4,7 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from forgelaunch.network.outcomes import LinkOutcome
+from forgelaunch.wire import INTERNAL
 
 GateStage = Literal["absent", "arrived", "device-ready", "formed", "entered", "connected", "verified", "passed"]
 OperationState = Literal["on-host", "connecting", "scheduled", "started"]
@@ -114,9 +115,30 @@ class Progress:
     blocked: bool = False
     """The script is held by an unfinished collective, so that it can run no signal handler."""
     watchdog: WatchdogState = "ok"
+    awaits_every_rank: bool = False
+    """It is in init_process_group, for a world of all the job's ranks rather than a smaller one."""
 
     def brief(self) -> "Progress":
         return replace(self, pending=(), history=None)
+
+
+@dataclass(frozen=True)
+class Frame:
+    path: str
+    line: int
+    function: str
+    source: str = ""
+
+
+@dataclass(frozen=True)
+class Stacks:
+    """A rank's threads, each with its outermost frame first."""
+
+    main: tuple[Frame, ...] = ()
+    handling: str = ""
+    """The exception that the main thread is handling, in `except` or `finally`."""
+    raised_at: tuple[Frame, ...] = ()
+    others: tuple[tuple[Frame, ...], ...] = ()
 
 
 @dataclass(frozen=True)
@@ -128,13 +150,15 @@ class Snapshot:
     state: RankState
     progress: Progress = Progress()
     stack: str = ""
+    """`stacks` as text, in a report."""
     pid: int = 0
     cpu_percent: float = 0.0
     memory_bytes: int = 0
+    stacks: Stacks = field(default=Stacks(), metadata=INTERNAL)
 
 
 @dataclass(frozen=True)
-class Leaving:
+class ScriptEnded:
     """A script has reached its end, and its process is about to exit with `code`."""
 
     rank: int
@@ -160,21 +184,21 @@ class Exited:
 
 
 @dataclass(frozen=True)
-class Fate:
+class RankResult:
     """All that is known of how one rank ended."""
 
     rank: int
     host: str
     order: int
     """When the coordinator first heard of its end, counted in events, since hosts' clocks may disagree."""
-    leaving: Leaving | None = None
+    script_ended: ScriptEnded | None = None
     exited: Exited | None = None
     late: bool = False
     """Its end was first heard of after the order to stop."""
     logged: str = ""
     """The errors that NCCL and torch's watchdog printed shortly before."""
     watchdog: WatchdogState = "ok"
-    doomed: bool = False
+    abort_due: bool = False
     """It was stuck while torch was about to abort it, and that counts as the abort."""
 
 

@@ -1,19 +1,100 @@
 """What went wrong, where, and what to do about it."""
 
-import re
+import enum
+import traceback
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
-from forgelaunch.text import listed
+from forgelaunch.text import StrEnum, listed
+from forgelaunch.wire import INTERNAL
 
-_PLURALS = {"was": "were", "has": "have", "is": "are", "fails": "fail", "allows": "allow", "limits": "limit"}
+
+class FaultKind(StrEnum):
+    """docs/report.md groups them."""
+
+    INPUT = "input"
+    VERSION = "version"
+    HOST = "host"
+    ABSENT = "absent"
+    LOST = "lost"
+    GPU = "gpu"
+    SLOW = "slow"
+    SPARE = "spare"
+    LINK = "link"
+    PARTITION = "partition"
+    INTERFACE = "interface"
+    GATE = "gate"
+    TIMEOUT = "timeout"
+    ERROR = "error"
+    EXIT = "exit"
+    EARLY_EXIT = "early-exit"
+    CRASH = "crash"
+    KILLED = "killed"
+    OOM = "oom"
+    NCCL = "nccl"
+    HANG = "hang"
+    LAUNCHER = "launcher"
+    TEMPLATE = "template"
+    TORCHRUN = "torchrun"
+    INTERNAL = "internal"
+    CPUS = "cpus"
+    SHM = "shm"
+    LIMIT = "limit"
+    INFINIBAND = "infiniband"
+    TRANSPORT = "transport"
+    MISMATCH = "mismatch"
+    ENVIRONMENT = "environment"
+    HOSTFILE = "hostfile"
+    START = "start"
+    WATCH = "watch"
+    SILENT = "silent"
+    OUTPUT = "output"
+    LEFTOVER = "leftover"
+    LOGS = "logs"
+    REQUEUE = "requeue"
+
+
+class Scope(StrEnum):
+    """What a fault rules out."""
+
+    NODE = enum.auto()
+    """Certain nodes. The job can go on without them."""
+    ATTEMPT = enum.auto()
+    """This attempt. Another one may succeed."""
+    JOB = enum.auto()
+    """The job as it was asked for."""
+
+
+@dataclass(frozen=True)
+class Predicate:
+    """The rest of a sentence that opens with the name of one host, or with the names of several."""
+
+    singular: str
+    plural: str
+
+
+def verb(singular: str, plural: str, rest: str) -> Predicate:
+    return Predicate(f" {singular} {rest}", f" {plural} {rest}")
+
+
+def has(rest: str) -> Predicate:
+    return verb("has", "have", rest)
+
+
+def was(rest: str) -> Predicate:
+    return verb("was", "were", rest)
+
+
+def invariant(text: str) -> Predicate:
+    """One that reads the same for one host and for several. `text` opens with a space or a colon."""
+    return Predicate(text, text)
 
 
 @dataclass(frozen=True)
 class Fault:
-    """A fault or a warning. `hosts` and `ranks` hold culprits only. docs/report.md lists the kinds."""
+    """A fault or a warning. `hosts` and `ranks` hold culprits only."""
 
-    kind: str
+    kind: FaultKind
     summary: str
     fix: str = ""
     detail: str = ""
@@ -21,6 +102,20 @@ class Fault:
     ranks: tuple[int, ...] = ()
     exclude: tuple[str, ...] = ()
     """The fewest hosts to leave out to avoid the fault; empty if leaving hosts out would not help."""
+    scope: Scope = field(default=Scope.ATTEMPT, compare=False, metadata=INTERNAL)
+    predicate: Predicate | None = field(default=None, compare=False, metadata=INTERNAL)
+    """What the summary says of its one host, so that it can be said of several at once."""
+
+    def avoided_without(self, hosts: Sequence[str]) -> "Fault":
+        return replace(self, exclude=tuple(hosts), scope=Scope.NODE) if hosts else self
+
+
+class Faulted(Exception):
+    """The work cannot go on, for the reasons given."""
+
+    def __init__(self, *faults: Fault) -> None:
+        super().__init__(*faults)
+        self.faults = faults
 
 
 @dataclass(frozen=True)
@@ -29,25 +124,53 @@ class Finding:
 
     check: str
     """Its name for --skip-check."""
-    kind: str
+    kind: FaultKind
     host: str
-    said: str
-    """A sentence that follows the host's name."""
+    said: Predicate
     fix: str
     fatal: bool = False
     """The job cannot be expected to succeed on this host."""
 
     def warning(self) -> Fault:
-        return Fault(self.kind, f"{self.host} {self.said}", self.fix, hosts=(self.host,))
+        return about_host(self.kind, self.host, self.said, self.fix)
 
     def fault(self) -> Fault:
-        fix = f"{self.fix} To run all the same: --skip-check {self.check}"
-        return host_fault(self.kind, self.host, f"{self.host} {self.said}", fix)
+        return host_fault(self.kind, self.host, self.said, f"{self.fix} To run all the same: --skip-check {self.check}")
 
 
-def host_fault(kind: str, host: str, summary: str, fix: str = "", detail: str = "") -> Fault:
+def about_host(kind: FaultKind, host: str, said: Predicate, fix: str = "", detail: str = "") -> Fault:
+    return Fault(kind, host + said.singular, fix, detail, hosts=(host,), predicate=said)
+
+
+def host_fault(kind: FaultKind, host: str, said: Predicate, fix: str = "", detail: str = "") -> Fault:
     """A fault of one host that another host would not have."""
-    return Fault(kind, summary, fix, detail, hosts=(host,), exclude=(host,))
+    return about_host(kind, host, said, fix, detail).avoided_without([host])
+
+
+def refusal(summary: str, fix: str = "", detail: str = "", hosts: Iterable[str] = ()) -> Fault:
+    """Bad input that shows only once the nodes are up."""
+    return Fault(FaultKind.INPUT, summary, fix, detail, tuple(hosts), scope=Scope.JOB)
+
+
+def host_refusal(host: str, said: Predicate, fix: str = "", detail: str = "") -> Fault:
+    return replace(about_host(FaultKind.INPUT, host, said, fix, detail), scope=Scope.JOB)
+
+
+def lost(host: str, how: str, detail: str = "") -> Fault:
+    fix = "Check that the host is up and reachable, and its kernel log. --spares replaces a lost host."
+    return host_fault(FaultKind.LOST, host, was(f"lost: {how}."), fix, detail)
+
+
+def launcher_was_silent(seconds: float) -> Fault:
+    """The nodes did as they should, so none of them is named."""
+    summary = f"The launcher was stopped or cut off for more than {seconds:g} s, so the workers were ended."
+    fix = "Keep it running and reachable, or raise --orphan-timeout."
+    return Fault(FaultKind.LAUNCHER, summary, fix, scope=Scope.NODE)
+
+
+def internal_error(where: str, error: BaseException) -> Fault:
+    summary = f"forgelaunch had an error of its own {where}: {error!r}"[:400]
+    return Fault(FaultKind.INTERNAL, summary, "Please report it.", "".join(traceback.format_exception(error))[-8000:])
 
 
 def unique(names: Iterable[str]) -> tuple[str, ...]:
@@ -70,16 +193,21 @@ def merged(faults: Sequence[Fault]) -> Fault | None:
 
 
 def folded(faults: Iterable[Fault]) -> list[Fault]:
-    """One fault for each thing said, however many hosts said it. A summary may open with its host's name."""
-    alike: dict[tuple[str, str, str], list[Fault]] = {}
+    """One fault for each thing said, however many hosts it is said of."""
+    alike: dict[tuple[FaultKind, Predicate | str, str], list[Fault]] = {}
     for fault in faults:
-        said = fault.summary.removeprefix(fault.hosts[0]) if len(fault.hosts) == 1 else fault.summary
-        alike.setdefault((fault.kind, said, fault.fix), []).append(fault)
+        alike.setdefault((fault.kind, _said(fault), fault.fix), []).append(fault)
     result = []
     for (_, said, _), group in alike.items():
-        first, whole = group[0], merged(group) or group[0]
-        opening = listed(whole.hosts) if said != first.summary else ""
-        if opening and len(whole.hosts) > 1:
-            said = re.sub(r"^ (\w+)", lambda verb: f" {_PLURALS.get(verb[1], verb[1])}", said)
-        result.append(replace(whole, summary=opening + said, detail=first.detail))
+        whole = replace(merged(group) or group[0], detail=group[0].detail)
+        if isinstance(said, Predicate) and len(whole.hosts) > 1:
+            whole = replace(whole, summary=listed(whole.hosts) + said.plural)
+        result.append(whole)
     return result
+
+
+def _said(fault: Fault) -> Predicate | str:
+    """The predicate, unless the summary has since been added to."""
+    if fault.predicate and fault.hosts and fault.summary == fault.hosts[0] + fault.predicate.singular:
+        return fault.predicate
+    return fault.summary

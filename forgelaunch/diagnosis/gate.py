@@ -7,7 +7,7 @@ from dataclasses import replace
 from forgelaunch.diagnosis import signatures
 from forgelaunch.diagnosis.culprits import rank_fault
 from forgelaunch.diagnosis.evidence import GateStage, GateStep, Machine
-from forgelaunch.diagnosis.fault import Fault
+from forgelaunch.diagnosis.fault import Fault, FaultKind, about_host, has
 from forgelaunch.text import listed
 
 STAGES: tuple[GateStage, ...] = typing.get_args(GateStage)
@@ -50,7 +50,7 @@ def blame(
         # A wrong sum spreads to every rank, whichever one spoiled it.
         if problem != "wrong-sum" or len(group) < len(steps) or len(steps) == 1:
             ranks = (step.rank for step in group)
-            faults.append(rank_fault("gate", ranks, hosts, said, fix, _evidence(group[0]), avoidable=True))
+            faults.append(rank_fault(FaultKind.GATE, ranks, hosts, said, fix, _evidence(group[0]), avoidable=True))
     if groups:
         return faults
     last = min((step.stage for step in steps.values()), key=STAGES.index)
@@ -60,7 +60,7 @@ def blame(
     if len(steps) > 1 and (len(behind) == len(steps) or last not in _OWN_STAGES[backend]):
         return []
     said = f"{_BEHIND[last]} within {seconds:g} s."
-    return [rank_fault("gate", behind, hosts, said, CHECK_HOST, best_evidence(behind), avoidable=True)]
+    return [rank_fault(FaultKind.GATE, behind, hosts, said, CHECK_HOST, best_evidence(behind), avoidable=True)]
 
 
 def unexplained(steps: Mapping[int, GateStep], hosts: Mapping[int, str]) -> Fault:
@@ -68,7 +68,7 @@ def unexplained(steps: Mapping[int, GateStep], hosts: Mapping[int, str]) -> Faul
     detail = best_evidence(steps)
     unfinished = [rank for rank, step in steps.items() if step.stage != "passed"]
     said = f"failed the health check together: the all-reduce {symptom(steps)}. No single one has been isolated."
-    return rank_fault("gate", unfinished, hosts, said, signatures.explain(detail), detail)
+    return rank_fault(FaultKind.GATE, unfinished, hosts, said, signatures.explain(detail), detail)
 
 
 def shows_bad_hardware(steps: Mapping[int, GateStep]) -> bool:
@@ -104,12 +104,12 @@ def socket_fallbacks(transports: Mapping[str, tuple[str, ...]], machines: Mappin
     for host, used in transports.items():
         machine = machines[host]
         if SOCKETS in used and machine.active_ports():
-            summary = f"{host} has an active RDMA port ({listed(machine.active_ports(), 3)}), but NCCL uses sockets."
+            said = has(f"an active RDMA port ({listed(machine.active_ports(), 3)}), but NCCL uses sockets.")
             fix = (
                 "That is much slower. Unless it is meant, check NCCL_IB_DISABLE, NCCL_NET and NCCL_IB_HCA, and that "
                 "the job has /dev/infiniband, libibverbs and, on EFA, NCCL's plug-in."
             )
-            yield Fault("transport", summary, fix, hosts=(host,))
+            yield about_host(FaultKind.TRANSPORT, host, said, fix)
 
 
 def _evidence(step: GateStep) -> str:

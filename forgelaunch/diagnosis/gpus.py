@@ -4,7 +4,7 @@ import collections
 from collections.abc import Callable, Iterator, Mapping
 
 from forgelaunch.diagnosis.evidence import Gpu, Nvml, Software
-from forgelaunch.diagnosis.fault import Finding
+from forgelaunch.diagnosis.fault import FaultKind, Finding, has, invariant
 from forgelaunch.text import count, listed
 
 _RESET = "Have the GPU reset."
@@ -21,56 +21,66 @@ def findings(software: Mapping[str, Software]) -> Iterator[Finding]:
     for host, each in software.items():
         yield from of_driver(host, each.nvml)
         if each.gpu_count < each.gpus_present:
-            said = f"has {count(each.gpus_present, 'GPU')}, but torch sees only {each.gpu_count}."
-            yield Finding("gpu-count", "gpu", host, said, "Look at nvidia-smi, and for Xid errors in the kernel log.")
+            said = has(f"{count(each.gpus_present, 'GPU')}, but torch sees only {each.gpu_count}.")
+            yield Finding(
+                "gpu-count", FaultKind.GPU, host, said, "Look at nvidia-smi, and for Xid errors in the kernel log."
+            )
         for gpu in each.nvml.gpus:
             yield from _of_gpu(host, gpu)
     for host, gpu, usual in _below_peers(software, lambda gpu: gpu.nvlinks):
-        said = f"has {count(gpu.nvlinks or 0, 'active NVLink')} on {_name(gpu)}, where its peers have {usual}."
-        yield Finding("nvlink", "gpu", host, said, "Collectives will be slower. Look at nvidia-smi nvlink --status.")
+        said = has(f"{count(gpu.nvlinks or 0, 'active NVLink')} on {_name(gpu)}, where its peers have {usual}.")
+        yield Finding(
+            "nvlink", FaultKind.GPU, host, said, "Collectives will be slower. Look at nvidia-smi nvlink --status."
+        )
     for host, gpu, usual in _below_peers(software, lambda gpu: gpu.pcie_width):
-        said = f"has a PCIe link of x{gpu.pcie_width} to {_name(gpu)}, where its peers have x{usual}."
-        yield Finding("pcie", "gpu", host, said, "Transfers will be slower. Have the card and its riser reseated.")
+        said = has(f"a PCIe link of x{gpu.pcie_width} to {_name(gpu)}, where its peers have x{usual}.")
+        yield Finding(
+            "pcie", FaultKind.GPU, host, said, "Transfers will be slower. Have the card and its riser reseated."
+        )
 
 
 def of_driver(host: str, nvml: Nvml) -> Iterator[Finding]:
     if nvml.timed_out_s is not None:
-        said = f"has a GPU driver that gives no answer in {nvml.timed_out_s:g} s."
+        said = has(f"a GPU driver that gives no answer in {nvml.timed_out_s:g} s.")
         fix = "If nvidia-smi hangs too, reboot the host. If it is only slow, have persistence mode turned on."
-        yield Finding("nvml", "gpu", host, said, fix, fatal=True)
+        yield Finding("nvml", FaultKind.GPU, host, said, fix, fatal=True)
     if nvml.error:
         yield Finding(
-            "nvml", "gpu", host, f"cannot use NVML: {nvml.error}.", "Check that the driver and its library match."
+            "nvml",
+            FaultKind.GPU,
+            host,
+            invariant(f" cannot use NVML: {nvml.error}."),
+            "Check that the driver and its library match.",
         )
 
 
 def _of_gpu(host: str, gpu: Gpu) -> Iterator[Finding]:
     name = _name(gpu)
     if gpu.unreachable:
-        said = f"has lost {name}: {gpu.unreachable}."
-        yield Finding("gpu-handle", "gpu", host, said, "Reboot the host.", fatal=True)
+        said = has(f"lost {name}: {gpu.unreachable}.")
+        yield Finding("gpu-handle", FaultKind.GPU, host, said, "Reboot the host.", fatal=True)
     if gpu.recovery_action:
         action = _RECOVERY_ACTIONS.get(gpu.recovery_action, f"recovery action {gpu.recovery_action}")
-        said = f"has a driver that asks for {action}, for {name}."
-        yield Finding("gpu-recovery", "gpu", host, said, "Drain the host, and have that done.", fatal=True)
+        said = has(f"a driver that asks for {action}, for {name}.")
+        yield Finding("gpu-recovery", FaultKind.GPU, host, said, "Drain the host, and have that done.", fatal=True)
     if gpu.remap_failed:
-        said = f"has faulty memory on {name}, which could not be remapped."
-        yield Finding("row-remap", "gpu", host, said, "The GPU must be replaced.", fatal=True)
+        said = has(f"faulty memory on {name}, which could not be remapped.")
+        yield Finding("row-remap", FaultKind.GPU, host, said, "The GPU must be replaced.", fatal=True)
     elif gpu.remap_pending:
-        said = f"has a row of memory on {name} that waits to be remapped."
-        yield Finding("row-remap", "gpu", host, said, f"Jobs can run meanwhile. {_RESET}")
+        said = has(f"a row of memory on {name} that waits to be remapped.")
+        yield Finding("row-remap", FaultKind.GPU, host, said, f"Jobs can run meanwhile. {_RESET}")
     if gpu.ecc_errors:
-        said = f"has {count(gpu.ecc_errors, 'uncorrectable ECC error')} on {name}."
-        yield Finding("ecc", "gpu", host, said, f"{_RESET} If the errors return, it must be replaced.")
+        said = has(f"{count(gpu.ecc_errors, 'uncorrectable ECC error')} on {name}.")
+        yield Finding("ecc", FaultKind.GPU, host, said, f"{_RESET} If the errors return, it must be replaced.")
     if gpu.fabric_ready is False:
-        said = f"has not registered {name} with the NVLink fabric."
-        yield Finding("fabric", "gpu", host, said, "Check that nvidia-fabricmanager is running, and its log.")
+        said = has(f"not registered {name} with the NVLink fabric.")
+        yield Finding("fabric", FaultKind.GPU, host, said, "Check that nvidia-fabricmanager is running, and its log.")
     if gpu.throttled:
-        said = f"has GPU {gpu.index} throttled: {listed(gpu.throttled)}."
-        yield Finding("throttle", "gpu", host, said, "Check cooling and power.")
+        said = has(f"GPU {gpu.index} throttled: {listed(gpu.throttled)}.")
+        yield Finding("throttle", FaultKind.GPU, host, said, "Check cooling and power.")
     if gpu.holders:
-        said = f"has GPU {gpu.index} held by process {listed(gpu.holders)}."
-        yield Finding("gpu-holders", "gpu", host, said, "End that process if it is left over from another job.")
+        said = has(f"GPU {gpu.index} held by process {listed(gpu.holders)}.")
+        yield Finding("gpu-holders", FaultKind.GPU, host, said, "End that process if it is left over from another job.")
 
 
 def _below_peers(

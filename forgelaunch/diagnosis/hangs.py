@@ -3,15 +3,13 @@
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 
+from forgelaunch.diagnosis import stacks
 from forgelaunch.diagnosis.culprits import rank_fault
 from forgelaunch.diagnosis.evidence import Operation, Snapshot
-from forgelaunch.diagnosis.fault import Fault
+from forgelaunch.diagnosis.fault import Fault, FaultKind
 from forgelaunch.diagnosis.waits import Reason, Suspects, WaitGraph
-from forgelaunch.text import count, last_lines, listed, ranks_text
+from forgelaunch.text import count, listed, ranks_text
 
-_MOST_STACKS = 4
-_STACK_LINES = 16
-_OTHER_THREAD = "Another thread:\n"
 _SAME_ORDER = "Every rank of a group must issue the same collectives, with the same sizes and in the same order."
 _CHECK_GPU = "Look for a kernel that never ends, and for Xid errors in the host's kernel log."
 _TIMING = (
@@ -33,7 +31,7 @@ def blame(snapshots: Sequence[Snapshot], seconds: float) -> Fault:
         calls = _calls(each for each in snapshots if each.rank in graph.waiters)
         how = f"every rank waits in {calls}" if graph.waiters else "no rank is in a collective"
         summary = f"No collective has completed for {seconds:.0f} s, and {how}. No rank stands out."
-        return Fault("hang", summary, "The stacks show where the ranks are.", stacks(snapshots))
+        return Fault(FaultKind.HANG, summary, "The stacks show where the ranks are.", stacks.in_brief(snapshots))
     if others := graph.waiters - suspects.ranks:
         calls = _calls(each for each in snapshots if each.rank in others)
         ending = f"; {ranks_text(others)} {_verb(others, 'has', 'have')} waited in {calls} for {seconds:.0f} s."
@@ -47,13 +45,14 @@ def describe(suspects: Suspects, snapshots: Sequence[Snapshot], ending: str) -> 
     said, fix = _wording(suspects, snapshots)
     doubt = "" if suspects.exact else "\nThere is no telling which of them is at fault."
     hosts = {each.rank: each.host for each in snapshots}
-    return rank_fault("hang", suspects.ranks, hosts, said + ending + doubt, fix, stacks(snapshots, suspects.ranks))
+    detail = stacks.in_brief(snapshots, suspects.ranks)
+    return rank_fault(FaultKind.HANG, suspects.ranks, hosts, said + ending + doubt, fix, detail)
 
 
 def early_exits(snapshots: Sequence[Snapshot], counted: Collection[int]) -> list[int]:
     """The ranks that have exited while others wait for them. Only those `counted` have reported final counters."""
     found = WaitGraph(snapshots).left_behind(counted)
-    if any(each.state == "running" and each.progress.waiting == "init_process_group" for each in snapshots):
+    if any(each.state == "running" and each.progress.awaits_every_rank for each in snapshots):
         found |= {each.rank for each in snapshots if each.state == "ended" and not each.progress.joined}
     return sorted(found)
 
@@ -64,7 +63,7 @@ def suspected_early_exit(snapshots: Sequence[Snapshot]) -> Fault | None:
         return None
     hosts = {each.rank: each.host for each in snapshots}
     fix = "Nothing was stopped, as the data may be on its way; --hang-timeout would end it."
-    return rank_fault("early-exit", ranks, hosts, "exited while another rank waits to receive from it.", fix)
+    return rank_fault(FaultKind.EARLY_EXIT, ranks, hosts, "exited while another rank waits to receive from it.", fix)
 
 
 def stalled_part(snapshots: Sequence[Snapshot], still: Collection[int]) -> list[Snapshot]:
@@ -86,34 +85,6 @@ def stranded(snapshots: Sequence[Snapshot], dead: Collection[int]) -> set[int]:
     broken = {group for each in snapshots if each.rank in dead or each.rank in found for group in each.progress.groups}
     unrecorded = (each for each in blocked.values() if dead and not each.progress.pending)
     return found | {each.rank for each in unrecorded if broken.issuperset(each.progress.groups)}
-
-
-def main_stack(each: Snapshot) -> str:
-    return each.stack.partition(_OTHER_THREAD)[0]
-
-
-def stacks(snapshots: Iterable[Snapshot], first: Collection[int] = (), most: int | None = _MOST_STACKS) -> str:
-    """Each distinct stack once, under the ranks that have it. Culprits lead, then the rarer stacks."""
-    alike: dict[str, list[int]] = {}
-    stopped = set()
-    for each in snapshots:
-        if each.stack:
-            alike.setdefault(each.stack, []).append(each.rank)
-        if each.state == "stopped":
-            stopped.add(each.rank)
-    leading = set(first)
-    ordered = sorted(alike.items(), key=lambda item: (leading.isdisjoint(item[1]), len(item[1])))
-    parts = []
-    for stack, ranks in ordered[:most]:
-        main, *threads = stack.split(_OTHER_THREAD)
-        exiting = "in _shutdown" in main or not main.strip()
-        shown = stack if most is None else last_lines(main, _STACK_LINES)
-        if most is not None and exiting and threads:  # the main thread only waits for the others
-            shown = "\n".join(last_lines(thread, _STACK_LINES // 2) for thread in threads[:3])
-        parts.append(f"Stack of {ranks_text(ranks)}{', as last seen' if stopped >= set(ranks) else ''}:\n{shown}")
-    if most is not None and len(ordered) > most:
-        parts.append(f"... and {len(ordered) - most} more; `forgelaunch status --stacks` shows all of a live run's.")
-    return "\n".join(parts)
 
 
 def _wording(suspects: Suspects, snapshots: Sequence[Snapshot]) -> tuple[str, str]:

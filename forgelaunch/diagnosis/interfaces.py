@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-from forgelaunch.diagnosis.fault import Fault, folded
+from forgelaunch.diagnosis.fault import Fault, FaultKind, folded, host_fault, host_refusal, invariant
 from forgelaunch.network import choice, grammar
 from forgelaunch.network.choice import Network, Offer
 from forgelaunch.text import listed
@@ -13,16 +13,14 @@ def unmet_requests(offers: Mapping[str, Offer]) -> list[Fault]:
     """A value that fits no host is bad input. One that fits some is a fault of the others."""
     problems = {host: problem for host, offer in offers.items() if (problem := _unmet(offer))}
     everywhere = len(problems) == len(offers)
-    faults = [
-        Fault(
-            "input" if everywhere else "interface",
-            f"{host}: {problem}.",
-            detail=f"Interfaces of {host} that are up and have an address: {_usable(offers[host])}",
-            hosts=(host,),
-            exclude=() if everywhere else (host,),
-        )
-        for host, problem in problems.items()
-    ]
+    faults = []
+    for host, problem in problems.items():
+        said = invariant(f": {problem}.")
+        detail = f"Interfaces of {host} that are up and have an address: {_usable(offers[host])}"
+        if everywhere:
+            faults.append(host_refusal(host, said, detail=detail))
+        else:
+            faults.append(host_fault(FaultKind.INTERFACE, host, said, detail=detail))
     return folded(faults)
 
 
@@ -32,9 +30,9 @@ def nothing_shared(offers: Mapping[str, Offer]) -> Fault:
     detail = "\n".join(f"{host}: {_usable(offers[host])}" for host in shown)
     if 0 < len(bare) < len(offers):
         summary = f"{listed(bare)}: no interface that other hosts could reach is up."
-        return Fault("interface", summary, "Bring the host's network up.", detail, bare, exclude=bare)
+        return Fault(FaultKind.INTERFACE, summary, "Bring the host's network up.", detail, bare).avoided_without(bare)
     summary = f"{listed(offers)} have no network in common: each needs an address of its own, in one family."
-    return Fault("interface", summary, "Choose an --interface that all of them have.", detail, tuple(offers))
+    return Fault(FaultKind.INTERFACE, summary, "Choose an --interface that all of them have.", detail, tuple(offers))
 
 
 def advised(fault: Fault, offers: Mapping[str, Offer], working: Network) -> Fault:
@@ -46,7 +44,8 @@ def advised(fault: Fault, offers: Mapping[str, Offer], working: Network) -> Faul
         chosen += " matches by prefix, and NCCL uses every match. It"
     how = f"--interface {names[0]}" if len(names) == 1 else "[interfaces] in the settings"
     fix = f"{chosen} does not work, but {listed(names)} would: unset it to have that picked, or use {how}."
-    return replace(fault, kind="input" if fault.kind == "input" else "interface", fix=fix)
+    kind = FaultKind.INPUT if fault.kind == FaultKind.INPUT else FaultKind.INTERFACE
+    return replace(fault, kind=kind, fix=fix)
 
 
 def _unmet(offer: Offer) -> str:

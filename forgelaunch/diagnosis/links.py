@@ -4,7 +4,7 @@ import collections
 from collections.abc import Iterable, Mapping, Sequence
 
 from forgelaunch.diagnosis.evidence import Link
-from forgelaunch.diagnosis.fault import Fault, host_fault
+from forgelaunch.diagnosis.fault import Fault, FaultKind, host_fault, verb
 from forgelaunch.network.choice import Endpoint
 from forgelaunch.network.outcomes import LinkOutcome
 from forgelaunch.text import listed
@@ -73,7 +73,8 @@ def _on(hosts: Iterable[str], network: Mapping[str, Endpoint]) -> str:
 def _bad_host(host: str, links: list[Link], network: Mapping[str, Endpoint]) -> Fault:
     what, fix = _meaning(links)
     address = f" ({network[host].address})" if host in network else ""
-    return host_fault("host", host, f"{host} fails with every other host{_on([host], network)}{address}: {what}.", fix)
+    said = verb("fails", "fail", f"with every other host{_on([host], network)}{address}: {what}.")
+    return host_fault(FaultKind.HOST, host, said, fix)
 
 
 def _bad_link(a: str, b: str, links: list[Link], leave_out: str, network: Mapping[str, Endpoint]) -> Fault:
@@ -85,7 +86,7 @@ def _bad_link(a: str, b: str, links: list[Link], leave_out: str, network: Mappin
     else:
         summary = f"{first.source} cannot reach {first.target}{_on([a, b], network)} ({ends[0]} -> {ends[1]}: {what})."
     fix = f"Both reach other hosts, so the fault is on the path between them. {fix}"
-    return Fault("link", summary, fix, hosts=(a, b), exclude=(leave_out,))
+    return Fault(FaultKind.LINK, summary, fix, hosts=(a, b)).avoided_without([leave_out])
 
 
 def _nothing_works(hosts: list[str], evidence: Mapping[str, list[Link]], network: Mapping[str, Endpoint]) -> Fault:
@@ -96,7 +97,7 @@ def _nothing_works(hosts: list[str], evidence: Mapping[str, list[Link]], network
     summary = f"{listed(hosts)} cannot reach each other{_on(hosts, network)}: {what}."
     if len(hosts) == 2 and len(addresses) != 1:
         summary += " With two hosts there is no telling whether one of them or the link is at fault."
-    return Fault("link" if len(hosts) == 2 else "partition", summary, fix, hosts=tuple(hosts))
+    return Fault(FaultKind.LINK if len(hosts) == 2 else FaultKind.PARTITION, summary, fix, hosts=tuple(hosts))
 
 
 def _partition(islands: list[list[str]], links: list[Link], network: Mapping[str, Endpoint]) -> Fault:
@@ -107,7 +108,7 @@ def _partition(islands: list[list[str]], links: list[Link], network: Mapping[str
     sides = " | ".join(listed(island, 4) for island in islands[:4])
     summary = f"The network{_on(everyone, network)} is partitioned ({sides}). Between the groups, {what}."
     tied = sum(len(island) == len(largest) for island in islands) > 1
-    return Fault("partition", summary, fix, hosts=everyone if tied else others, exclude=others)
+    return Fault(FaultKind.PARTITION, summary, fix, hosts=everyone if tied else others).avoided_without(others)
 
 
 def _islands(hosts: list[str], working: Graph) -> list[list[str]]:

@@ -4,7 +4,7 @@ import collections
 from collections.abc import Iterator, Mapping
 
 from forgelaunch.diagnosis.evidence import Machine, Software
-from forgelaunch.diagnosis.fault import Fault, Finding
+from forgelaunch.diagnosis.fault import Fault, FaultKind, Finding, has, verb
 from forgelaunch.text import count, listed
 
 _SHM_PER_WORKER = 64 << 20
@@ -16,21 +16,21 @@ _PER_HOST = ("NCCL_SOCKET_IFNAME", "NCCL_HOSTID", "NCCL_DEBUG_FILE", "NCCL_TOPO_
 def findings(host: str, machine: Machine, workers: int, *, several_hosts: bool) -> Iterator[Finding]:
     """RDMA matters only to a job on `several_hosts`."""
     if several_hosts and machine.infiniband and not machine.active_ports():
-        said = f"has no active InfiniBand port ({listed(f'{p} is {s}' for p, s in machine.infiniband.items())})."
+        said = has(f"no active InfiniBand port ({listed(f'{p} is {s}' for p, s in machine.infiniband.items())}).")
         fix = "Check the cables and the subnet manager; NCCL will fall back to sockets."
-        yield Finding("infiniband", "infiniband", host, said, fix)
+        yield Finding("infiniband", FaultKind.INFINIBAND, host, said, fix)
     if several_hosts and machine.active_ports() and 0 <= machine.memlock_bytes < _LITTLE_MEMLOCK:
-        said = f"limits locked memory to {machine.memlock_bytes >> 10} KiB, and RDMA may need more."
-        yield Finding("memlock", "limit", host, said, "Make the hard limit on memlock unlimited (ulimit -Hl).")
+        said = verb("limits", "limit", f"locked memory to {machine.memlock_bytes >> 10} KiB, and RDMA may need more.")
+        yield Finding("memlock", FaultKind.LIMIT, host, said, "Make the hard limit on memlock unlimited (ulimit -Hl).")
     if 0 <= machine.open_files < _FEW_FILES:
-        said = f"allows only {machine.open_files} open files."
-        yield Finding("open-files", "limit", host, said, "Raise the hard limit (ulimit -Hn).")
+        said = verb("allows", "allow", f"only {machine.open_files} open files.")
+        yield Finding("open-files", FaultKind.LIMIT, host, said, "Raise the hard limit (ulimit -Hn).")
     if 0 <= machine.shm_free_bytes <= _SHM_PER_WORKER * workers:
-        said = f"has only {machine.shm_free_bytes >> 20} MiB free in /dev/shm, which NCCL and DataLoader use."
-        yield Finding("shm", "shm", host, said, "Enlarge it (--shm-size in Docker), or clear it.")
+        said = has(f"only {machine.shm_free_bytes >> 20} MiB free in /dev/shm, which NCCL and DataLoader use.")
+        yield Finding("shm", FaultKind.SHM, host, said, "Enlarge it (--shm-size in Docker), or clear it.")
     if machine.cpus < workers:
-        said = f"has {count(machine.cpus, 'usable CPU')} for {workers} workers."
-        yield Finding("cpus", "cpus", host, said, "Give the job more CPUs (--cpus-per-task under SLURM).")
+        said = has(f"{count(machine.cpus, 'usable CPU')} for {workers} workers.")
+        yield Finding("cpus", FaultKind.CPUS, host, said, "Give the job more CPUs (--cpus-per-task under SLURM).")
 
 
 def odd_ones(machines: Mapping[str, Machine], software: Mapping[str, Software]) -> Iterator[Fault]:
@@ -59,4 +59,4 @@ def odd_one(what: str, values: Mapping[str, str]) -> Fault | None:
     sides = [f"{v or 'none'} on {listed((h for h in values if values[h] == v), 3)}" for v, _ in reversed(counts[:4])]
     odd = tuple(host for host, value in values.items() if value != usual)
     summary = f"The hosts differ in {what}: {'; '.join(sides)}."
-    return Fault("mismatch", summary, "Make them the same, unless that is meant.", hosts=odd)
+    return Fault(FaultKind.MISMATCH, summary, "Make them the same, unless that is meant.", hosts=odd)

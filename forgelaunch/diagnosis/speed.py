@@ -3,7 +3,7 @@
 import statistics
 from collections.abc import Iterable
 
-from forgelaunch.diagnosis.fault import Fault, host_fault
+from forgelaunch.diagnosis.fault import Fault, FaultKind, host_fault, invariant, verb
 from forgelaunch.text import listed
 
 FAR_BELOW = 5  # times slower than its peers
@@ -43,13 +43,22 @@ def blame(best: dict[str, float], minimum: float | None) -> tuple[list[Fault], l
     if minimum and slow and len(slow) == len(best):
         doubt = " With two hosts there is no telling which is slow." if len(best) == 2 else ""
         summary = f"The all-reduce on {listed(slow)} reaches only {max(best.values()):.3g} GB/s, below {minimum:g}."
-        return [Fault("slow", summary + doubt, "Check the network, or lower --min-bandwidth.", hosts=tuple(slow))], []
+        return [
+            Fault(FaultKind.SLOW, summary + doubt, "Check the network, or lower --min-bandwidth.", hosts=tuple(slow))
+        ], []
     for host in slow:
-        summary = f"{host} is slow: {best[host]:.3g} GB/s with its best partner, where others reach {typical(best):.3g}"
-        if not best[host]:
-            summary = f"{host} finished none of its bandwidth trials, where others reach {typical(best):.3g} GB/s"
         if minimum and best[host] < minimum:
-            faults.append(host_fault("slow", host, f"{summary} and --min-bandwidth is {minimum:g}.", _FIX))
+            faults.append(_slow_host(host, best[host], typical(best), f" and --min-bandwidth is {minimum:g}."))
         else:
-            warnings.append(host_fault("slow", host, f"{summary}.", _FIX))
+            warnings.append(_slow_host(host, best[host], typical(best), "."))
     return faults, warnings
+
+
+def _slow_host(host: str, score: float, usual: float, ending: str) -> Fault:
+    if score:
+        said = verb(
+            "is", "are", f"slow: {score:.3g} GB/s with its best partner, where others reach {usual:.3g}{ending}"
+        )
+    else:
+        said = invariant(f" finished none of its bandwidth trials, where others reach {usual:.3g} GB/s{ending}")
+    return host_fault(FaultKind.SLOW, host, said, _FIX)

@@ -112,7 +112,7 @@ class WaitGraph:
             needs_all = op.state == "connecting" or any(name in op.operation for name in _NEEDS_EVERY_MEMBER)
             needs_all |= op.operation == "send"  # a peer cannot have received what is still to be sent
             for rank in arrivals:
-                if self._ranks[rank].state != "ended":
+                if self._ranks[rank].state != "ended" or not self._is_member(rank, group):
                     continue
                 count = _counts(self._ranks[rank]).get(group, 0)
                 knows_count = rank in counted and (group in _counts(self._ranks[rank]) or self._has_history(rank))
@@ -165,6 +165,12 @@ class WaitGraph:
         if still_inside and not self._heads[rank]:
             return _Arrival.THERE
         return _Arrival.PAST
+
+    def _is_member(self, rank: int, group: str) -> bool:
+        """A smaller world numbers its ranks anew, so the peer of a transfer there may not be the job's rank."""
+        process_group = group.partition(":")[0]
+        spans_the_job = "/" not in process_group.removesuffix("/cpu")
+        return spans_the_job or process_group in _counts(self._ranks[rank])
 
     def _has_history(self, rank: int) -> bool:
         return self._ranks[rank].progress.history is not None

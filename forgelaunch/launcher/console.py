@@ -1,4 +1,4 @@
-"""Where the workers' output goes: the launcher's own streams, and the ranks' logs."""
+"""Where the workers' output is shown: the launcher's own streams."""
 
 import asyncio
 import contextlib
@@ -7,15 +7,13 @@ import queue
 import select
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from functools import partial
 
-from forgelaunch.control.messages import TORCHRUN_RANK, Credit, Output
-from forgelaunch.runs.logs import RankLogs
-from forgelaunch.waiting import happens
+from forgelaunch.control.updates import Output
+from forgelaunch.waiting import call_from_thread, wait_event
 
 MAX_LINE_BYTES = 1 << 20
 _HOLD_S = 1.0
+_IMPATIENT_S = 1.0
 _DESCRIPTORS = {"out": 1, "err": 2}
 Task = Callable[[], None]
 
@@ -41,13 +39,14 @@ class Writer:
             self.mid_line = not data.endswith(b"\n")
             self.do(lambda: self._write(descriptor, memoryview(data)))
 
-    async def drained(self, patience_s: float) -> None:
-        """Wait for as long as the reader keeps taking output."""
-        loop, done, before = asyncio.get_running_loop(), asyncio.Event(), -1
-        self.do(lambda: _call_soon(loop, done.set))
-        while before != self.writes and not done.is_set():
+    async def drained(self, impatient: asyncio.Event) -> None:
+        """Once `impatient` is set, it waits only for as long as the reader keeps taking output."""
+        loop, done = asyncio.get_running_loop(), asyncio.Event()
+        self.do(lambda: call_from_thread(loop, done.set))
+        while True:
             before = self.writes
-            await happens(done, patience_s)
+            if await wait_event(done, _IMPATIENT_S) or (impatient.is_set() and self.writes == before):
+                return
 
     def _work(self) -> None:
         while True:
@@ -63,40 +62,31 @@ class Writer:
                     select.select([], [descriptor], [])
 
 
-@dataclass
 class Console:
-    mode: str
-    logs: RankLogs | None = None
-    on_log_error: Callable[[OSError], None] = lambda error: None
-    _partial: dict[tuple[int, str], bytearray] = field(default_factory=dict)
-
-    def __post_init__(self) -> None:
+    def __init__(self, mode: str) -> None:
+        self.mode = mode
         out = Writer()
         self._writers = {1: out, 2: out if os.path.sameopenfile(1, 2) else Writer()}
+        self._partial: dict[tuple[int, str], bytearray] = {}
         self._transient = False
 
-    def take(self, host: str, output: Output, reply: Callable[[object], None]) -> None:
-        """Show and log `output`, then give its node the credit to send more."""
+    def take(self, host: str, output: Output, credit: Callable[[int], None]) -> None:
+        """Show `output`, then give its node the `credit` to send as much again."""
         loop, descriptor = asyncio.get_running_loop(), _DESCRIPTORS[output.stream]
         writer = self._writers[descriptor]
 
-        def logged() -> None:
-            if (logs := self.logs) and output.rank != TORCHRUN_RANK:
-                try:
-                    logs.write(output.attempt, output.rank, output.data)
-                except OSError as error:
-                    _call_soon(loop, partial(self.on_log_error, error))
+        def shown() -> None:
             if output.data:
-                _call_soon(loop, lambda: reply(Credit(len(output.data))))
+                call_from_thread(loop, lambda: credit(len(output.data)))
 
         if output.rank <= 0 or self.mode == "raw":
             self._pass_through(descriptor, output.data)
         elif self.mode == "tagged" and (lines := self._tagged(host, output)):
             self._whole_lines(descriptor, lines)
         if writer.held:  # no credit until it is written, or the held lines could grow without bound
-            writer.held.append(lambda: writer.do(logged))
+            writer.held.append(lambda: writer.do(shown))
         else:
-            writer.do(logged)
+            writer.do(shown)
 
     def own(self, text: bytes) -> None:
         """forgelaunch's own lines."""
@@ -109,11 +99,11 @@ class Console:
             self._writers[2].write(2, text)
             self._transient, self._writers[2].mid_line = True, False
 
-    async def flush(self, patience_s: float) -> None:
+    async def flush(self, impatient: asyncio.Event) -> None:
         self._wipe()
         for descriptor in self._writers:
             self._release(descriptor)
-        await asyncio.gather(*(writer.drained(patience_s) for writer in set(self._writers.values())))
+        await asyncio.gather(*(writer.drained(impatient) for writer in set(self._writers.values())))
 
     def _wipe(self) -> None:
         if self._transient:
@@ -160,8 +150,3 @@ class Console:
         del unfinished[:end]
         tag = f"[{host} rank {output.rank}] ".encode()
         return tag + lines.removesuffix(b"\n").replace(b"\n", b"\n" + tag) + b"\n" if lines else b""
-
-
-def _call_soon(loop: asyncio.AbstractEventLoop, callback: Callable[[], None]) -> None:
-    with contextlib.suppress(RuntimeError):  # the loop has closed
-        loop.call_soon_threadsafe(callback)

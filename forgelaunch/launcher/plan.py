@@ -1,4 +1,4 @@
-"""Where a job runs and how its nodes get there, decided from the settings and SLURM's variables alone."""
+"""Where a job runs and how its nodes get there, decided from the settings and the scheduler's variables alone."""
 
 import hashlib
 import os
@@ -7,15 +7,17 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from forgelaunch.coordinator.join import twins
-from forgelaunch.diagnosis.fault import Fault
+from forgelaunch.cluster.join import duplicate_hosts
+from forgelaunch.diagnosis.fault import Fault, FaultKind
 from forgelaunch.errors import BadInput
-from forgelaunch.hosts import hostfile, selection, slurm
+from forgelaunch.hosts import hostfile, selection
 from forgelaunch.hosts.hostfile import Host, HostList
 from forgelaunch.network import interfaces
 from forgelaunch.node import devices
+from forgelaunch.rendezvous.meeting import Meeting
+from forgelaunch.schedulers import detection
+from forgelaunch.schedulers.protocol import Scheduler, Step
 from forgelaunch.settings.schema import Settings
-from forgelaunch.starters.meeting import Meeting
 from forgelaunch.text import count
 
 MASTER_PORT, RENDEZVOUS_PORT = 29500, 29400  # torchrun's defaults
@@ -34,42 +36,63 @@ class Plan:
     one_worker: bool = False
     task_variables: dict[str, str] = field(default_factory=dict)
     notes: tuple[Fault, ...] = ()
+    scheduler: Scheduler | None = None
 
 
 def make(settings: Settings, environ: Mapping[str, str]) -> Plan:
+    scheduler = detection.detect(environ)
+    return replace(_choose(settings, scheduler, environ), scheduler=scheduler)
+
+
+def _choose(settings: Settings, scheduler: Scheduler | None, environ: Mapping[str, str]) -> Plan:
     listed = _listed_hosts(settings)
-    most = settings.nnodes[1] if settings.nnodes else None
-    step = slurm.step(environ) if slurm.in_step(environ) else None
-    if listed and step and sum(step.tasks) > 1:
+    step = scheduler.step() if scheduler and scheduler.in_step else None
+    several_tasks = step is not None and sum(step.tasks) > 1
+    if listed and several_tasks:
         raise BadInput("under srun the step gives the hosts, so leave out --hostfile and --hosts")
     if listed and (settings.standalone or settings.node_rank):
         raise BadInput("--hostfile and --hosts start every node, so they do not go with --standalone or --node-rank")
-    if step and sum(step.tasks) > 1:
-        fits = len(step.hosts) == 1 if settings.standalone else most in (None, len(step.hosts) - settings.spares)
-        if max(step.tasks) > 1 or (fits and settings.node_rank is None):
-            return _in_step(settings, step, environ, fits=fits or most == sum(step.tasks))
+    if step and several_tasks and (plan := _as_tasks(settings, step, environ)):
+        return plan
 
-    says_where = settings.node_rank is not None or settings.master_addr or settings.rdzv_endpoint
+    allocation = None if step or settings.standalone else scheduler
     if listed:
-        # With hosts named, a heterogeneous job is no obstacle: they are reached by ssh.
-        ours = set() if step or slurm.is_heterogeneous(environ) else set(slurm.allocation(environ))
-        by_srun = all(host.name in ours and not host.user for host in listed.hosts)
-        return _started_by_us(settings, listed, "srun" if by_srun else "ssh")
-    if not (step or settings.standalone or says_where) and (allocation := slurm.allocation(environ)):
-        return _started_by_us(settings, HostList(tuple(map(Host, allocation))), "srun")
-    plan = _by_hand(settings, environ) if most and most > 1 and not settings.standalone else _alone(settings, environ)
-    unused = says_where and most != 1 and not (step or settings.standalone or slurm.is_heterogeneous(environ))
-    if unused and (size := len(slurm.allocation(environ))) > 1:
+        # Hosts that the scheduler cannot start on are reached by ssh.
+        ours = set(allocation.hosts(required=False)) if allocation else set()
+        by_scheduler = all(host.name in ours and not host.user for host in listed.hosts)
+        return _started_by_us(settings, listed, "srun" if by_scheduler else "ssh")
+    says_where = settings.node_rank is not None or settings.master_addr or settings.rdzv_endpoint
+    if allocation and not says_where and (hosts := allocation.hosts()):
+        return _started_by_us(settings, HostList(tuple(map(Host, hosts))), "srun")
+
+    most = settings.nnodes[1] if settings.nnodes else None
+    if most and most > 1 and not settings.standalone:
+        plan = _by_hand(settings, environ)
+    else:
+        plan = _alone(settings, scheduler.node_name if scheduler else "")
+    if allocation and most != 1 and (size := len(allocation.hosts(required=False))) > 1:
         summary = f"Only this one of the allocation's {size} nodes is started, as under torchrun."
         fix = "To have them all started, leave out --master-addr, --node-rank and --rdzv-endpoint."
-        return replace(plan, notes=(Fault("hostfile", summary, fix),))
+        return replace(plan, notes=(Fault(FaultKind.HOSTFILE, summary, fix),))
     return plan
 
 
-def _alone(settings: Settings, environ: Mapping[str, str]) -> Plan:
+def _as_tasks(settings: Settings, step: Step, environ: Mapping[str, str]) -> Plan | None:
+    """None where there is one task a node, and the flags say for themselves how those meet."""
+    most = settings.nnodes[1] if settings.nnodes else None
+    if settings.standalone:
+        fits_nodes = len(step.hosts) == 1
+    else:
+        fits_nodes = most in (None, len(step.hosts) - settings.spares)
+    if max(step.tasks) == 1 and not (fits_nodes and settings.node_rank is None):
+        return None
+    return _in_step(settings, step, environ, fits=fits_nodes or most == sum(step.tasks))
+
+
+def _alone(settings: Settings, node_name: str) -> Plan:
     if settings.node_rank:
         raise BadInput(f"--node-rank {settings.node_rank} needs --nnodes {settings.node_rank + 1} or more")
-    here = Host(environ.get("SLURMD_NODENAME") or socket.gethostname())
+    here = Host(node_name or socket.gethostname())
     plan = _started_by_us(settings, HostList((here,)), "local")
     static_port = _endpoint(settings)[1] if settings.rdzv_endpoint and settings.rdzv_backend == "static" else 0
     return replace(plan, store_port=static_port or plan.store_port)
@@ -92,14 +115,14 @@ def _started_by_us(settings: Settings, listed: HostList, way: Way) -> Plan:
     hosts = hosts[:most] + hosts[usable:]
     own = [host.name for host in hosts if not host.user and interfaces.is_own_name(host.name)]
     if len(own) > 1 and way == "ssh":
-        raise BadInput(twins(*own[:2]).summary)
+        raise BadInput(duplicate_hosts(*own[:2]).summary)
     return Plan(
         way=way,
         hosts=hosts,
         least=least,
         most=most,
         store_port=settings.master_port or 0,
-        notes=tuple(Fault("hostfile", note) for note in listed.notes),
+        notes=tuple(Fault(FaultKind.HOSTFILE, note) for note in listed.notes),
     )
 
 
@@ -144,7 +167,7 @@ def _endpoint(settings: Settings) -> tuple[str, int]:
     return host.strip("[]"), int(port)
 
 
-def _in_step(settings: Settings, step: slurm.Step, environ: Mapping[str, str], *, fits: bool) -> Plan:
+def _in_step(settings: Settings, step: Step, environ: Mapping[str, str], *, fits: bool) -> Plan:
     """srun has started us on every node, or once for every GPU. Each task then brings its own workers."""
     _refuse_selection(settings)
     by_task, here = max(step.tasks) > 1, step.tasks[step.node_index]
@@ -183,7 +206,8 @@ def _in_step(settings: Settings, step: slurm.Step, environ: Mapping[str, str], *
     if not by_task:
         return plan
     visible = len(devices.listing(environ).entries)
-    if 0 < visible < here and int(environ.get("SLURM_GPUS_ON_NODE", here)) < here and settings.backend != "gloo":
+    too_few = step.gpus_on_node is not None and step.gpus_on_node < here
+    if 0 < visible < here and too_few and settings.backend != "gloo":
         raise BadInput(f"srun runs {here} tasks here, each as one worker, but there are only {visible} GPUs")
     variables = {
         # A task that is bound to its own GPUs finds the first of them at index 0.

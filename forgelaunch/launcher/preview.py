@@ -4,12 +4,12 @@ import os
 from dataclasses import dataclass
 
 from forgelaunch.diagnosis import interfaces as interface_faults
-from forgelaunch.errors import Faulted
+from forgelaunch.diagnosis.fault import Faulted
 from forgelaunch.hosts.hostfile import Host
-from forgelaunch.launcher.request import Request
+from forgelaunch.launcher.invocation import Invocation
 from forgelaunch.network import choice, interfaces
-from forgelaunch.node import devices, environment, inventory
-from forgelaunch.runs.report import NodeReport, Report
+from forgelaunch.node import devices, environment, inventory, script
+from forgelaunch.runs.report import NodeReport, Report, Status
 from forgelaunch.starters import ssh
 from forgelaunch.text import masked
 
@@ -21,16 +21,16 @@ class Preview:
     """What forgelaunch would add, change or send along, fit to be shown."""
 
 
-def preview(request: Request) -> Preview:
-    plan, settings = request.plan, request.settings
+def preview(asked: Invocation) -> Preview:
+    plan, settings = asked.plan, asked.settings
     own = next(
         (host for host in plan.hosts if plan.way in ("local", "self") or interfaces.is_own_name(host.name)), None
     )
-    job = request.job(own or Host(plan.hosts[0].name), "local")
+    job = asked.node_config(own or Host(plan.hosts[0].name), "local")
     built = environment.build(job, os.environ)
     variables, nodes = dict(built.variables), {}
     if own and plan.way != "srun":
-        inventory.check_present(job, built.variables)
+        script.check_present(job, built.variables)
         workers = devices.worker_count(job, len(built.gpus.entries)) or 1
         variables, nodes[own] = built.for_workers(workers), NodeReport(own.name, workers)
         if len(plan.hosts) == 1 and plan.way != "self":
@@ -44,7 +44,7 @@ def preview(request: Request) -> Preview:
             nodes[own] = NodeReport(own.name, workers, endpoint.interface, endpoint.address)
 
     def node(index: int, host: Host) -> NodeReport:
-        workers = request.job(host, "local").workers if settings.nproc_per_node else str(host.slots)
+        workers = asked.node_config(host, "local").workers if settings.nproc_per_node else str(host.slots)
         role = "active" if index < plan.most else "spare"
         return nodes.get(host) or NodeReport(
             host.name, int(workers) if workers and workers.isdecimal() else None, role=role
@@ -53,10 +53,10 @@ def preview(request: Request) -> Preview:
     sent = ssh.forwarded(os.environ, settings.forward_env) if plan.way == "ssh" else {}
     shown = {name: value for name, value in variables.items() if name in sent or os.environ.get(name) != value}
     report = Report(
-        status="planned",
+        status=Status.PLANNED,
         exit_code=0,
         nodes=tuple(node(index, host) for index, host in enumerate(plan.hosts)),
         warnings=(*plan.notes, *built.warnings),
-        command=request.command(),
+        command=asked.command(),
     )
     return Preview(report, {name: masked(name, value) for name, value in sorted(shown.items())})

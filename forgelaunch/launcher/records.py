@@ -1,80 +1,139 @@
-"""A run's folder and its reports, as the launcher keeps them. A full disk costs the records, never the job."""
+"""A run's folder: its events, logs and report. A disk that is full or stalls costs these, and never the job."""
 
+import asyncio
 import contextlib
 import os
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Awaitable, Callable
+from functools import partial
 from pathlib import Path
 
-from forgelaunch.diagnosis.fault import Fault
+from forgelaunch.control.updates import TORCHRUN_RANK, Output
+from forgelaunch.diagnosis.fault import Fault, FaultKind
 from forgelaunch.errors import BadInput
-from forgelaunch.runs import asking, folder, report
+from forgelaunch.runs import asking, events, folder, report
+from forgelaunch.runs.disk import STALLED_S, DiskWriter
+from forgelaunch.runs.events import Record
 from forgelaunch.runs.logs import RankLogs
-from forgelaunch.runs.report import Report
+from forgelaunch.runs.report import Report, Status
+from forgelaunch.runs.stream import EventStream
 from forgelaunch.settings.schema import Settings
-from forgelaunch.text import MASK, is_secret
+from forgelaunch.waiting import in_thread
 
-_SHORTEST_SECRET = 6
+_OPEN_S = 3.0
+_MOST_BACKLOG_BYTES = 64 << 20
 
 
 class Records:
-    def __init__(self, settings: Settings, warn: Callable[[Fault], None]) -> None:
-        self._settings, self._warn = settings, warn
+    def __init__(self, settings: Settings, stream: EventStream) -> None:
+        self._settings, self._stream = settings, stream
+        self._writer = DiskWriter(self._complain)
+        self._report_writer = DiskWriter(self._complain)  # --report may well be on another disk
+        self._logs: RankLogs | None = None
+        self._stored: Report | None = None
+        self._complained = self._owns_folder = False
         self.folder: Path | None = None
-        self._complained = False
-        values = (value for name, value in {**os.environ, **settings.env}.items() if is_secret(name))
-        self._secrets = [value for value in values if len(value) >= _SHORTEST_SECRET and not value.startswith("/")]
 
-    def open(self, run_id: str) -> RankLogs | None:
+    async def open(self, run_id: str, *, required: bool) -> Path | None:
+        """If it is `required`, a --run-dir that cannot be made is bad input."""
+        settings = self._settings
         try:
-            self.folder = folder.create(run_id, self._settings.run_dir)
-            (self.folder / asking.MAILBOX).mkdir(mode=0o700, exist_ok=True)
+            self.folder = await in_thread(lambda: folder.create(run_id, settings.run_dir), _OPEN_S)
+        except TimeoutError:  # it will be made if the disk wakes up, and the writes wait behind that
+            self.folder = Path(settings.run_dir or folder.runs_root() / run_id)
+            self._writer.submit(lambda: folder.create(run_id, settings.run_dir))
         except OSError as error:
-            if self._settings.run_dir and not self.folder:
-                raise BadInput(f"cannot make the run folder {self._settings.run_dir}: {error.strerror}") from None
-            self.complain(error)
-        return RankLogs(self.folder, self._settings.log_limit_mb << 20) if self.folder else None
+            if required and settings.run_dir:
+                raise BadInput(f"cannot make the run folder {settings.run_dir}: {error.strerror}") from None
+            self._complain(error)
+        if self.folder:
+            self._logs = RankLogs(self.folder, settings.log_limit_mb << 20, settings.run_log_limit_mb << 20)
+        return self.folder
 
-    def complain(self, error: OSError) -> None:
+    def record_events(self) -> None:
+        """For the coordinator alone. On a shared disk, followers only add their logs to its folder."""
+        self._owns_folder = True
+        if self.folder:
+            self._writer.submit(partial((self.folder / asking.MAILBOX).mkdir, mode=0o700, exist_ok=True))
+            self._writer.submit(partial((self.folder / events.FILE_NAME).unlink, missing_ok=True))  # an earlier run's
+        self._stream.subscribe(self._take)
+
+    def log(self, output: Output) -> None:
+        if self._logs is None or output.rank == TORCHRUN_RANK:
+            return
+        if self._writer.backlog_bytes > _MOST_BACKLOG_BYTES:
+            self._complain(TimeoutError("the disk does not keep up"))
+            return
+        self._writer.submit(partial(self._logs.write, output.attempt, output.rank, output.data), len(output.data) + 200)
+
+    def store_as_follower(self, verdict: Report) -> None:
+        def unless_shared(path: Path) -> None:
+            if not path.exists():
+                _write(path, verdict)
+
+        if self.folder:
+            self._writer.submit(partial(unless_shared, self.folder / folder.REPORT))
+        if self._settings.report:
+            self._report_writer.submit(partial(_write, Path(self._settings.report), verdict))
+
+    async def answer_questions(self, live_report: Callable[[bool], Awaitable[Report]]) -> None:
+        """Serves `forgelaunch status` until it is cancelled. `live_report` is told whether stacks are wanted."""
+        while run_folder := self.folder:
+            await asyncio.sleep(asking.POLL_S)
+            if not (questions := await in_thread(partial(asking.questions, run_folder))):
+                continue
+            try:
+                now = self._stream.secrets.masked(await live_report(any(questions.values())))
+            except Exception as error:
+                self._stream.warn_of_error(error)
+                now = self._stream.report
+            for question in questions:
+                await in_thread(partial(asking.answer, question, now))
+
+    async def watch_disk(self) -> None:
+        """Runs until it is cancelled."""
+        while True:
+            if self.folder and self._owns_folder and not self._writer.busy_s:
+                self._writer.submit(partial(_touch, self.folder / folder.REPORT))
+            for _ in range(int(folder.REFRESH_S / STALLED_S)):
+                await asyncio.sleep(STALLED_S)
+                if self._writer.busy_s > STALLED_S:
+                    await self.drain()
+
+    async def drain(self) -> bool:
+        """False if a disk has stalled."""
+        drained = all(await asyncio.gather(self._writer.drained(), self._report_writer.drained()))
+        if not drained:
+            self._complain(TimeoutError("the disk does not answer"))
+        return drained
+
+    async def close(self) -> None:
+        if self.folder and self._owns_folder:
+            self._writer.submit(partial(_remove_mailbox, self.folder))
+        self._writer.submit(partial(folder.prune, self._settings.keep_runs))
+        await self.drain()
+
+    def _take(self, record: Record) -> None:
+        if self.folder:
+            self._writer.submit(partial(_append, self.folder / events.FILE_NAME, record))
+        now = self._stream.report
+        if now is self._stored:
+            return
+        self._stored = now
+        if self.folder:
+            self._writer.submit(partial(self._write_unless_outdated, self.folder / folder.REPORT, now))
+        if self._settings.report:
+            self._report_writer.submit(partial(self._write_unless_outdated, Path(self._settings.report), now))
+
+    def _write_unless_outdated(self, path: Path, now: Report) -> None:
+        """A stream gets only the last report."""
+        if now is self._stored and (now.status != Status.RUNNING or not report.is_stream(path)):
+            _write(path, now)
+
+    def _complain(self, error: Exception) -> None:
         if not self._complained:
             self._complained = True
             summary = f"Logs or reports cannot be written: {error}. The job goes on without them."
-            self._warn(Fault("logs", summary, "Free some space, or choose another --run-dir."))
-
-    def write(self, now: Report, *, in_folder: bool = True) -> None:
-        paths = [self.folder / folder.REPORT] if self.folder and in_folder else []
-        if self._settings.report and (now.status != "running" or not report.is_stream(Path(self._settings.report))):
-            paths.append(Path(self._settings.report))
-        for path in paths:
-            try:
-                report.write_text(path, report.to_json(now))
-            except OSError as error:
-                self.complain(error)
-
-    def close(self) -> None:
-        if self.folder:
-            with contextlib.suppress(OSError):
-                (self.folder / asking.MAILBOX).rmdir()
-        folder.prune(self._settings.keep_runs)
-
-    def without_secrets(self, now: Report) -> Report:
-        """A script's error may quote a token. The rank's own log keeps it, and the report does not."""
-
-        def cleaned(fault: Fault) -> Fault:
-            for secret in self._secrets:
-                fault = replace(
-                    fault, summary=fault.summary.replace(secret, MASK), detail=fault.detail.replace(secret, MASK)
-                )
-            return fault
-
-        return replace(
-            now,
-            fault=now.fault and cleaned(now.fault),
-            faults=tuple(map(cleaned, now.faults)),
-            warnings=tuple(map(cleaned, now.warnings)),
-            attempts=tuple(replace(each, fault=each.fault and cleaned(each.fault)) for each in now.attempts),
-            command=tuple(MASK if any(secret in word for secret in self._secrets) else word for word in now.command),
-        )
+            self._stream.warn(Fault(FaultKind.LOGS, summary, "Free some space, or choose another --run-dir."))
 
 
 def check_writable(path: str | None, flag: str) -> None:
@@ -87,3 +146,22 @@ def check_writable(path: str | None, flag: str) -> None:
         raise BadInput(f"{flag}: cannot make the folder of {path}: {error.strerror}") from None
     if os.path.isdir(path) or not os.access(Path(path).parent, os.W_OK):
         raise BadInput(f"{flag}: cannot write {path}: it is a folder, or its folder is not writable")
+
+
+def _write(path: Path, now: Report) -> None:
+    report.write_text(path, report.to_json(now))
+
+
+def _append(path: Path, record: Record) -> None:
+    with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NOFOLLOW, 0o600), "w") as file:
+        file.write(record.to_line())
+
+
+def _remove_mailbox(run_folder: Path) -> None:
+    with contextlib.suppress(OSError):
+        (run_folder / asking.MAILBOX).rmdir()
+
+
+def _touch(path: Path) -> None:
+    with contextlib.suppress(FileNotFoundError):
+        os.utime(path)

@@ -5,13 +5,13 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from forgelaunch.network import grammar
-from forgelaunch.network.grammar import Request
+from forgelaunch.network.grammar import InterfaceRequest
 from forgelaunch.network.interfaces import Interface, IpInterface
 
 MOST_CANDIDATES = grammar.NCCL_LIMIT
 # For an interface that does not state its speed. The first is what NCCL assumes.
 _ASSUMED_MBPS, _ASSUMED_INFINIBAND_MBPS = 10_000, 100_000
-_VIRTUAL = ("docker", "virbr", "br-", "veth", "cni", "flannel", "cali", "tun", "tap", "wg", "tailscale", "zt")
+_VIRTUAL = ("docker", "virbr", "br-", "veth", "cni", "flannel", "cali", "tun", "pipe", "wg", "tailscale", "zt")
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,7 @@ class Offer:
     """What one host has, and what was asked for there."""
 
     interfaces: tuple[Interface, ...]
-    request: Request | None = None
+    request: InterfaceRequest | None = None
     gloo_names: str = ""
     """GLOO_SOCKET_IFNAME, if the user set it."""
     version: int = 0

@@ -11,7 +11,7 @@ NCCL_NAME_LIMIT = 63
 
 
 @dataclass(frozen=True)
-class Request:
+class InterfaceRequest:
     """An interface that somebody asked for."""
 
     value: str
@@ -40,7 +40,7 @@ def nccl_default(interfaces: Sequence[Interface]) -> list[Interface]:
     return nccl_select("ib", interfaces) or nccl_select("^docker,lo,virbr", interfaces)
 
 
-def select(request: Request, interfaces: Sequence[Interface]) -> list[Interface]:
+def select(request: InterfaceRequest, interfaces: Sequence[Interface]) -> list[Interface]:
     """As NCCL does, except that our own settings also take subnets, and a whole name is just that interface."""
     if request.read_by_nccl:
         return nccl_select(request.value, interfaces)
@@ -58,7 +58,7 @@ def subnets(value: str) -> list[ipaddress.IPv4Network | ipaddress.IPv6Network]:
         return []
 
 
-def why_nothing(request: Request, interfaces: Sequence[Interface]) -> str:
+def why_nothing(request: InterfaceRequest, interfaces: Sequence[Interface]) -> str:
     for each in interfaces:
         if each.up and any(a.ip in network for a in each.parsed() for network in subnets(request.value)):
             return f"holds only a later address of {each.name}, and NCCL and gloo use an interface's first"

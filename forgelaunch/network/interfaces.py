@@ -1,6 +1,5 @@
 """This host's network interfaces."""
 
-import asyncio
 import contextlib
 import ipaddress
 import socket
@@ -9,7 +8,7 @@ from dataclasses import dataclass
 import netifaces
 
 from forgelaunch import linux
-from forgelaunch.waiting import patiently
+from forgelaunch.waiting import in_thread
 
 IpInterface = ipaddress.IPv4Interface | ipaddress.IPv6Interface
 
@@ -84,15 +83,15 @@ def is_own_name(host: str) -> bool:
     return address.is_loopback or address.is_unspecified or str(address) in own_addresses()
 
 
-async def resolve_soon(host: str, seconds: float = 1) -> list[str]:
+async def resolve_within(host: str, seconds: float = 1) -> list[str]:
     """A name that takes longer than `seconds` counts as one that does not resolve."""
     with contextlib.suppress(TimeoutError):
-        return await patiently(asyncio.to_thread(resolve, host), seconds)
+        return await in_thread(lambda: resolve(host), seconds)
     return []
 
 
 async def is_own_host(host: str, seconds: float = 1) -> bool:
-    return is_own_name(host) or any(map(is_own_name, await resolve_soon(host, seconds)))
+    return is_own_name(host) or any(map(is_own_name, await resolve_within(host, seconds)))
 
 
 def listen_everywhere(port: int = 0) -> socket.socket:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from forgelaunch.network.interfaces import listen_everywhere
 from forgelaunch.network.outcomes import LinkOutcome
-from forgelaunch.waiting import patiently
+from forgelaunch.waiting import wait_for
 
 PAYLOAD_BYTES = 32 * 1024  # several packets even of jumbo frames
 MOST_IN_FLIGHT = 32
@@ -47,7 +47,7 @@ class Responder:
 
         try:
             with contextlib.suppress(*_GONE, asyncio.CancelledError):
-                await patiently(converse(), self._patience_s)
+                await wait_for(converse(), self._patience_s)
         finally:
             writer.transport.abort()
 
@@ -65,7 +65,7 @@ async def check_all(targets: Sequence[Target], seconds: float) -> list[LinkOutco
 async def check(target: Target, seconds: float) -> LinkOutcome:
     """Each of the three stages has `seconds`, and the stage that fails gives the outcome."""
     try:
-        reader, writer = await patiently(asyncio.open_connection(target.address, target.port), seconds)
+        reader, writer = await wait_for(asyncio.open_connection(target.address, target.port), seconds)
     except TimeoutError:
         return "dropped"
     except OSError as error:
@@ -74,12 +74,12 @@ async def check(target: Target, seconds: float) -> LinkOutcome:
     silence: LinkOutcome = "mute"
     try:
         writer.write(question)
-        if await patiently(reader.readexactly(_KEY_BYTES), seconds) != answer:
+        if await wait_for(reader.readexactly(_KEY_BYTES), seconds) != answer:
             return "impostor"
         silence = "small-only"
         payload = secrets.token_bytes(PAYLOAD_BYTES)
         writer.write(payload)
-        return "ok" if await patiently(reader.readexactly(PAYLOAD_BYTES), seconds) == payload else "impostor"
+        return "ok" if await wait_for(reader.readexactly(PAYLOAD_BYTES), seconds) == payload else "impostor"
     except TimeoutError:
         return silence
     except _GONE:

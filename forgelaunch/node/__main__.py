@@ -1,56 +1,58 @@
 """`python -m forgelaunch.node [DESCRIPTOR | dial]`: meet the coordinator, then supervise this host.
 
 The channel is the socket DESCRIPTOR (a local node), or standard input and output (ssh), or a TCP
-connection to where standard input says (srun).
+connection to where standard input says (a scheduler).
 """
 
 import asyncio
 import contextlib
 import os
-import signal
 import socket
 import sys
 import time
 
 from forgelaunch import __version__, linux
-from forgelaunch.control import tcp
+from forgelaunch.control import envelope, tcp
 from forgelaunch.control.channel import MAX_MESSAGE_BYTES, Channel, ChannelClosed
-from forgelaunch.control.messages import CODEC, PROTOCOL, Dial, Hello, Job
-from forgelaunch.hosts import slurm
+from forgelaunch.control.handshake import PROTOCOL, Dial, Hello
+from forgelaunch.control.orders import NodeConfig
+from forgelaunch.node import signal_pipe
+from forgelaunch.node.signal_pipe import SignalPipe
 from forgelaunch.node.supervisor import Supervisor
-from forgelaunch.waiting import patiently
-
-_JOB_S = 120
+from forgelaunch.schedulers import detection
+from forgelaunch.settings.schema import Settings
+from forgelaunch.waiting import wait_for
 
 
 def main() -> None:
-    tether = _step_aside() if slurm.in_step(os.environ) else None
+    scheduler = detection.detect(os.environ)
+    pipe = signal_pipe.daemonize() if scheduler and scheduler.in_step else None
+    hello = Hello(PROTOCOL, __version__, socket.gethostname(), scheduler.node_name if scheduler else "")
     # Not asyncio.run, which would wait for a thread that is stuck in DNS. Nothing is left to tidy by then.
     with contextlib.suppress(ChannelClosed, TimeoutError):
-        asyncio.new_event_loop().run_until_complete(_serve(sys.argv[1] if len(sys.argv) > 1 else "", tether))
+        asyncio.new_event_loop().run_until_complete(_serve(sys.argv[1] if len(sys.argv) > 1 else "", hello, pipe))
     os._exit(0)
 
 
-async def _serve(way: str, tether: socket.socket | None) -> None:
-    if way == "dial":
-        channel = await _dial()
-    else:
-        channel = await (Channel.over(socket.socket(fileno=int(way))) if way else _standard_streams())
-    channel.send(Hello(PROTOCOL, __version__, socket.gethostname(), os.environ.get("SLURMD_NODENAME", "")))
-    while not isinstance(job := await patiently(channel.receive(), _JOB_S), Job):
+async def _serve(way: str, hello: Hello, pipe: SignalPipe | None) -> None:
+    channel = await _connect(way)
+    channel.send(hello)
+    while not isinstance(config := (await wait_for(channel.receive(), Settings.orphan_timeout)).message, NodeConfig):
         pass
-    supervisor, loop = Supervisor(channel, job), asyncio.get_running_loop()
+    supervisor = Supervisor(channel, config)
     for number in (*linux.STOP_SIGNALS, *linux.NOTICE_SIGNALS):
-        loop.add_signal_handler(number, supervisor.on_signal, number)
-
-    def pulled(tether: socket.socket) -> None:
-        if not (said := tether.recv(1)):
-            loop.remove_reader(tether)
-        supervisor.on_signal(said[0] if said else signal.SIGKILL)
-
-    if tether:
-        loop.add_reader(tether, pulled, tether)
+        asyncio.get_running_loop().add_signal_handler(number, supervisor.on_signal, number)
+    if pipe:
+        pipe.listen(supervisor.on_signal, supervisor.suspended)
     await supervisor.serve()
+
+
+async def _connect(way: str) -> Channel:
+    if way == "dial":
+        return await _dial()
+    if way:
+        return await Channel.over(socket.socket(fileno=int(way)))
+    return await _standard_streams()
 
 
 async def _standard_streams() -> Channel:
@@ -65,7 +67,7 @@ async def _standard_streams() -> Channel:
 
 
 async def _dial() -> Channel:
-    ticket = CODEC.decode(sys.stdin.buffer.readline())
+    ticket = envelope.decode(sys.stdin.buffer.readline()).message
     assert isinstance(ticket, Dial)
     deadline = time.monotonic() + ticket.seconds
     while True:
@@ -75,29 +77,6 @@ async def _dial() -> Channel:
             if time.monotonic() > deadline:
                 sys.exit(f"{socket.gethostname()} cannot reach the launcher on port {ticket.port}: {error}")
             await asyncio.sleep(0.5)
-
-
-def _step_aside() -> socket.socket:
-    """Carry on as an orphan, tethered to the process that srun started.
-
-    With proctrack/linuxproc, SLURM signals every descendant of a task. Workers would then get
-    SIGUSR1 twice, and their DataLoaders would die of it. This way only the task gets it, and passes
-    it on. The node stays in the job's cgroup, and kills everything when the task is killed.
-    """
-    task_end, node_end = socket.socketpair()
-    if not (child := os.fork()):
-        if os.fork():
-            os._exit(0)
-        os.setsid()
-        task_end.close()
-        return node_end
-    node_end.close()
-    for number in (*linux.STOP_SIGNALS, *linux.NOTICE_SIGNALS):
-        signal.signal(number, lambda received, _: task_end.send(bytes([received])))
-    os.waitpid(child, 0)
-    with contextlib.suppress(OSError):
-        task_end.recv(1)
-    os._exit(0)
 
 
 if __name__ == "__main__":

@@ -2,20 +2,20 @@
 
 import asyncio
 import contextlib
-import os
 import signal
 import socket
 import subprocess
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import cast
 
 from forgelaunch import linux
-from forgelaunch.node.scratch import Scratch
+from forgelaunch.node import sockets
 from forgelaunch.wire import WireError
-from forgelaunch.worker.protocol import MAX_REPORT_BYTES, REPORTS, Ended, Started
+from forgelaunch.worker.protocol import MAX_REPORT_BYTES, REPORTS, Ended, Started, WorkerReport
 
 KILL_S = 20.0  # for SIGKILL to take effect: freeing a GPU's memory and pinned memory can be slow
-_POLL_S = 0.01
+_MOST_AT_ONCE = 1024  # more than the kernel queues, so that only a flood is cut short
 
 
 @dataclass
@@ -26,10 +26,11 @@ class Child:
     pid: int = 0
     code: int | None = None
     ended: asyncio.Event = field(default_factory=asyncio.Event)
-    doomed: bool = False
+    kill_pending: bool = False
+    on_start: Callable[[int], None] = lambda pid: None
 
     def signal(self, number: int, *, group: bool) -> None:
-        self.doomed |= number == signal.SIGKILL
+        self.kill_pending |= number == signal.SIGKILL
         if self.pid and self.code is None:
             linux.send(-self.pid if group else self.pid, number)
 
@@ -41,13 +42,10 @@ class Child:
 
 
 class Children:
-    def __init__(self, scratch: Scratch, on_report: Callable[[object], None]) -> None:
-        self.inbox_path = scratch.socket_path("inbox")
+    def __init__(self, on_report: Callable[[WorkerReport], None]) -> None:
         self._on_report = on_report
         self._named: dict[str, Child] = {}
-        self._inbox = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
-        self._inbox.bind(self.inbox_path)
-        self._inbox.setblocking(False)
+        self._inbox, self.inbox_name = sockets.bound(socket.SOCK_DGRAM)
         linux.adopt_orphans()
         loop = asyncio.get_running_loop()
         loop.add_reader(self._inbox, self._read_inbox)
@@ -82,25 +80,10 @@ class Children:
         self._named[str(process.pid)] = Child(on_end, process.pid)
         return self._named[str(process.pid)]
 
-    def forget_unborn(self) -> None:
+    def fail_pending_forks(self) -> None:
         """The template has died, so the forks that it still owed will never come."""
         for name in [name for name, child in self._named.items() if not child.pid]:
             self._named.pop(name).end(-signal.SIGKILL)
-
-    async def sweep(self, spared: int, polite_s: float) -> list[int]:
-        """End every descendant but `spared`, detached ones too. Returns those that not even SIGKILL ends."""
-        told: set[int] = set()
-        for poll in range(int((polite_s + KILL_S) / _POLL_S)):
-            if not (left := [pid for pid in linux.descendants(os.getpid()) if pid != spared]):
-                break
-            for pid in left:
-                if poll * _POLL_S >= polite_s:
-                    linux.send(pid, signal.SIGKILL)
-                elif pid not in told:
-                    linux.send(pid, signal.SIGTERM)
-            told.update(left)
-            await asyncio.sleep(_POLL_S)  # they are not our children, so nothing tells us when they end
-        return left
 
     def _reap(self) -> None:
         self._read_inbox()  # last words come before the end
@@ -110,15 +93,17 @@ class Children:
 
     def _read_inbox(self) -> None:
         with contextlib.suppress(BlockingIOError):
-            while True:
+            for _ in range(_MOST_AT_ONCE):
                 with contextlib.suppress(WireError):
-                    self._take(REPORTS.decode(self._inbox.recv(MAX_REPORT_BYTES)))
+                    if data := sockets.own_datagram(self._inbox, MAX_REPORT_BYTES):
+                        self._take(cast(WorkerReport, REPORTS.decode(data)))
 
-    def _take(self, message: object) -> None:
+    def _take(self, message: WorkerReport) -> None:
         match message:
             case Started(name, pid) if child := self._named.get(name):
                 child.pid = pid
-                if child.doomed:
+                child.on_start(pid)
+                if child.kill_pending:
                     child.signal(signal.SIGKILL, group=True)
             case Ended(name, code) if name in self._named:
                 self._named.pop(name).end(code)

@@ -7,10 +7,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from forgelaunch import linux
-from forgelaunch.control.messages import Job
-from forgelaunch.diagnosis.fault import Fault, host_fault
-from forgelaunch.errors import Faulted
-from forgelaunch.hosts import slurm
+from forgelaunch.control.orders import NodeConfig
+from forgelaunch.diagnosis.fault import Faulted, FaultKind, has, host_fault, host_refusal, invariant, verb
+from forgelaunch.schedulers import slurm_environment
 from forgelaunch.text import count
 
 # The first one that is set decides: ROCm applies the first two within the third.
@@ -33,21 +32,23 @@ def listing(environ: Mapping[str, str]) -> Listing:
             # The entries are opaque, but CUDA stops at the first that cannot be a device.
             valid = itertools.takewhile(lambda entry: entry and entry[0] != "-" and entry != "NoDevFiles", entries)
             return Listing(tuple(valid), name)
-    if granted := slurm.gpu_count(environ.get("SLURM_GPUS_ON_NODE", "")):
+    if granted := slurm_environment.gpu_count(environ.get("SLURM_GPUS_ON_NODE", "")):
         return Listing(tuple(map(str, range(granted))), "SLURM_GPUS_ON_NODE")
     # A job that asked SLURM for no GPUs has none, whatever the host has.
     present = 0 if "SLURM_JOB_ID" in environ else _present()
     return Listing(tuple(map(str, range(present))), DEVICE_FILES)
 
 
-def selection(job: Job, listed: Listing, environ: Mapping[str, str]) -> dict[str, str]:
+def selection(config: NodeConfig, listed: Listing, environ: Mapping[str, str]) -> dict[str, str]:
     """The variable that leaves only the slots chosen by --include and --exclude."""
-    if not job.devices and not (job.skipped_devices and listed.entries):
+    if not config.devices and not (config.skipped_devices and listed.entries):
         return {}
-    entries = listed.entries or tuple(map(str, range(max(job.devices) + 1)))
-    slots = job.devices or [slot for slot in range(len(entries)) if slot not in job.skipped_devices]
+    entries = listed.entries or tuple(map(str, range(max(config.devices) + 1)))
+    slots = config.devices or [slot for slot in range(len(entries)) if slot not in config.skipped_devices]
     if not slots or max(slots) >= len(entries):
-        raise Faulted(_refusal(job, f"has {count(len(entries), 'GPU')}, which --include and --exclude do not fit."))
+        raise Faulted(
+            host_refusal(config.host, has(f"{count(len(entries), 'GPU')}, which --include and --exclude do not fit."))
+        )
     name = listed.source if listed.source in VISIBILITY else "CUDA_VISIBLE_DEVICES"
     chosen = ",".join(entries[slot] for slot in slots)
     # On ROCm, torch ignores CUDA_VISIBLE_DEVICES once ROCR_VISIBLE_DEVICES is set.
@@ -64,48 +65,46 @@ def existing(listed: Listing, total: int | None) -> Listing:
     return Listing(tuple(entries), listed.source)
 
 
-def worker_count(job: Job, gpus: int, xpus: int = 0) -> int:
+def worker_count(config: NodeConfig, gpus: int, xpus: int = 0) -> int:
     """What was asked for, given so many devices. Refuses more workers than GPUs."""
     cpus = len(os.sched_getaffinity(0))
     counts = {None: gpus or 1, "gpu": gpus, "xpu": xpus, "cpu": cpus, "auto": gpus or xpus or cpus}
-    workers = counts[job.workers] if job.workers in counts else int(job.workers or 1)
-    if workers > gpus > 0 and wants_gpus(job):
-        problem = f"is asked for {workers} workers but has {count(gpus, 'GPU')}, and NCCL needs one for each."
-        raise Faulted(_refusal(job, problem, "Ask for fewer workers, or add --backend gloo if that is meant."))
+    workers = counts[config.workers] if config.workers in counts else int(config.workers or 1)
+    if workers > gpus > 0 and wants_gpus(config):
+        rest = f"{count(gpus, 'GPU')}, and NCCL needs one for each."
+        said = verb(f"is asked for {workers} workers but has", f"are asked for {workers} workers but have", rest)
+        raise Faulted(host_refusal(config.host, said, "Ask for fewer workers, or add --backend gloo if that is meant."))
     return workers
 
 
-def settle(job: Job, listed: Listing, seen: Mapping[str, int], environ: Mapping[str, str]) -> tuple[int, str]:
+def settle(config: NodeConfig, listed: Listing, seen: Mapping[str, int], environ: Mapping[str, str]) -> tuple[int, str]:
     """The number of workers and the gate's backend, now that torch has said which devices it sees."""
     gpus, promised = seen.get("gpu", 0), len(listed.entries)
     # Device files can belong to other jobs, and CUDA may show a process only one of several MIG devices.
     mig = any(entry.startswith("MIG-") for entry in listed.entries)
-    exact = listed.source != DEVICE_FILES and not mig and "gpu-count" not in job.skipped_checks
+    exact = listed.source != DEVICE_FILES and not mig and "gpu-count" not in config.skipped_checks
     short = gpus < promised if exact else promised and not gpus
-    if wants_gpus(job) and (short or (not gpus and (job.backend == "nccl" or job.workers == "gpu"))):
-        claim = f"has {count(promised, 'GPU')} according to {listed.source}" if promised else "should run on GPUs"
+    if wants_gpus(config) and (short or (not gpus and (config.backend == "nccl" or config.workers == "gpu"))):
+        claim = f"{count(promised, 'GPU')} according to {listed.source}"
+        seen_text = f"but torch sees {gpus or 'none'}."
         raise Faulted(
             host_fault(
-                "gpu",
-                job.host,
-                f"{job.host} {claim}, but torch sees {gpus or 'none'}.",
+                FaultKind.GPU,
+                config.host,
+                has(f"{claim}, {seen_text}") if promised else invariant(f" should run on GPUs, {seen_text}"),
                 "Check that torch is a GPU build and that the driver library (libcuda.so.1) can be found: add its "
                 "folder to LD_LIBRARY_PATH, or use --library-path. To run on the CPU, say --backend gloo.",
                 f"LD_LIBRARY_PATH={environ.get('LD_LIBRARY_PATH', '')}",
             )
         )
-    workers = worker_count(job, gpus or promised, seen.get("xpu", 0))
+    workers = worker_count(config, gpus or promised, seen.get("xpu", 0))
     if not workers:
-        raise Faulted(_refusal(job, f"has no device for --nproc-per-node {job.workers}."))
-    return workers, "nccl" if gpus and wants_gpus(job) else "gloo"
+        raise Faulted(host_refusal(config.host, has(f"no device for --nproc-per-node {config.workers}.")))
+    return workers, "nccl" if gpus and wants_gpus(config) else "gloo"
 
 
-def wants_gpus(job: Job) -> bool:
-    return job.backend == "nccl" or (job.backend == "auto" and job.workers not in ("cpu", "xpu"))
-
-
-def _refusal(job: Job, problem: str, fix: str = "") -> Fault:
-    return Fault("input", f"{job.host} {problem}", fix, hosts=(job.host,))
+def wants_gpus(config: NodeConfig) -> bool:
+    return config.backend == "nccl" or (config.backend == "auto" and config.workers not in ("cpu", "xpu"))
 
 
 def _present() -> int:

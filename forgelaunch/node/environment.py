@@ -5,12 +5,14 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 
 from forgelaunch import linux
-from forgelaunch.control.messages import Job
-from forgelaunch.diagnosis.fault import Fault
-from forgelaunch.network.grammar import Request
+from forgelaunch.control.orders import NodeConfig
+from forgelaunch.diagnosis.fault import Fault, FaultKind
+from forgelaunch.network.grammar import InterfaceRequest
 from forgelaunch.node import devices
 from forgelaunch.node.devices import Listing
+from forgelaunch.settings.origin import Origin
 from forgelaunch.text import masked
+from forgelaunch.waiting import call_within
 from forgelaunch.worker.protocol import ASYNC_ERRORS
 
 LIBRARY_PATH, IFNAME = "LD_LIBRARY_PATH", "NCCL_SOCKET_IFNAME"
@@ -31,6 +33,7 @@ _IN_THE_GATE: dict[str, str | None] = {
     ASYNC_ERRORS: "3",  # an abort of the communicator would let the gate go on, and find a wrong sum
     "TORCH_NCCL_USE_COMM_NONBLOCKING": "0",  # torch 2.7.0 turns it on for a group with a device, and it can hang
 }
+_HOME_S = 5.0
 _DEPRECATED = ("NCCL_ASYNC_ERROR_HANDLING", "NCCL_BLOCKING_WAIT", "NCCL_DESYNC_DEBUG", "NCCL_ENABLE_TIMING")
 
 
@@ -38,7 +41,7 @@ _DEPRECATED = ("NCCL_ASYNC_ERROR_HANDLING", "NCCL_BLOCKING_WAIT", "NCCL_DESYNC_D
 class Environment:
     variables: dict[str, str]
     nccl_conf: dict[str, str]
-    request: Request | None
+    request: InterfaceRequest | None
     gpus: Listing
     warnings: tuple[Fault, ...]
 
@@ -75,16 +78,16 @@ class Environment:
         return variables
 
 
-def build(job: Job, own: Mapping[str, str]) -> Environment:
+def build(config: NodeConfig, own: Mapping[str, str]) -> Environment:
     """`own` is the environment that the node was started with."""
-    inherited = {**own, **job.forwarded}
-    conf = read_nccl_conf({**inherited, **job.variables})
+    inherited = {**own, **config.forwarded}
+    conf = read_nccl_conf({**inherited, **config.variables})
     variables, said = dict(inherited), []
-    for name, value in job.variables.items():
-        origin = job.origins.get(f"env.{name}", "--env")
+    for name, value in config.variables.items():
+        origin = config.origins.get(f"env.{name}", Origin("--env"))
         if name == LIBRARY_PATH:
             continue
-        if origin.startswith("/") and inherited.get(name, value) != value:
+        if origin.is_file and inherited.get(name, value) != value:
             said.append(f"{name} is set in the environment, which wins over {origin}.")
             continue
         if (earlier := inherited.get(name, conf.get(name, value))) != value:
@@ -92,22 +95,22 @@ def build(job: Job, own: Mapping[str, str]) -> Environment:
             said.append(f"{name}={masked(name, value)} from {origin} overrides {masked(name, earlier)} from {where}.")
         variables[name] = value
 
-    paths = [*job.library_path, *(each.get(LIBRARY_PATH, "") for each in (job.variables, inherited, own))]
+    paths = [*config.library_path, *(each.get(LIBRARY_PATH, "") for each in (config.variables, inherited, own))]
     variables.pop(LIBRARY_PATH, None)
     if folders := dict.fromkeys(folder for path in paths for folder in path.split(":") if folder):
         variables[LIBRARY_PATH] = ":".join(folders)  # an empty entry would mean the current folder
 
     said += _async_error_handling(variables)
-    request = _request(job, variables, inherited, conf)
+    request = _request(config, variables, inherited, conf)
     earlier = variables.get(IFNAME) or conf.get(IFNAME, "")
     if request and not request.read_by_nccl and earlier and request.value not in ("none", earlier):
         said.append(f"The interface {request.value} from {request.origin} overrides {IFNAME}={earlier}.")
 
     gpus = devices.listing(variables)
-    variables |= devices.selection(job, gpus, variables)
+    variables |= devices.selection(config, gpus, variables)
     if gpus.entries:
         gpus = replace(devices.listing(variables), source=gpus.source)
-    return Environment(variables, conf, request, gpus, tuple(Fault("environment", each) for each in said))
+    return Environment(variables, conf, request, gpus, tuple(Fault(FaultKind.ENVIRONMENT, each) for each in said))
 
 
 def flight_recorder(given: Collection[str], folder: str, torch_version: str) -> dict[str, str]:
@@ -133,10 +136,18 @@ def read_nccl_conf(environ: Mapping[str, str]) -> dict[str, str]:
     """As NCCL reads them: the first definition wins, and nothing is trimmed or unquoted."""
     conf: dict[str, str] = {}
     for path in (environ.get("NCCL_CONF_FILE") or os.path.expanduser("~/.nccl.conf"), "/etc/nccl.conf"):
-        for name, equals, value in (line.partition("=") for line in linux.read(path).split("\n")):
+        for name, equals, value in (line.partition("=") for line in _read_within(path).split("\n")):
             if equals and not name.startswith("#"):
                 conf.setdefault(name, value)
     return conf
+
+
+def _read_within(path: str) -> str:
+    """The home folder may stall, and a job on gloo would never have read the file."""
+    try:
+        return call_within(lambda: linux.read(path), _HOME_S)
+    except TimeoutError:
+        return ""
 
 
 def _async_error_handling(variables: dict[str, str]) -> list[str]:
@@ -151,14 +162,17 @@ def _async_error_handling(variables: dict[str, str]) -> list[str]:
     return said
 
 
-def _request(job: Job, variables: dict[str, str], inherited: dict[str, str], conf: dict[str, str]) -> Request | None:
+def _request(
+    config: NodeConfig, variables: dict[str, str], inherited: dict[str, str], conf: dict[str, str]
+) -> InterfaceRequest | None:
     """The flag, then NCCL_SOCKET_IFNAME, then settings files, then nccl.conf."""
-    ours = Request(job.interface, job.origins.get("interface", "--interface")) if job.interface else None
-    in_file = IFNAME not in inherited and job.origins.get(f"env.{IFNAME}", "").startswith("/")
-    if ours and (not ours.origin.startswith("/") or in_file):
+    origin = config.origins.get("interface", Origin("--interface"))
+    ours = InterfaceRequest(config.interface, str(origin)) if config.interface else None
+    variable_is_from_file = IFNAME not in inherited and config.origins.get(f"env.{IFNAME}", Origin("--env")).is_file
+    if ours and (not origin.is_file or variable_is_from_file):
         return ours
     if len(value := variables.get(IFNAME, "")) > 1:  # NCCL takes anything shorter as unset
-        return Request(value, IFNAME, read_by_nccl=True)
+        return InterfaceRequest(value, IFNAME, read_by_nccl=True)
     if not ours and IFNAME not in variables and len(conf.get(IFNAME, "")) > 1:
-        return Request(conf[IFNAME], "nccl.conf", read_by_nccl=True)
+        return InterfaceRequest(conf[IFNAME], "nccl.conf", read_by_nccl=True)
     return ours

@@ -9,9 +9,10 @@ from forgelaunch import wire
 from forgelaunch.diagnosis.evidence import Nvml
 from forgelaunch.node import nvml
 from forgelaunch.node.children import Children
-from forgelaunch.node.streams import Relay, Tap
+from forgelaunch.node.pipes import OutputPipe
+from forgelaunch.node.relay import Relay
 from forgelaunch.text import ending_text
-from forgelaunch.waiting import happens
+from forgelaunch.waiting import wait_event
 
 
 async def ask(
@@ -19,20 +20,20 @@ async def ask(
 ) -> Nvml:
     """With no `entries`, all GPUs are asked."""
     output = bytearray()
-    tap = Tap(relay, None, on_data=output.extend)
+    pipe = OutputPipe(relay, None, on_data=output.extend)
     child = children.spawn(
         [sys.executable, "-m", nvml.__name__, *entries],
         folder="/",
         variables=variables,
-        output=(tap.descriptor, subprocess.DEVNULL),
+        output=(pipe.descriptor, subprocess.DEVNULL),
     )
     try:
-        if not await happens(child.ended, seconds):
+        if not await wait_event(child.ended, seconds):
             return Nvml(timed_out_s=seconds)
-        tap.drain()
+        pipe.drain()
         return wire.load(Nvml, wire.parse(bytes(output)))
     except wire.WireError:
         return Nvml(error=f"the query {ending_text(child.code or 0)}")
     finally:
         child.signal(signal.SIGKILL, group=True)
-        tap.close()
+        pipe.close()

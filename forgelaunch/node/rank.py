@@ -3,84 +3,91 @@
 import asyncio
 import contextlib
 import fcntl
-import linecache
 import os
-import re
 import signal
-import socket
 import stat
 import struct
 import termios
 import time
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator
+from dataclasses import replace
 
-from forgelaunch import linux
-from forgelaunch.control.messages import Terminal
-from forgelaunch.diagnosis.evidence import Leaving, Progress, RankState, Snapshot
+from forgelaunch.control.orders import Terminal
+from forgelaunch.diagnosis.evidence import Progress, ScriptEnded, Stacks
 from forgelaunch.node.children import KILL_S, Child
 from forgelaunch.node.logs import GateLog, NcclErrors, Tail
-from forgelaunch.node.streams import Tap
-from forgelaunch.waiting import happens
-from forgelaunch.worker.protocol import ABORTING_MODES, ASYNC_ERRORS, BEAT_S, PACKAGE, STACK_SIGNAL
+from forgelaunch.node.pipes import OutputPipe
+from forgelaunch.node.standins import StandIn
+from forgelaunch.waiting import call_within, wait_event
+from forgelaunch.worker.protocol import ABORTING_MODES, ASYNC_ERRORS, WATCH_INTERVAL_S, Entry, WatchReport
 
-_SILENT_S = 2.2 * BEAT_S
-_DUMP_S = 0.25
-_EXIT_S = 2.5  # for a rank that is already on its way out, before it is signalled too
+_SILENT_S = 2.2 * WATCH_INTERVAL_S
+_LAST_MOMENT_S = 1.0
 _REDIRECTED_BYTES = 1 << 20  # how far back to read in a stream that goes to a file
-_FRAME = re.compile(r'  File "(.*)", line (\d+),? in (.*)')
+_REDIRECTED_S = 0.2
 
 
-@dataclass
 class Rank:
-    number: int
-    stand_in: socket.socket
-    environment: dict[str, str]
-    cpus: tuple[int, ...]
-    streams: list[int]
-    """The worker's standard input, output and error."""
-    taps: dict[int, Tap]
-    """By descriptor, for the streams that torchrun has not sent to a file."""
-    worker: Child | None = None
-    release: int | None = None
-    released: bool = False
-    told_to_stop: bool = False
-    watched: bool = False
-    """Whether a watch runs in it, as it does in any Python script."""
-    leaving: Leaving | None = None
-    progress: Progress = field(default_factory=Progress)
-    nccl_errors: NcclErrors = field(default_factory=NcclErrors)
-    alarmed_while_silent: bool = False
-    gate_log: GateLog = field(default_factory=GateLog)
-    gate_tap: Tap | None = None
-    stacks: str = ""
-    heard_at: float = 0.0
-    watch_thread: int = 0
-    inspected: asyncio.Event = field(default_factory=asyncio.Event)
+    def __init__(
+        self, number: int, stand_in: StandIn, environment: dict[str, str], streams: list[int], entry: Entry | None
+    ) -> None:
+        self.number, self.stand_in, self.environment = number, stand_in, environment
+        self.streams = streams
+        """The worker's standard input, output and error."""
+        self._pipes: dict[int, OutputPipe] = {}  # by descriptor, for the streams that torchrun has not sent to a file
+        self._is_program = entry is not None and entry.kind == "program"
+        self.watched = entry is not None and not self._is_program
+        """Whether a watch runs in it, as it does in any Python script."""
+
+        self.worker: Child | None = None
+        self._release: int | None = None
+        self.released = self.told_to_stop = False
+        self.gate_log = GateLog()
+        self.gate_pipe: OutputPipe | None = None
+
+        self.progress, self.stacks = Progress(), Stacks()
+        self.watch_thread = 0
+        self.inspected = asyncio.Event()
+        self.script_ended: ScriptEnded | None = None
+        self.nccl_errors = NcclErrors()
+        self._alarmed_while_silent = False
+        self._heard_at = self._script_ended_at = 0.0
 
     @property
     def alive(self) -> bool:
         return self.worker is not None and self.worker.code is None
 
     @property
-    def silent(self) -> bool:
-        return self.watched and self.released and time.monotonic() - self.heard_at > _SILENT_S
+    def finished(self) -> bool:
+        return self.worker is not None and self.worker.code == 0 and not self.told_to_stop
 
-    def take(self, progress: Progress) -> None:
+    @property
+    def silent(self) -> bool:
+        return self.watched and self.released and time.monotonic() - self._heard_at > _SILENT_S
+
+    def take(self, report: WatchReport) -> None:
         """A full read of the recorder stays true for as long as the rank does not move."""
+        progress, ended = report.progress, self.script_ended
         if progress.history is None and progress.ticks == self.progress.ticks and progress.waiting:
             progress = replace(progress, pending=self.progress.pending, history=self.progress.history)
-        if progress.history is None and self.leaving and progress.ticks == self.leaving.progress.ticks:
-            progress = replace(progress, history=self.leaving.progress.history)
-        self.progress, self.alarmed_while_silent = progress, False
+        if progress.history is None and ended and progress.ticks == ended.progress.ticks:
+            progress = replace(progress, history=ended.progress.history)
+        self.progress, self.stacks, self.watch_thread = progress, report.stacks, report.thread
+        self._heard_at, self._alarmed_while_silent = time.monotonic(), False
+        if report.detailed:
+            self.inspected.set()
+
+    def take_ending(self, report: ScriptEnded) -> None:
+        self.script_ended, self.progress, self._script_ended_at = report, report.progress, time.monotonic()
 
     def current_progress(self) -> Progress:
         """What the watch last said, and what it would say if it could."""
         progress = self.progress
-        if self.alive and self.alarmed_while_silent:
+        if self.alive and self._alarmed_while_silent:
             return replace(progress, watchdog="aborting", blocked=True)
         if progress.watchdog == "unknown" and self.nccl_errors.from_watchdog:  # torch 2.6 cannot be asked
             return replace(progress, watchdog="aborting")
-        if self.silent and self.leaving and progress.waiting:  # the watch has stopped with the interpreter
+        if self.silent and self.script_ended and progress.waiting:  # the watch has stopped with the interpreter
             return replace(progress, blocked=True)
         return progress
 
@@ -91,34 +98,37 @@ class Rank:
         # While a call holds the GIL the watch cannot confirm the line, but nor can the script have printed it.
         aborts = self.environment.get(ASYNC_ERRORS) in ABORTING_MODES
         if self.silent and self.progress.groups and aborts and self.nccl_errors.from_watchdog:
-            self.alarmed_while_silent = True
+            self._alarmed_while_silent = True
         return True
 
-    def let_go(self, *, into_script: bool) -> None:
-        """End the worker's wait after the gate."""
-        if self.release is not None:
-            if into_script:
-                with contextlib.suppress(BrokenPipeError):
-                    os.write(self.release, b"\1")
-                self.released, self.heard_at = True, time.monotonic()
-            os.close(self.release)
-            self.release = None
+    def redirect(self, descriptor: int, pipe: OutputPipe) -> None:
+        os.close(self.streams[descriptor])
+        self.streams[descriptor], self._pipes[descriptor] = pipe.descriptor, pipe
+        pipe.enlarge()
 
-    async def stop(self, number: int, seconds: float, *, whole_group: bool) -> None:
-        """Signal `number`, then SIGKILL after `seconds`. With `whole_group`, its children get that time too."""
+    def expect_worker(self) -> int:
+        """Returns the descriptor on which the next worker waits after its gate."""
+        self._close_release()
+        waiting, self._release = os.pipe()
+        self.told_to_stop = False
+        return waiting
+
+    def release(self) -> None:
+        """Let the worker go on into the script."""
+        if self._release is not None:
+            with contextlib.suppress(BrokenPipeError):
+                os.write(self._release, b"\1")
+            self.released, self._heard_at = True, time.monotonic()
+        self._close_release()
+
+    async def stop(self, number: int, seconds: float) -> None:
+        """Signal `number`, then SIGKILL after `seconds`."""
         if (worker := self.worker) is None or not self.alive:
             return
         if self.released and number != signal.SIGKILL:
-            if self.leaving and self.leaving.code:
-                await happens(worker.ended, min(seconds, _EXIT_S))
-            self._interrupt(number)
-            deadline = time.monotonic() + seconds
-            await happens(worker.ended, seconds)
-            # A shell dies at once, while the program that it started may still be saving.
-            while whole_group and time.monotonic() < deadline and not worker.doomed and _group_lives(worker.pid):
-                await asyncio.sleep(0.05)
+            await self._stop_politely(worker, number, seconds)
         self.kill()
-        await happens(worker.ended, KILL_S)
+        await wait_event(worker.ended, KILL_S)
         # The gate is the worker's child. Until it has gone, a GPU in exclusive mode is busy for the next trial.
         deadline = time.monotonic() + KILL_S
         while not self.released and worker.pid and _group_lives(worker.pid) and time.monotonic() < deadline:
@@ -127,67 +137,70 @@ class Rank:
     def kill(self) -> None:
         self._interrupt(signal.SIGKILL)
         if self.worker:
-            self.worker.doomed = True
+            self.worker.kill_pending = True
 
     def dismiss_stand_in(self) -> None:
         """Have it end as the worker did, so that torchrun sees what it would have seen."""
-        asyncio.get_running_loop().remove_reader(self.stand_in)
         code = self.worker.code if self.worker and self.worker.code is not None else 1
-        with contextlib.suppress(OSError):
-            self.stand_in.send(bytes([code if code >= 0 else 128 - code]))
-        self.stand_in.close()
+        self.stand_in.dismiss(code if code >= 0 else 128 - code)
 
-    def close(self) -> None:
-        self.let_go(into_script=False)
-        if self.gate_tap:
-            self.gate_tap.close()
+    def close(self, *, writers_remain: bool) -> None:
+        self._close_release()
+        if self.gate_pipe:
+            self.gate_pipe.close()
         for number, descriptor in enumerate(self.streams):
-            self.taps[number].close() if number in self.taps else os.close(descriptor)
+            if number in self._pipes:
+                self._pipes[number].close(writers_remain=writers_remain)
+            else:
+                os.close(descriptor)
 
     def resize(self, terminal: Terminal) -> None:
-        for tap in self.taps.values():
-            if os.isatty(tap.descriptor):
+        for pipe in self._pipes.values():
+            if os.isatty(pipe.descriptor):
                 size = struct.pack("HHHH", terminal.rows, terminal.columns, 0, 0)
-                fcntl.ioctl(tap.descriptor, termios.TIOCSWINSZ, size)
+                fcntl.ioctl(pipe.descriptor, termios.TIOCSWINSZ, size)
 
     def stderr_tail(self) -> Tail:
-        if 2 in self.taps:
-            self.taps[2].drain()
-            return self.taps[2].tail
+        if 2 in self._pipes:
+            self._pipes[2].drain()
+            return self._pipes[2].tail
         tail = Tail()
-        tail.feed(_end_of_file(self.streams[2]))
+        tail.feed(self._end_of_redirected(2))
         return tail
+
+    @contextlib.contextmanager
+    def stderr_muted(self) -> Iterator[None]:
+        """What is written meanwhile reaches the tail, and not the console."""
+        if (pipe := self._pipes.get(2)) is None:
+            yield
+            return
+        pipe.drain()
+        pipe.muted = True
+        try:
+            yield
+        finally:
+            pipe.muted = False
 
     def logged_errors(self) -> str:
         """Streams that torchrun has sent to files did not come past us, so their ends are read now."""
+        for pipe in self._pipes.values():
+            pipe.drain()
         redirected = NcclErrors()
-        for number in {1, 2} - self.taps.keys():
-            redirected.feed(number, _end_of_file(self.streams[number]))
+        for number in {1, 2} - self._pipes.keys():
+            redirected.feed(number, self._end_of_redirected(number))
         return "\n".join(filter(None, [self.nccl_errors.text(), redirected.text()]))
 
-    async def snapshot(self, host: str, *, thorough: bool) -> Snapshot:
-        import psutil  # not on the way to a start
-
-        progress, stacks = (
-            self.current_progress(),
-            self.stacks,
-        )  # a brief beat may replace the detailed one while we measure
-        pid, cpu, memory, stopped = self.worker.pid if self.worker else 0, 0.0, 0, False
-        if self.alive and pid:
-            with contextlib.suppress(psutil.Error):
-                process = psutil.Process(pid)
-                process.cpu_percent()
-                await asyncio.sleep(0.1)
-                cpu, memory = process.cpu_percent(), process.memory_info().rss
-                family = [process] if self.released else [process, *process.children()]  # the gate is a child
-                stopped = any(each.status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP) for each in family)
-        silent = self.silent
-        stack = stacks if thorough and self.alive else ""
-        if thorough and self.alive and silent and not stopped:
-            stack = await self._forced_stack(pid) or stack
-        return Snapshot(
-            self.number, host, self._state(stopped, silent), progress, _with_source(stack), pid, cpu, memory
-        )
+    async def _stop_politely(self, worker: Child, number: int, seconds: float) -> None:
+        if self.script_ended and self.script_ended.code:
+            # A signal would cut short its exit handlers, and a save that runs in the background.
+            await wait_event(worker.ended, seconds - (time.monotonic() - self._script_ended_at))
+            seconds = min(seconds, _LAST_MOMENT_S)
+        self._interrupt(number)
+        deadline = time.monotonic() + seconds
+        await wait_event(worker.ended, seconds)
+        # A shell dies at once, while the program that it started may still be saving.
+        while self._is_program and time.monotonic() < deadline and not worker.kill_pending and _group_lives(worker.pid):
+            await asyncio.sleep(0.05)
 
     def _interrupt(self, number: int) -> None:
         """Signal the worker's whole group, as torchrun does. A stopped process has to be woken to act on it."""
@@ -196,44 +209,24 @@ class Rank:
             self.worker.signal(number, group=True)
             self.worker.signal(signal.SIGCONT, group=True)
 
-    def _state(self, stopped: bool, silent: bool) -> RankState:
-        if self.worker and not self.alive:
-            return "ended"
-        if stopped:
-            return "stopped"
-        if not self.released:
-            return "starting"
-        return "exiting" if self.leaving else "silent" if silent else "running"
+    def _close_release(self) -> None:
+        if self._release is not None:
+            os.close(self._release)
+            self._release = None
 
-    async def _forced_stack(self, pid: int) -> str:
-        """From faulthandler, which needs no GIL. It writes to standard error, which is kept off the console."""
-        caught = re.search(r"^SigCgt:\s*(\w+)", linux.read(f"/proc/{pid}/status"), re.M)
-        if not caught or not int(caught[1], 16) >> (STACK_SIGNAL - 1) & 1:
-            return ""  # the signal would kill it
-        self.stderr_tail()
-        tap = self.taps.get(2)
-        if tap:
-            tap.muted = True
-        try:
-            # Linux prefers the thread that is named, so none of the script's own calls is interrupted.
-            watching = os.path.exists(f"/proc/{pid}/task/{self.watch_thread}")
-            linux.send(self.watch_thread if watching else pid, STACK_SIGNAL)
-            await asyncio.sleep(_DUMP_S)
-            dump = self.stderr_tail().text().rpartition("(most recent call first):")[2]  # the main thread comes last
-        finally:
-            if tap:
-                tap.muted = False
-        frames = [each for each in _FRAME.findall(dump) if not each[0].startswith(PACKAGE)]
-        return "\n".join(f'  File "{path}", line {line}, in {name}' for path, line, name in reversed(frames))
+    def _end_of_redirected(self, number: int) -> bytes:
+        """The file may be on a disk that stalls."""
+        with contextlib.suppress(OSError):
+            return call_within(lambda: _end_of_file(self.streams[number]), _REDIRECTED_S)
+        return b""
 
 
 def _end_of_file(descriptor: int) -> bytes:
-    with contextlib.suppress(OSError):
-        if stat.S_ISREG((about := os.fstat(descriptor)).st_mode):
-            with open(f"/proc/self/fd/{descriptor}", "rb") as file:
-                file.seek(max(0, about.st_size - _REDIRECTED_BYTES))
-                return file.read(_REDIRECTED_BYTES)
-    return b""
+    if not stat.S_ISREG((about := os.fstat(descriptor)).st_mode):
+        return b""
+    with open(f"/proc/self/fd/{descriptor}", "rb") as file:
+        file.seek(max(0, about.st_size - _REDIRECTED_BYTES))
+        return file.read(_REDIRECTED_BYTES)
 
 
 def _group_lives(leader: int) -> bool:
@@ -242,13 +235,3 @@ def _group_lives(leader: int) -> bool:
     except OSError:
         return False
     return True
-
-
-def _with_source(stack: str) -> str:
-    lines = []
-    for line in stack.splitlines():
-        lines.append(line)
-        if (frame := _FRAME.fullmatch(line)) and (source := linecache.getline(frame[1], int(frame[2])).strip()):
-            lines.append(f"    {source[:200]}")
-    linecache.clearcache()
-    return "\n".join(lines)

@@ -1,4 +1,4 @@
-"""A node's private folder for sockets and the resolved host file."""
+"""A node's private folder for the resolved host file and torchrun's own files."""
 
 import contextlib
 import fcntl
@@ -11,32 +11,50 @@ from pathlib import Path
 
 _DIRECTORY = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 _IN_USE = "in-use"
+_FALLBACKS = ("/tmp", "/var/tmp", "/dev/shm")
 
 
 class Scratch:
-    """`$TMPDIR/forgelaunch-UID/HOST-RANDOM`, locked for as long as this process lives."""
+    """`$TMPDIR/forgelaunch-UID/HOST-RANDOM`, locked for as long as this process lives. Its methods can block."""
 
     def __init__(self) -> None:
-        temp = Path(tempfile.gettempdir())
+        self.refused = ""
+        """The usual folder, if it is a link or another user's."""
+        self._paths: list[Path] = []
+
+    def create(self) -> None:
+        self._create_in(Path(tempfile.gettempdir()))
+
+    def write(self, name: str, text: str) -> Path:
+        """If the folder has been removed or can no longer be written, another takes its place. Raises OSError."""
+        candidates = iter((tempfile.gettempdir(), *_FALLBACKS))
+        while True:
+            try:
+                (self._paths[-1] / name).write_text(text)
+                return self._paths[-1] / name
+            except OSError:
+                if (temp := next(candidates, None)) is None:
+                    raise
+            with contextlib.suppress(OSError):
+                self._create_in(Path(temp))
+
+    def remove(self) -> None:
+        for path in self._paths:
+            shutil.rmtree(path, ignore_errors=True)
+
+    def _create_in(self, temp: Path) -> None:
         own = temp / f"forgelaunch-{os.getuid()}"
         self.refused = "" if _claim(own) else str(own)
         # Anybody can take a known name in a shared folder, but that must not stop the job.
         parent, prefix = (temp, f"{own.name}-") if self.refused else (own, "")
         prefix += f"{socket.gethostname()}="  # locks may not reach across hosts that share the folder
         _sweep(parent, prefix)
-        self.path = parent / f"{prefix}{secrets.token_hex(12)}"
-        self.path.mkdir(mode=0o700)
-        self._descriptor = os.open(self.path, _DIRECTORY)
+        path = parent / f"{prefix}{secrets.token_hex(12)}"
+        path.mkdir(mode=0o700)
+        self._paths.append(path)
         with contextlib.suppress(OSError):  # without locks the folder is just never swept
-            fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            (self.path / _IN_USE).touch()
-
-    def socket_path(self, name: str) -> str:
-        """A short path to `name`: a socket's address holds only 108 bytes, however long TMPDIR is."""
-        return f"/proc/{os.getpid()}/fd/{self._descriptor}/{name}"
-
-    def remove(self) -> None:
-        shutil.rmtree(self.path, ignore_errors=True)
+            fcntl.flock(os.open(path, _DIRECTORY), fcntl.LOCK_EX | fcntl.LOCK_NB)
+            (path / _IN_USE).touch()
 
 
 def _claim(path: Path) -> bool:

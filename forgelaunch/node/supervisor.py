@@ -1,216 +1,272 @@
 """A node's main loop: it carries out the coordinator's orders, and cleans up however it ends."""
 
 import asyncio
+import contextlib
 import os
 import signal
-from collections.abc import Coroutine
-from typing import Any
+from collections.abc import Iterator
 
 from forgelaunch import linux
-from forgelaunch.control import messages as m
-from forgelaunch.control.channel import HEARTBEAT_S, Channel, ChannelClosed
-from forgelaunch.diagnosis.fault import Fault, host_fault
-from forgelaunch.errors import Faulted
+from forgelaunch.control import heartbeat, orders, updates
+from forgelaunch.control.channel import Channel, ChannelClosed
+from forgelaunch.control.envelope import Envelope
+from forgelaunch.diagnosis.fault import (
+    Fault,
+    Faulted,
+    FaultKind,
+    about_host,
+    has,
+    host_fault,
+    internal_error,
+    invariant,
+)
 from forgelaunch.network import links
-from forgelaunch.network.knock import knock
-from forgelaunch.node import environment, inventory
-from forgelaunch.node.attempt import Attempt, Site
+from forgelaunch.network.choice import Offer
+from forgelaunch.network.reach import reach
+from forgelaunch.node import attempt_files, environment, inventory, script
+from forgelaunch.node.attempt import LocalAttempt, NodeContext
 from forgelaunch.node.children import Children
+from forgelaunch.node.inspection import Inspector
+from forgelaunch.node.relay import Relay
 from forgelaunch.node.scratch import Scratch
-from forgelaunch.node.streams import Relay
 from forgelaunch.node.template import Template
-from forgelaunch.worker.protocol import Remark, Surveyed
+from forgelaunch.waiting import Tasks, in_thread
+from forgelaunch.worker.protocol import Surveyed, WorkerReport, WorkerWarning
+
+
+class CannotObey(Exception):
+    """An order does not fit the node's state."""
 
 
 class Supervisor:
-    def __init__(self, channel: Channel, job: m.Job) -> None:
-        self._channel, self._job, self._send = channel, job, channel.send
-        self._relay = Relay(channel.send)
-        self._terminal = job.terminal
-        self._site: Site | None = None
-        self._ready: m.Ready | None = None
-        self._attempt: Attempt | None = None
-        self._tasks: set[asyncio.Task[None]] = set()
-        self._stopping: asyncio.Task[None] | None = None
-        self._forced = False
-        self._leave: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+    def __init__(self, channel: Channel, config: orders.NodeConfig) -> None:
+        self._channel, self._config = channel, config
+        self._tasks = Tasks(self._warn_of_error)
+        self._relay = Relay(channel.send, config.host)
+        self._responder = links.Responder(patience_s=60)
+        self._terminal = config.terminal
+        self._scratch = Scratch()
+        self._context: NodeContext | None = None
+        self._preparing: asyncio.Task[None] | None = None
+        self._ready: updates.Ready | None = None
+        self._attempt: LocalAttempt | None = None
+        self._spares_leftovers = False
+        self._leave_on: asyncio.Future[int] = asyncio.get_running_loop().create_future()
+        """The signal with which the workers are stopped once the node is to leave."""
 
     async def serve(self) -> None:
-        self._spawn(self._listen())
-        self._spawn(self._keep_heartbeat())
-        scratch = None
+        self._tasks.catch_callback_errors()
+        self._tasks.start(self._listen())
+        self._tasks.start(self._keep_heartbeat())
+        setting_up = self._tasks.start(self._set_up())
         try:
-            scratch = Scratch()
-            await self._settle_in(scratch)
-        except Faulted as error:
-            self._send(m.Unfit(error.faults[0]))
-        except OSError as error:
-            self._send(m.Unfit(host_fault("host", self._job.host, f"{self._job.host} cannot set the job up: {error}")))
-        try:
-            await self._leave
-            if self._attempt and self._stopping:
-                await self._stopping
-                await self._close()
+            number = await self._leave_on
+            setting_up.cancel()
+            if attempt := self._attempt:
+                await attempt.stop(number, self._config.shutdown_timeout)
+                await self._close_attempt(spare_leftovers=False)
         finally:
-            if self._site:
-                self._site.template.discard()
-            linux.kill_descendants()
-            if scratch:
-                scratch.remove()
+            if self._context:
+                self._context.template.discard()
+            if not self._spares_leftovers:
+                linux.kill_descendants()
+            with contextlib.suppress(TimeoutError):
+                await in_thread(self._scratch.remove, 2)
             await self._channel.close()
 
     def on_signal(self, number: int) -> None:
-        self._send(m.Signalled(number))
-        if number == signal.SIGKILL:
-            self._stop(number, 0)
+        self._channel.send(updates.Signalled(number))
+        if number == signal.SIGKILL and self._attempt:
+            self._attempt.kill()
         if number not in linux.NOTICE_SIGNALS:
-            self._quit(number)
+            self._leave(number)
 
-    async def _settle_in(self, scratch: Scratch) -> None:
-        job = self._job
-        built = environment.build(job, os.environ)
-        inventory.check_present(job, built.variables)
+    @contextlib.contextmanager
+    def suspended(self) -> Iterator[None]:
+        self._channel.send(updates.Suspended())
+        stopped = linux.stop_descendants()
+        try:
+            yield
+        finally:
+            for pid in stopped:
+                linux.send(pid, signal.SIGCONT)
+
+    async def _set_up(self) -> None:
+        try:
+            self._channel.send(await self._take_inventory())
+        except Faulted as error:
+            self._channel.send(updates.NodeError(error.faults[0]))
+        except Exception as error:
+            said = invariant(f" cannot set the job up: {error}")
+            self._channel.send(updates.NodeError(host_fault(FaultKind.HOST, self._config.host, said)))
+
+    async def _take_inventory(self) -> updates.Inventory:
+        config = self._config
+        built = await in_thread(lambda: environment.build(config, os.environ))
+        startup = await in_thread(lambda: script.startup(config, built))
         machine = inventory.machine(built)
-        children = Children(scratch, self._take_report)
-        template = Template(job, built, children, self._relay, self._send)
-        self._site = Site(job, built, scratch, children, template, self._relay, self._send)
-        if not job.without_torch:
-            template.warm_up()  # the slowest step, so the network is checked while it runs
-        for warning in built.warnings:
-            self._send(m.Warn(warning))
-        if scratch.refused:
-            summary = f"{job.host} has a link or another user's folder at {scratch.refused}, so it is not used."
-            self._send(m.Warn(Fault("host", summary, "Have it removed.", hosts=(job.host,))))
-        self._responder = links.Responder(patience_s=60)
-        await self._responder.start()
-        offer, port, key = inventory.offer(job, built), self._responder.port, self._responder.key
-        self._send(
-            m.Inventory(
-                linux.namespace_id("net"), offer, port, key, machine, template.workers, job.stdin == "inherited"
-            )
+        children = Children(self._take_report)
+        template = Template(config, built, children, self._relay, self._warn, self._template_died)
+        self._context = NodeContext(
+            config, built, children, template, self._relay, self._channel, Inspector(config.host)
         )
+        if not config.without_torch:
+            template.warm_up(startup)  # the slowest step, so the network is checked while it runs
+
+        def look_around() -> Offer:
+            self._scratch.create()
+            return inventory.offer(config, built)
+
+        offer = await in_thread(look_around)
+        for warning in built.warnings:
+            self._warn(warning)
+        if self._scratch.refused:
+            said = has(f"a link or another user's folder at {self._scratch.refused}, so it is not used.")
+            self._warn(about_host(FaultKind.HOST, config.host, said, "Have it removed."))
+        await self._responder.start()
+        port, key = self._responder.port, self._responder.key
+        reads_stdin = config.stdin == "inherited"
+        return updates.Inventory(linux.namespace_id("net"), offer, port, key, machine, template.workers, reads_stdin)
 
     async def _listen(self) -> None:
-        try:
+        with contextlib.suppress(ChannelClosed):
             while True:
-                self._obey(await self._channel.receive())
-        except ChannelClosed:
-            self._abandoned()
+                envelope = await self._channel.receive()
+                self._relay.launcher_is_silent(False)
+                with self._refusing_on_error(envelope):
+                    await self._obey(envelope)
+        self._relay.discard_from_now()
+        self._leave(signal.SIGTERM)
 
     async def _keep_heartbeat(self) -> None:
-        patience = self._job.heartbeat_timeout
-        while patience is None or self._channel.silent_beats * HEARTBEAT_S <= patience:
-            self._send(m.Pulse(self._attempt.progress() if self._attempt else {}))
-            await asyncio.sleep(HEARTBEAT_S)
-            self._channel.silent_beats += 1
-        host = self._job.host
-        self._send(m.Unfit(host_fault("lost", host, f"{host} has heard nothing from the launcher for {patience:g} s.")))
-        self._abandoned()
+        async for _ in heartbeat.beats():
+            attempt = self._attempt
+            beat = updates.Heartbeat(attempt.progress() if attempt else {}, self._relay.reader_has_paused())
+            self._channel.beat(Envelope(beat, attempt=attempt.number if attempt else None).encode())
+            self._relay.launcher_is_silent(self._channel.is_silent)
+            if self._channel.silent_s > self._config.orphan_timeout and not self._leave_on.done():
+                self._channel.send(updates.Orphaned())
+                self._leave(signal.SIGTERM)
 
-    def _obey(self, order: object) -> None:
+    async def _obey(self, envelope: Envelope) -> None:
+        """The orders that act on ranks have nothing to do while there are none."""
         attempt = self._attempt
-        match order:
-            case m.Credit(size):
+        match order := envelope.message:
+            case orders.Prepare():
+                if self._preparing:
+                    self._preparing.cancel()
+                self._preparing = self._tasks.start(self._answer(order, envelope))
+            case _ if isinstance(order, orders.Requests):
+                self._tasks.start(self._answer(order, envelope))
+            case orders.Start():
+                await self._start_attempt(order, envelope)
+            case orders.Trial():
+                self._current(envelope).run_trial(order)
+            case orders.Release():
+                self._current(envelope).release()
+            case orders.Credit(size):
                 self._relay.credit(size)
-            case m.CheckLinks() | m.Knock():
-                self._spawn(self._check(order))
-            case m.Prepare(workers):
-                self._spawn(self._prepare(workers))
-            case m.Start() if self._site and self._ready and not self._leave.done():
-                self._attempt, self._stopping = Attempt(self._site, order, self._ready, self._terminal), None
-            case m.Trial() if attempt and not self._leave.done():
-                self._stopping = None
-                attempt.run_trial(order)
-            case m.Release() if attempt:
-                attempt.release()
-            case m.Inspect(thorough):
-                self._spawn(self._inspect(thorough))
-            case m.Kill(rank) if attempt and rank in attempt.ranks:
-                attempt.ranks[rank].kill()
-            case m.Notify(number) if attempt:
+            case orders.Kill(rank) if attempt:
+                attempt.kill(rank)
+            case orders.Notify(number) if attempt:
                 attempt.notify(number)
-            case m.Input(data) if attempt:
+            case orders.Input(data) if attempt:
                 attempt.type_in(data)
-            case m.Terminal():
-                self._resize(order)
-            case m.Stop(number, seconds):
-                self._stop(number, seconds)
-            case m.Close():
-                self._spawn(self._close())
-            case m.Quit(number):
+            case orders.Terminal():
+                self._terminal = order
+                if attempt:
+                    attempt.resize(order)
+            case orders.Quit(number):
                 self.on_signal(number)
-            case m.Finish():
-                self._quit(signal.SIGTERM)
+            case orders.Finish():
+                self._leave(signal.SIGTERM)
 
-    def _take_report(self, report: object) -> None:
-        if isinstance(report, Surveyed) and self._site:
-            self._site.template.take(report)
-        elif isinstance(report, Remark):
-            self._send(m.Warn(Fault(report.kind, report.summary, report.fix)))
+    async def _answer(self, request: orders.Requests, envelope: Envelope) -> None:
+        with self._refusing_on_error(envelope):
+            self._channel.send(await self._reply_to(request), request=envelope.request)
+
+    async def _reply_to(self, request: orders.Requests) -> updates.Reply:
+        attempt = self._attempt
+        match request:
+            case orders.CheckLinks(targets, seconds):
+                return updates.Outcomes(tuple(await links.check_all(targets, seconds)))
+            case orders.Reach(addresses, ports):
+                return updates.Outcomes(tuple(await asyncio.gather(*map(reach, addresses, ports))))
+            case orders.Prepare(workers):
+                self._ready = await self._set_up_context().template.prepare(workers)
+                return self._ready
+            case orders.Inspect(thorough):
+                return updates.Snapshots(await attempt.inspect(thorough=thorough) if attempt else ())
+            case orders.EndGates() if attempt:
+                await attempt.end_gates()
+            case orders.Stop(number, seconds) if attempt:
+                await attempt.stop(number, seconds)
+            case orders.Close(spare_leftovers):
+                await self._close_attempt(spare_leftovers=spare_leftovers)
+        return updates.Done()
+
+    @contextlib.contextmanager
+    def _refusing_on_error(self, envelope: Envelope) -> Iterator[None]:
+        """The coordinator is told, and decides what follows. The workers are not touched."""
+        host = self._config.host
+        try:
+            yield
+            return
+        except Faulted as error:
+            fault = error.faults[0]
+        except (CannotObey, OSError) as error:
+            fault = about_host(
+                FaultKind.HOST, host, invariant(f" cannot obey {type(envelope.message).__name__}: {error}")
+            )
+        except Exception as error:
+            fault = internal_error(f"on {host}", error)
+        self._channel.send(updates.Refused(fault), request=envelope.request, attempt=envelope.attempt)
+
+    async def _start_attempt(self, start: orders.Start, envelope: Envelope) -> None:
+        """Later orders wait for this, so that a Stop cannot overtake it."""
+        context, number = self._set_up_context(), envelope.attempt
+        if self._ready is None or self._attempt or number is None:
+            raise CannotObey("it is not ready for an attempt")
+        files = await attempt_files.create(self._scratch, start, number)
+        if not self._leave_on.done():
+            self._attempt = LocalAttempt(context, number, start, self._ready, files, self._terminal)
+
+    async def _close_attempt(self, *, spare_leftovers: bool) -> None:
+        attempt, self._attempt = self._attempt, None
+        if attempt:
+            self._spares_leftovers = spare_leftovers
+            await attempt.close(spare_leftovers=spare_leftovers)
+        self._relay.flush()
+
+    def _set_up_context(self) -> NodeContext:
+        if self._context is None:
+            raise CannotObey("it is not set up")
+        return self._context
+
+    def _current(self, envelope: Envelope) -> LocalAttempt:
+        if self._attempt is None or self._attempt.number != envelope.attempt:
+            raise CannotObey(f"it has no attempt {envelope.attempt}")
+        return self._attempt
+
+    def _take_report(self, report: WorkerReport) -> None:
+        if isinstance(report, Surveyed) and self._context:
+            self._context.template.take(report)
+        elif isinstance(report, WorkerWarning):
+            self._warn(Fault(report.kind, report.summary, report.fix))
         elif self._attempt:
             self._attempt.take(report)
 
-    async def _check(self, order: m.CheckLinks | m.Knock) -> None:
-        if isinstance(order, m.CheckLinks):
-            outcomes = await links.check_all(order.targets, order.seconds)
-        else:
-            outcomes = await asyncio.gather(*map(knock, order.addresses, order.ports))
-        self._send(m.Outcomes(tuple(outcomes)))
-
-    async def _prepare(self, workers: int) -> None:
-        assert self._site
-        try:
-            self._ready = await self._site.template.prepare(workers)
-            self._send(self._ready)
-        except Faulted as error:
-            self._send(m.Unfit(error.faults[0]))
-
-    async def _inspect(self, thorough: bool) -> None:
-        self._send(m.Snapshots(tuple(await self._attempt.inspect(thorough=thorough)) if self._attempt else ()))
-
-    def _resize(self, terminal: m.Terminal) -> None:
-        self._terminal = terminal
+    def _template_died(self, fault: Fault) -> None:
+        """Between attempts that costs nothing, since the next Prepare starts another."""
         if self._attempt:
-            for rank in self._attempt.ranks.values():
-                rank.resize(terminal)
-            self._attempt.notify(signal.SIGWINCH)
+            self._attempt.fail(fault)
 
-    def _stop(self, number: int, seconds: float) -> None:
-        """A worker gets one polite signal, however many reasons to stop arrive. SIGKILL always goes through."""
+    def _warn(self, warning: Fault) -> None:
+        self._channel.send(updates.NodeWarning(warning))
 
-        async def stop(earlier: asyncio.Task[None] | None) -> None:
-            if earlier and number != signal.SIGKILL:
-                await earlier
-            elif self._attempt:
-                await self._attempt.stop(number, seconds)
-            self._send(m.Stopped())
+    def _warn_of_error(self, error: BaseException) -> None:
+        self._warn(internal_error(f"on {self._config.host}", error))
 
-        self._forced = number == signal.SIGKILL
-        self._stopping = self._spawn(stop(self._stopping))
-
-    async def _close(self) -> None:
-        attempt, self._attempt = self._attempt, None
-        if attempt:
-            await attempt.close(politely=not self._forced)
-        self._send(m.Closed())
-
-    def _abandoned(self) -> None:
-        self._relay.discard_from_now()
-        self._quit(signal.SIGTERM)
-
-    def _quit(self, number: int) -> None:
-        if not self._leave.done():
-            self._stop(number, self._job.shutdown_timeout)
-            self._leave.set_result(None)
-
-    def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
-        task = asyncio.create_task(work)
-        self._tasks.add(task)
-        task.add_done_callback(self._finished)
-        return task
-
-    def _finished(self, task: asyncio.Task[None]) -> None:
-        """An error of our own ends the node, rather than leave the coordinator waiting for an answer."""
-        self._tasks.discard(task)
-        if not task.cancelled() and (error := task.exception()) and not self._leave.done():
-            self._leave.set_exception(error)
+    def _leave(self, number: int) -> None:
+        if not self._leave_on.done():
+            self._leave_on.set_result(number)

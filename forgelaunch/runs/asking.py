@@ -12,9 +12,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from forgelaunch.diagnosis.fault import Fault
+from forgelaunch.diagnosis.fault import Fault, FaultKind
 from forgelaunch.runs import folder, report
-from forgelaunch.runs.report import UNHEALTHY, Report
+from forgelaunch.runs.report import UNHEALTHY, Report, Status
 
 POLL_S = 0.5
 ANSWER_S = 8.0
@@ -40,7 +40,7 @@ def answer(question: Path, now: Report) -> None:
 def current(runs: Sequence[tuple[Path, Report]], *, thorough: bool) -> list[Report]:
     """Each run as it is now. Those that are said to be running are asked, all at once."""
     name = secrets.token_hex(8) + (_THOROUGH if thorough else _BRIEF)
-    results = {path: stored for path, stored in runs if stored.status != "running"}
+    results = {path: stored for path, stored in runs if stored.status != Status.RUNNING}
     asked = {path: path / MAILBOX / name for path, _ in runs if path not in results}
     deadline = time.monotonic() + ANSWER_S
     try:
@@ -66,11 +66,11 @@ def _look(path: Path, stored: Report, question: Path, overdue: bool) -> Report |
         os.listdir(question.parent)  # makes NFS look again
     if answered := report.read(question.with_suffix(_ANSWER)):
         return answered
-    if (ended := report.read(path / folder.REPORT)) and ended.status != "running":
+    if (ended := report.read(path / folder.REPORT)) and ended.status != Status.RUNNING:
         return ended
     if alive is not False and not overdue:
         return None
     host = stored.launcher.host if stored.launcher else "its host"
     what = "was killed before it could give a verdict" if alive is False else "does not answer: it is dead or stopped"
-    fault = Fault("launcher", f"The launcher on {host} {what}.", "The ranks' logs show how far the job came.")
-    return replace(stored, status="failed", exit_code=UNHEALTHY, fault=fault, faults=(fault,))
+    fault = Fault(FaultKind.LAUNCHER, f"The launcher on {host} {what}.", "The ranks' logs show how far the job came.")
+    return replace(stored, status=Status.FAILED, exit_code=UNHEALTHY, fault=fault, faults=(fault,))

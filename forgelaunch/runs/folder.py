@@ -7,17 +7,42 @@ import secrets
 import shutil
 import socket
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
 from forgelaunch import linux
 from forgelaunch.errors import BadInput
 from forgelaunch.runs import report
-from forgelaunch.runs.report import Process, Report
+from forgelaunch.runs.report import ProcessIdentity, Report, Status
 
 REPORT = "report.json"
 _RUN_ID = re.compile(r"[0-9]{8}-[0-9]{6}-[0-9a-f]{6}")
+REFRESH_S = 60.0
+"""A live run touches its report this often, for readers on hosts that cannot see its process."""
+_FRESH_S = 5 * REFRESH_S
 _ABANDONED_S = 30 * 24 * 3600
+
+
+@dataclass(frozen=True)
+class StoredRun:
+    path: Path
+    report: Report | None
+    alive: bool | None
+    """None if it has not ended, and its launcher is on another host."""
+    last_active: float
+    """When it ended, or last wrote to its folder."""
+
+    def is_live(self, *, within_s: float) -> bool:
+        """Of a run on another host, all that is known is when it last wrote."""
+        return time.time() - self.last_active < within_s if self.alive is None else self.alive
+
+    @property
+    def never_started(self) -> bool:
+        """It was refused, or ended in the checks."""
+        if self.report is None or self.report.status == Status.RUNNING:
+            return False
+        return not any(attempt.script_started for attempt in self.report.attempts)
 
 
 def runs_root() -> Path:
@@ -49,55 +74,90 @@ def create(run_id: str, chosen: str | None) -> Path:
     return Path(chosen)
 
 
-def this_process() -> Process:
-    return Process(socket.gethostname(), linux.namespace_id("pid"), os.getpid(), _start_ticks(os.getpid()))
+def this_process() -> ProcessIdentity:
+    return ProcessIdentity(socket.gethostname(), linux.namespace_id("pid"), os.getpid(), _start_ticks(os.getpid()))
 
 
-def is_alive(process: Process | None) -> bool | None:
+def is_alive(process: ProcessIdentity | None) -> bool | None:
     """None if the process is on another machine."""
     if process is None or process.namespace != linux.namespace_id("pid"):
         return None
     return _start_ticks(process.pid) == process.start_ticks
 
 
-def recent() -> Iterator[tuple[Path, Report]]:
-    """Newest first."""
-    for path in _entries():
-        found = report.read(path / REPORT)
-        if found and found.run_id == path.name:  # a chosen folder may since have been used again
-            yield path, found
+def recent(keep: int) -> list[tuple[Path, Report]]:
+    """The runs that may be live and those that ended last, with the newest start first."""
+    return [(run.path, run.report) for run in worth_keeping(_own_runs(), keep) if run.report]
 
 
-def find(run: str | None) -> tuple[Path, Report]:
-    """A run by its id, SLURM job id or folder, else by the start of its id; the latest if `run` is None."""
-    if run and (found := report.read(Path(run) / REPORT)):
-        return Path(run), found
-    for path, each in recent():
-        job = each.slurm_job_id or ""
-        if run is None or run in filter(None, (each.run_id, job, job.partition("_")[0], each.slurm_task_job_id)):
-            return path, each
-    for path, each in recent():
-        if run and len(run) > 8 and path.name.startswith(run):
-            return path, each
-    raise BadInput(f"there is no run {run!r} in {runs_root()}" if run else f"there are no runs in {runs_root()}")
+def find(name: str | None) -> tuple[Path, Report]:
+    """A run by its id or the start of that, its job id or its folder. By default the newest live run, or the latest."""
+    if name and (found := report.read(Path(name) / REPORT)):
+        return Path(name), found
+    runs = list(_own_runs())
+    if name is None:
+        fitting = [run for run in runs if run.is_live(within_s=_FRESH_S)] or runs
+    else:
+        fitting = [run for run in runs if name and run.report and name in _names(run.report)]
+        fitting += [run for run in runs if len(name) > 8 and run.path.name.startswith(name)]
+    if fitting and fitting[0].report:
+        return fitting[0].path, fitting[0].report
+    raise BadInput(f"there is no run {name!r} in {runs_root()}" if name else f"there are no runs in {runs_root()}")
+
+
+def worth_keeping(runs: Iterable[StoredRun], keep: int) -> list[StoredRun]:
+    """Those that may be live, and the `keep` that ended last. Those that never started are counted apart."""
+    by_end = sorted(runs, key=lambda run: run.last_active, reverse=True)
+    kept = [run for run in by_end if run.is_live(within_s=_ABANDONED_S)]
+    ended = [run for run in by_end if not run.is_live(within_s=_ABANDONED_S)]
+    kept += [run for run in ended if not run.never_started][:keep]
+    kept += [run for run in ended if run.never_started][:keep]
+    return sorted(kept, key=lambda run: run.path.name, reverse=True)
 
 
 def prune(keep: int) -> None:
-    """Remove all but the newest `keep` ended runs. A folder that the user chose only loses its link."""
-    for path in _entries()[keep:]:
+    """Remove the runs that are not worth keeping. A folder that the user chose only loses its link."""
+    if len(paths := _paths()) <= keep:
+        return
+    kept = {run.path for run in worth_keeping(map(_stored, paths), keep)}
+    for path in paths:
         with contextlib.suppress(OSError):
-            found = report.read(path / REPORT)
-            if found is None or found.status == "running":
-                alive = is_alive(found.launcher if found else None)
-                if alive or (alive is None and time.time() - path.lstat().st_mtime < _ABANDONED_S):
-                    continue
+            if path in kept:
+                continue
             if path.is_symlink():
                 path.unlink()
             else:
                 shutil.rmtree(path)
 
 
-def _entries() -> list[Path]:
+def _names(run: Report) -> tuple[str | None, ...]:
+    job = run.slurm_job_id or ""
+    return run.run_id, job, job.partition("_")[0], run.slurm_task_job_id
+
+
+def _own_runs() -> Iterator[StoredRun]:
+    """A folder that the user chose may since have been used again."""
+    return (run for run in map(_stored, _paths()) if run.report and run.report.run_id == run.path.name)
+
+
+def _stored(path: Path) -> StoredRun:
+    found = report.read(path / REPORT)
+    if path.is_symlink() and (not path.exists() or (found and found.run_id != path.name)):
+        return StoredRun(path, None, False, 0.0)  # the link no longer leads to this run
+    if found and found.status != Status.RUNNING:
+        return StoredRun(path, found, False, found.ended or _last_written(path))
+    return StoredRun(path, found, is_alive(found.launcher if found else None), _last_written(path))
+
+
+def _last_written(path: Path) -> float:
+    times = [0.0]
+    with contextlib.suppress(OSError):
+        times += (each.stat().st_mtime for each in (path, *path.glob(REPORT), *path.glob("attempt-*/rank-0.log")))
+    return max(times)
+
+
+def _paths() -> list[Path]:
+    """Newest first."""
     try:
         return sorted((path for path in runs_root().iterdir() if is_run_id(path.name)), reverse=True)
     except OSError:

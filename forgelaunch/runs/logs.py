@@ -1,10 +1,10 @@
-"""One log file for each rank of each attempt, capped in size."""
+"""One log file for each rank of each attempt, capped by the rank and as a whole."""
 
 import os
-import threading
 from pathlib import Path
 
 _MOST_OPEN = 128
+_ATTEMPTS_KEPT_WHOLE = 2
 
 
 def attempt_folder(run_folder: Path, attempt: int) -> Path:
@@ -12,35 +12,79 @@ def attempt_folder(run_folder: Path, attempt: int) -> Path:
 
 
 class RankLogs:
-    """At half the cap a log becomes `.1`, replacing the one before, so that the newest output is kept."""
+    """At half of a rank's limit its log becomes `.1`, replacing the one before, so that the newest output is kept."""
 
-    def __init__(self, run_folder: Path, limit_bytes: int) -> None:
-        self._folder = run_folder
-        self._half = limit_bytes // 2
-        self._open: dict[tuple[int, int], int] = {}
-        self._lock = threading.Lock()
+    def __init__(self, run_folder: Path, rank_limit_bytes: int, run_limit_bytes: int) -> None:
+        self._folder, self._rank_limit, self._run_limit = run_folder, rank_limit_bytes, run_limit_bytes
+        self._open: dict[Path, int] = {}
+        self._sizes: dict[Path, int] = {}
+        self._total = 0
+        self._ranks: set[int] = set()
 
     def write(self, attempt: int, rank: int, data: bytes) -> None:
         """Raises OSError. Empty `data` ends the stream, and still leaves a file."""
-        with self._lock:
-            descriptor = self._open.pop((attempt, rank), None) or self._opened(attempt, rank)
-            if os.fstat(descriptor).st_size + len(data) > self._half:
-                os.close(descriptor)
-                path = self._path(attempt, rank)
-                path.replace(f"{path}.1")
-                descriptor = self._opened(attempt, rank)
-            self._open[attempt, rank] = descriptor
-            if not data:
-                os.close(self._open.pop((attempt, rank)))
-            elif len(self._open) > _MOST_OPEN:
-                os.close(self._open.pop(next(iter(self._open))))
-            while data:
-                data = data[os.write(descriptor, data) :]
+        path = attempt_folder(self._folder, attempt) / f"rank-{rank}.log"
+        self._ranks.add(rank)
+        if os.fstat(self._descriptor(path)).st_size + len(data) > self._rank_limit // 2:
+            self._rotate(path)
+        descriptor = self._descriptor(path)
+        if not data:
+            self._close(path)
+        while data:
+            written = os.write(descriptor, data)
+            self._set_size(path, self._sizes.get(path, 0) + written)
+            data = data[written:]
+        limit = min(self._run_limit, _ATTEMPTS_KEPT_WHOLE * len(self._ranks) * self._rank_limit)
+        if self._total > limit:
+            self._shrink_to(limit * 9 // 10, path.parent)
 
-    def _path(self, attempt: int, rank: int) -> Path:
-        return attempt_folder(self._folder, attempt) / f"rank-{rank}.log"
+    def _descriptor(self, path: Path) -> int:
+        if path not in self._open:
+            if len(self._open) >= _MOST_OPEN:
+                self._close(next(iter(self._open)))
+            path.parent.mkdir(mode=0o700, exist_ok=True)
+            self._open[path] = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NOFOLLOW, 0o600)
+        return self._open[path]
 
-    def _opened(self, attempt: int, rank: int) -> int:
-        path = self._path(attempt, rank)
-        path.parent.mkdir(mode=0o700, exist_ok=True)
-        return os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NOFOLLOW, 0o600)
+    def _close(self, path: Path) -> None:
+        if path in self._open:
+            os.close(self._open.pop(path))
+
+    def _set_size(self, path: Path, size: int) -> None:
+        self._total += size - self._sizes.get(path, 0)
+        self._sizes[path] = size
+
+    def _rotate(self, path: Path) -> None:
+        self._close(path)
+        older = path.with_suffix(".log.1")
+        path.replace(older)
+        self._set_size(older, self._sizes.get(path, 0))
+        self._set_size(path, 0)
+
+    def _shrink_to(self, target: int, current_attempt: Path) -> None:
+        """Older halves go first. Then the largest logs lose their beginnings, so that each keeps its last lines."""
+
+        def urgency(path: Path) -> tuple[bool, bool, int]:
+            return path.suffix == ".1", path.parent != current_attempt, self._sizes[path]
+
+        while self._total > target:
+            paths = [path for path, size in self._sizes.items() if size]
+            average = self._total // len(paths)
+            large = [path for path in paths if path.suffix == ".1" or self._sizes[path] >= average]
+            for path in sorted(large, key=urgency, reverse=True):
+                if self._total > target:
+                    self._cut(path, 0 if path.suffix == ".1" else self._sizes[path] // 2)
+
+    def _cut(self, path: Path, size: int) -> None:
+        """Keep its last `size` bytes."""
+        self._close(path)
+        self._set_size(path, size)
+        if not size:
+            path.unlink(missing_ok=True)
+            return
+        with open(os.open(path, os.O_RDWR | os.O_NOFOLLOW), "r+b") as file:
+            file.seek(-size, os.SEEK_END)
+            end = file.read()
+            file.seek(0)
+            file.write(end)
+            file.truncate()

@@ -1,5 +1,6 @@
 """The one report that `run`, `probe`, `status` and `--dry-run` give. docs/report.md describes it."""
 
+import enum
 import os
 import secrets
 from dataclasses import dataclass, field
@@ -8,8 +9,20 @@ from pathlib import Path
 from forgelaunch import wire
 from forgelaunch.diagnosis.evidence import Link, Snapshot, Speed
 from forgelaunch.diagnosis.fault import Fault
+from forgelaunch.text import StrEnum
 
 BAD_INPUT, UNHEALTHY, PREEMPTED, HUNG = 2, 69, 75, 124
+
+
+class Status(StrEnum):
+    PLANNED = enum.auto()
+    RUNNING = enum.auto()
+    OK = enum.auto()
+    FAILED = enum.auto()
+    UNHEALTHY = enum.auto()
+    HUNG = enum.auto()
+    PREEMPTED = enum.auto()
+    INTERRUPTED = enum.auto()
 
 
 @dataclass(frozen=True)
@@ -39,15 +52,16 @@ class Health:
 @dataclass(frozen=True)
 class AttemptReport:
     attempt: int
-    status: str
+    status: Status
     exit_code: int
     hosts: tuple[str, ...]
     fault: Fault | None = None
     logs: str | None = None
+    script_started: bool = True
 
 
 @dataclass(frozen=True)
-class Process:
+class ProcessIdentity:
     """The launcher, named so that a later process with its id is not mistaken for it."""
 
     host: str
@@ -59,7 +73,7 @@ class Process:
 @dataclass(frozen=True, kw_only=True)
 class Report:
     schema: int = 1
-    status: str
+    status: Status
     exit_code: int | None = None
     nodes: tuple[NodeReport, ...] = ()
     health: Health | None = None
@@ -79,7 +93,7 @@ class Report:
     """An array's task has an id of its own too."""
     started: float | None = None
     ended: float | None = None
-    launcher: Process | None = None
+    launcher: ProcessIdentity | None = None
 
 
 def is_stream(path: Path) -> bool:
@@ -104,7 +118,7 @@ def write_text(path: Path, text: str, mode: int = 0o600) -> None:
 
 
 def to_json(report: object) -> str:
-    return wire.dumps(report, indent=2) + "\n"
+    return wire.dumps_public(report, indent=2) + "\n"
 
 
 def read(path: Path) -> Report | None:

@@ -21,6 +21,7 @@ class Kind:
     is_path: bool = False
     many: bool = False
     """A list in files and a repeatable flag; the layers add to each other."""
+    choices: tuple[str, ...] = ()
 
 
 def _text(value: str) -> str:
@@ -55,7 +56,7 @@ def whole(low: int, high: int = 1_000_000) -> Kind:
 
 
 def choice(*words: str, many: bool = False) -> Kind:
-    return replace(matching("|".join(words), f"one of {', '.join(words)}", "|".join(words)), many=many)
+    return replace(matching("|".join(words), f"one of {', '.join(words)}", "|".join(words)), many=many, choices=words)
 
 
 def matching(metavar: str, expects: str, pattern: str, types: tuple[type, ...] = (str,)) -> Kind:

@@ -4,19 +4,22 @@ import difflib
 import os
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from forgelaunch.errors import BadInput
 from forgelaunch.settings.kinds import SECONDS_OR_ZERO, Kind
+from forgelaunch.settings.origin import Origin
 from forgelaunch.settings.schema import OPTIONS, Settings, flag
 from forgelaunch.text import decode_file, masked, parse_toml
+from forgelaunch.waiting import call_within
 
 FILE_NAME = "forgelaunch.toml"
 SITE_FILE = Path("/etc/forgelaunch") / FILE_NAME
 MAX_FILE_BYTES = 1 << 20
 _TORCHRUN_VARIABLES = {"python": "PYTHON_EXEC", "shutdown_timeout": "TORCH_ELASTIC_SHUTDOWN_TIMEOUT"}
+_HOME_S = 10.0
 _RIVALS = {"hosts": "hostfile", "hostfile": "hosts"}
 
 
@@ -26,24 +29,27 @@ class Value:
 
     name: str
     value: Any
-    origin: str
+    origin: Origin
 
 
 @dataclass(frozen=True)
 class Resolved:
     settings: Settings
-    origins: dict[str, str]
-    """Where each setting that is not a default came from: a flag, `$VARIABLE`, or a file."""
+    origins: dict[str, Origin]
+    """Where each setting that is not a default came from."""
+    unread: tuple[str, ...] = ()
+    """Settings files that may exist, on a file system that does not answer."""
 
     def from_file(self, name: str) -> bool:
-        return self.origins.get(name, "").startswith("/")
+        return name in self.origins and self.origins[name].is_file
 
 
 def resolve(flags: Mapping[str, Any], config: str | None, environ: Mapping[str, str]) -> Resolved:
-    layers = [list(_from_file(path)) for path in _files(config, environ)]
+    files, unread = _files(config, environ)
+    layers = [list(_from_file(path)) for path in files]
     layers += [list(_from_environment(environ)), list(_from_flags(flags))]
     values: dict[str, Any] = {}
-    origins: dict[str, str] = {}
+    origins: dict[str, Origin] = {}
     for layer in layers:
         given = {each.name: each.origin for each in layer}
         if _RIVALS.keys() <= given.keys():
@@ -51,7 +57,7 @@ def resolve(flags: Mapping[str, Any], config: str | None, environ: Mapping[str, 
         for each in layer:
             _apply(each, values, origins)
     _apply_rendezvous_options(values, origins)
-    return Resolved(Settings(**values), origins)
+    return Resolved(Settings(**values), origins, unread)
 
 
 def parse_file(text: str, path: Path) -> Iterator[Value]:
@@ -59,6 +65,7 @@ def parse_file(text: str, path: Path) -> Iterator[Value]:
         document = parse_toml(text)
     except (ValueError, RecursionError) as error:
         raise BadInput(f"{path} is not valid TOML: {error}") from None
+    origin = Origin(str(path), is_file=True)
     for key, value in document.items():
         name = key.replace("-", "_")
         if name not in OPTIONS:
@@ -74,12 +81,12 @@ def parse_file(text: str, path: Path) -> Iterator[Value]:
                 raise BadInput(f"{where} must be a table, written [{key}]")
             for entry, item in value.items():
                 _check_entry(name, entry, where)
-                yield Value(f"{name}.{entry}", _typed(option.kind, item, f"{where}.{entry}", path), str(path))
+                yield Value(f"{name}.{entry}", _typed(option.kind, item, f"{where}.{entry}", path), origin)
         elif option.kind.many:
             items = value if isinstance(value, list) else [value]
-            yield Value(name, tuple(_typed(option.kind, item, where, path) for item in items), str(path))
+            yield Value(name, tuple(_typed(option.kind, item, where, path) for item in items), origin)
         else:
-            yield Value(name, _typed(option.kind, value, where, path), str(path))
+            yield Value(name, _typed(option.kind, value, where, path), origin)
 
 
 def convert(kind: Kind, value: object, where: str, base: Path | None = None) -> Any:
@@ -96,18 +103,18 @@ def describe(resolved: Resolved) -> dict[str, dict[str, Any]]:
     for name, value in vars(resolved.settings).items():
         entries = {f"{name}.{key}": masked(key, item) for key, item in value.items()} if OPTIONS[name].table else {}
         for key, item in (entries or {name: value}).items():
-            shown[key] = {"value": item, "source": resolved.origins.get(key, "default")}
+            shown[key] = {"value": item, "source": str(resolved.origins.get(key, "default"))}
     return shown
 
 
-def _apply(each: Value, values: dict[str, Any], origins: dict[str, str]) -> None:
+def _apply(each: Value, values: dict[str, Any], origins: dict[str, Origin]) -> None:
     name, _, key = each.name.partition(".")
     origin = each.origin
     if key:
         values.setdefault(name, {})[key] = each.value
     elif OPTIONS[name].kind.many and name in values:
         values[name] = tuple(dict.fromkeys(each.value + values[name]))
-        origin += f", {origins[name]}"
+        origin = replace(origin, name=f"{origin}, {origins[name]}")
     else:
         values[name] = each.value
     origins[each.name] = origin
@@ -116,7 +123,7 @@ def _apply(each: Value, values: dict[str, Any], origins: dict[str, str]) -> None
         origins.pop(_RIVALS[name], None)
 
 
-def _apply_rendezvous_options(values: dict[str, Any], origins: dict[str, str]) -> None:
+def _apply_rendezvous_options(values: dict[str, Any], origins: dict[str, Origin]) -> None:
     """torchrun's users give their time-outs in --rdzv-conf."""
     given = Settings(rdzv_conf=values.get("rdzv_conf"))
     for key in ("last_call_timeout", "join_timeout", "timeout"):
@@ -126,11 +133,20 @@ def _apply_rendezvous_options(values: dict[str, Any], origins: dict[str, str]) -
                 values["join_timeout"], origins["join_timeout"] = seconds, origins["rdzv_conf"]
 
 
-def _files(config: str | None, environ: Mapping[str, str]) -> list[Path]:
+def _files(config: str | None, environ: Mapping[str, str]) -> tuple[list[Path], tuple[str, ...]]:
+    """The settings files, and those that could not be looked for."""
     user = Path(environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")) / "forgelaunch" / FILE_NAME
-    found = [path for path in (SITE_FILE, user, Path(FILE_NAME)) if os.path.exists(path)]
+    usual, unread = [SITE_FILE, user, Path(FILE_NAME)], []
+    try:
+        call_within(lambda: os.path.exists(user), _HOME_S)
+    except TimeoutError:  # the job itself may not need the home folder
+        usual.remove(user)
+        unread.append(str(user))
+    found = [path for path in usual if os.path.exists(path)]
     named = environ.get("FORGELAUNCH_CONFIG") or None if config is None else config
-    return [path.absolute() for path in found + ([] if named is None else [Path(named)])]
+    if named is not None:
+        found.append(Path(named))
+    return [path.absolute() for path in found], tuple(unread)
 
 
 def _from_file(path: Path) -> Iterator[Value]:
@@ -153,7 +169,7 @@ def _from_environment(environ: Mapping[str, str]) -> Iterator[Value]:
                 continue
             items = filter(None, text.split(":" if option.kind.is_path else ",")) if option.kind.many else [text]
             converted = tuple(convert(option.kind, item, variable) for item in items)
-            yield Value(name, converted if option.kind.many else converted[0], f"${variable}")
+            yield Value(name, converted if option.kind.many else converted[0], Origin(f"${variable}"))
 
 
 def _from_flags(flags: Mapping[str, Any]) -> Iterator[Value]:
@@ -167,11 +183,11 @@ def _from_flags(flags: Mapping[str, Any]) -> Iterator[Value]:
                 _check_entry(name, key, flag(name))
                 if not equals:
                     raise BadInput(f"{flag(name)} takes NAME=VALUE, and {key!r} has no value")
-                yield Value(f"{name}.{key}", item, flag(name))
+                yield Value(f"{name}.{key}", item, Origin(flag(name)))
         elif option.kind.many:
-            yield Value(name, tuple(convert(option.kind, item, flag(name)) for item in given), flag(name))
+            yield Value(name, tuple(convert(option.kind, item, flag(name)) for item in given), Origin(flag(name)))
         else:
-            yield Value(name, convert(option.kind, given, flag(name)), flag(name))
+            yield Value(name, convert(option.kind, given, flag(name)), Origin(flag(name)))
 
 
 def _typed(kind: Kind, value: object, where: str, path: Path) -> Any:

@@ -66,7 +66,8 @@ class Settings:
     connect_timeout: float = _own(6.0, SECONDS, FILES_ONLY, "Seconds for ssh to reach a host.")
     nvml_timeout: float = _own(60.0, SECONDS, FILES_ONLY, "Seconds for the GPU driver to answer.")
     link_timeout: float = _own(2.5, SECONDS, FILES_ONLY, "Seconds without an answer before a link check fails.")
-    heartbeat_timeout: float = _own(15.0, SECONDS, FILES_ONLY, "Seconds of silence before a peer counts as lost.")
+    heartbeat_timeout: float = _own(60.0, SECONDS, HEALTH, "Seconds of silence before a stalled job's host is lost.")
+    orphan_timeout: float = _own(1800.0, SECONDS, HEALTH, "Seconds before a node that hears no launcher gives up.")
 
     env: dict[str, str] = _table(kinds.VARIABLE, ENVIRONMENT, "Set a variable for the workers.")
     forward_env: tuple[str, ...] = _own((), text("GLOB", many=True), ENVIRONMENT, "Also send these over ssh.")
@@ -83,6 +84,7 @@ class Settings:
     run_dir: str | None = _own(None, path("DIR"), OUTPUT, "This run's folder, for its logs and report.")
     report: str | None = _own(None, path("FILE"), OUTPUT, "Also write the report here.")
     log_limit_mb: int = _own(32, whole(1), FILES_ONLY, "The most that one rank's logs may take, in MiB.")
+    run_log_limit_mb: int = _own(1024, whole(1), FILES_ONLY, "The most that a whole run's logs may take, in MiB.")
     keep_runs: int = _own(20, whole(1), FILES_ONLY, "How many ended runs keep their folders.")
 
     max_restarts: int = _torchrun(0, whole(0, 2**31), RECOVERY, "Restarts after failures, for the whole job.")
@@ -90,6 +92,7 @@ class Settings:
     hang_timeout: float | None = _own(None, SECONDS, RECOVERY, "End an attempt that stalls this long.")
     hang_warning: float = _own(120.0, SECONDS, FILES_ONLY, "Seconds of stall before a warning with stacks.")
     shutdown_timeout: float = _torchrun(30.0, kinds.SECONDS_OR_ZERO, RECOVERY, "Seconds for workers to stop.")
+    leave_running: bool = _own(False, SWITCH, RECOVERY, "Spare the processes that a finished script leaves behind.")
     signals_to_handle: str | None = _torchrun(None, kinds.SIGNALS, RECOVERY, "Further signals that stop the job.")
     requeue: bool = _own(False, SWITCH, RECOVERY, "Requeue the SLURM job after SIGUSR1 or a bad node.")
     max_requeues: int = _own(10, whole(0), RECOVERY, "How often a job may be requeued.")

@@ -8,20 +8,11 @@ import subprocess
 import threading
 from collections.abc import Callable, Mapping, Sequence
 
-from forgelaunch import __version__, linux
-from forgelaunch.control.messages import PROTOCOL
-from forgelaunch.diagnosis.fault import Fault, host_fault
+from forgelaunch import linux
 from forgelaunch.text import last_lines
-from forgelaunch.waiting import patiently
+from forgelaunch.waiting import call_from_thread, wait_for
 
 _TAIL_BYTES = 8192
-
-
-def version_fault(host: str, version: str, protocol: int = PROTOCOL) -> Fault | None:
-    if (version, protocol) == (__version__, PROTOCOL):
-        return None
-    summary = f"{host} has forgelaunch {version[:40]}, and this host has {__version__}."
-    return host_fault("version", host, summary, "Install the same version on every host.")
 
 
 class Process:
@@ -62,7 +53,7 @@ class Process:
 
     async def ends_within(self, seconds: float) -> int | None:
         with contextlib.suppress(TimeoutError):
-            return await patiently(self.wait(), seconds)
+            return await wait_for(self.wait(), seconds)
         return None
 
     async def end(self, seconds: float) -> None:
@@ -75,7 +66,7 @@ class Process:
 
     def _reap(self, loop: asyncio.AbstractEventLoop) -> None:
         self._process.wait()
-        loop.call_soon_threadsafe(self._ended.set)
+        call_from_thread(loop, self._ended.set)
 
     def _read(self) -> None:
         if self._errors.closed:
@@ -87,21 +78,3 @@ class Process:
             else:
                 asyncio.get_running_loop().remove_reader(self._errors)
                 self._errors.close()
-
-
-async def output_of(*command: str, seconds: float) -> tuple[int, str]:
-    """The status and the output of a short command. It is -1 if the command is missing or overdue."""
-    try:
-        process = await asyncio.create_subprocess_exec(
-            *command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, start_new_session=True
-        )
-    except OSError as error:
-        return -1, f"{command[0]}: {error.strerror}"
-    try:
-        output, _ = await patiently(process.communicate(), seconds)
-    except TimeoutError:
-        return -1, f"{command[0]} gave no answer in {seconds:g} s"
-    finally:
-        if process.returncode is None:
-            linux.send(-process.pid, signal.SIGKILL)
-    return process.returncode or 0, output.decode(errors="replace").strip()

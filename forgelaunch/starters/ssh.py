@@ -12,7 +12,8 @@ from forgelaunch.control.channel import Channel
 from forgelaunch.hosts.hostfile import Host
 from forgelaunch.settings.schema import Settings
 from forgelaunch.starters.headstart import NODE_MODULE, node_folder
-from forgelaunch.starters.process import Process, output_of
+from forgelaunch.starters.process import Process
+from forgelaunch.subprocesses import output_of
 
 FORWARDED = (
     *("PATH", "LD_LIBRARY_PATH", "PYTHON*", "VIRTUAL_ENV", "CONDA_PREFIX", "LANG", "LC_*"),
@@ -20,7 +21,7 @@ FORWARDED = (
     *("GLOO_*", "TP_SOCKET_IFNAME", "FI_*", "OFI_*", "UCX_*", "OMP_*", "MKL_*"),
 )
 HOSTS_OWN = ("*_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL", "NCCL_HOSTID", "CUDA_MPS_*")
-_KEEP_ALIVE_S = 5
+_KEEP_ALIVE_S, _KEEP_ALIVE_COUNT = 30, 1_000_000
 # sshd hands its command to a shell. This is that command, and everything else is a quoted argument to it.
 _REMOTE = f'cd "$1" 2>/dev/null || cd /; shift; [ -x "$1" ] || shift; exec "$1" -m {NODE_MODULE}'
 
@@ -46,9 +47,9 @@ async def start(host: Host, python: str, settings: Settings) -> tuple[Process, C
     options = {
         "BatchMode": "yes",
         "ConnectTimeout": math.ceil(settings.connect_timeout),
-        # These also bound a key exchange that stalls, which ConnectTimeout does not.
+        # The heartbeat decides when a host is lost, so the user's own values must not end the connection sooner.
         "ServerAliveInterval": _KEEP_ALIVE_S,
-        "ServerAliveCountMax": math.ceil(settings.heartbeat_timeout / _KEEP_ALIVE_S) + 1,
+        "ServerAliveCountMax": _KEEP_ALIVE_COUNT,
         "ClearAllForwardings": "yes",
         "RemoteCommand": "none",
     }

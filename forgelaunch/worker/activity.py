@@ -5,11 +5,10 @@ import functools
 import os
 import sys
 import threading
-from types import FrameType
 from typing import Any, Literal
 
 from forgelaunch import linux
-from forgelaunch.worker import frames
+from forgelaunch.worker.frames import Position
 
 _SEMAPHORE_BYTES = 64
 _SLEEPS = ("nanosleep", "do_select")  # where the kernel keeps time.sleep; Python 3.10 uses select
@@ -51,25 +50,26 @@ class Activity:
         self._libc.malloc.restype = ctypes.c_void_p
         self._semaphore = ctypes.c_void_p(self._libc.malloc(_SEMAPHORE_BYTES))  # a pending call may outlive this object
         self._libc.sem_init(self._semaphore, 0, 1)
-        self._loader_position: tuple[int, int] | None = None
+        self._batch: tuple[int, int] | None = None
         self._thread_times: list[str] = []
 
-    def look(self, main: FrameType | None) -> bool:
-        ran = self._main_thread_ran()
+    def look(self, main_ran: bool, position: Position) -> bool:
+        """Count it, and return True, if the script has got on."""
+        ran = main_ran
         # A DataLoader wakes every few seconds while it waits for one and the same batch.
-        position = frames.loader_position(main)
-        if position is not None and position == self._loader_position:
+        if position.batch is not None and position.batch == self._batch:
             ran = False
-        self._loader_position = position
+        self._batch = position.batch
         # The main thread may only be joining the thread that trains.
-        times = _thread_times(main) if frames.in_standard_library(main) else []
+        times = _thread_times(position) if position.in_standard_library else []
         if times and times != self._thread_times:
             ran = True
         self._thread_times = times
         self.count += ran
         return ran
 
-    def _main_thread_ran(self) -> bool:
+    def main_thread_ran(self) -> bool:
+        """Since the last call."""
         if self._libc.sem_trywait(self._semaphore) != 0:
             return False
         if ctypes.pythonapi.Py_AddPendingCall(self._libc.sem_post, self._semaphore) != 0:  # its queue is full
@@ -92,10 +92,8 @@ def kernel_state() -> Literal["busy", "asleep", "on-disk", "waiting"]:
     return "asleep" if any(name in linux.read(f"{task}/wchan") for name in _SLEEPS) else "waiting"
 
 
-def _thread_times(main: FrameType | None) -> list[str]:
+def _thread_times(position: Position) -> list[str]:
     """The CPU time of the threads that the main one may be waiting for. Other daemons are only helpers."""
     workers = [each for each in threading.enumerate() if not each.daemon and each is not threading.main_thread()]
-    if not frames.in_bounded_call(main):
-        joins = (each for each in frames.outwards(main) if each.f_code is threading.Thread.join.__code__)
-        workers += [each.f_locals["self"] for each in joins]
-    return [linux.read(f"/proc/self/task/{each.native_id}/schedstat").partition(" ")[0] for each in workers]
+    threads = [*(each.native_id for each in workers), *position.joined_threads]
+    return [linux.read(f"/proc/self/task/{thread}/schedstat").partition(" ")[0] for thread in threads]

@@ -1,15 +1,23 @@
-"""What the script's Python frames say: its stacks, and the call that it waits in."""
+"""What the script's Python frames say: its stacks, and the call that it waits in.
 
+No frame outlives a call of this module, since it would keep the script's tensors alive.
+"""
+
+import _thread
+import contextlib
+import dis
+import functools
 import gc
-import linecache
 import os
-import re
 import sys
+import threading
 import traceback
-from collections.abc import Iterable, Iterator
-from types import FrameType
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from types import CodeType, FrameType
 from typing import Any
 
+from forgelaunch.diagnosis.evidence import Frame, Stacks
 from forgelaunch.worker.protocol import PACKAGE
 from forgelaunch.worker.recorder import Transfer
 
@@ -19,84 +27,146 @@ _DDP_SETUP = ("_verify_param_shape_across_processes", "_sync_params_and_buffers"
 _TRANSFERS = {"send": "dst", "isend": "dst", "recv": "src", "irecv": "src"}
 _LIBRARY = PACKAGE + "dist/"
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
-_READS_THE_GPU = re.compile(r"\.(item|cpu|cuda|to|tolist|numpy|synchronize|wait|nonzero)\(|\b(float|int|bool|print)\(")
+_READS_THE_GPU = {"item", "cpu", "cuda", "to", "tolist", "numpy", "synchronize", "wait", "nonzero"}
+_READS_THE_GPU |= {"float", "int", "bool", "print"}
 _DEEPEST = 60
+_MOST_THREADS = 16  # with half that depth, they fit one datagram
+Thread = Sequence[FrameType]  # innermost first
 
 
-def of_all_threads() -> dict[int, FrameType]:
-    """The collector is held off, since before Python 3.12 it can run under the thread list's lock, and deadlock."""
-    if not gc.isenabled():
-        return sys._current_frames()
-    gc.disable()
-    try:
-        return sys._current_frames()
-    finally:
-        gc.enable()
+@dataclass(frozen=True)
+class Position:
+    """Where the script's main thread is."""
 
-
-def outwards(frame: FrameType | None) -> Iterator[FrameType]:
-    while frame is not None:
-        yield frame
-        frame = frame.f_back
-
-
-def stack(frame: FrameType | None) -> str:
-    return _listing([(each, each.f_lineno) for each in outwards(frame)][::-1], _DEEPEST)
-
-
-def being_handled(thread: int) -> str:
-    """A rank that stalls in `except` or `finally` has not yet shown the error that led there."""
-    found: Any = sys._current_exceptions().get(thread)
-    error = found[1] if isinstance(found, tuple) else found
-    if not isinstance(error, Exception):
-        return ""
-    message = traceback.format_exception_only(error)[-1].strip()[:300]
-    return f"\nIt is handling {message}\n{_listing(traceback.walk_tb(error.__traceback__), 3)}".rstrip()
-
-
-def waiting_in(frame: FrameType | None) -> str:
+    stack: tuple[Frame, ...] = ()
+    call: str = ""
     """The function of torch.distributed or forgelaunch.dist that the script called and is still inside."""
-    library = _LIBRARY if in_bounded_call(frame) else None
+    awaits_every_rank: bool = False
+    transfer: Transfer | None = None
+    in_c10d: bool = False
+    in_bounded_call: bool = False
+    in_standard_library: bool = False
+    waits_on_work: bool = False
+    may_wait_for_gpu: bool = False
+    """The innermost frame is torch's, or stands at a call that reads a tensor."""
+    batch: tuple[int, int] | None = None
+    """Which DataLoader it waits for, and for which of its batches."""
+    joined_threads: tuple[int, ...] = ()
+
+
+def position(main: int, rank: int, world_size: int) -> Position:
+    """`main` is the main thread's identifier. `rank` and `world_size` are those that the job gave."""
+    with _collector_paused():
+        frames = _outwards(sys._current_frames().get(main))
+    if not frames:
+        return Position()
+    path = frames[0].f_code.co_filename
+    names = _names_on_line(frames[0].f_code, frames[0].f_lineno)
+    bounded = any(each.f_code.co_filename == _LIBRARY + "bounded.py" for each in frames)
+    call = _call(frames, bounded=bounded)
+    in_standard_library = path.startswith(_STANDARD_LIBRARY) and "-packages/" not in path
+    return Position(
+        stack=_stack(frames, _DEEPEST),
+        call=call,
+        awaits_every_rank=call == "init_process_group" and _asked_world(frames) == (rank, world_size),
+        transfer=_transfer(frames[0]),
+        in_c10d=path.endswith(_C10D),
+        in_bounded_call=bounded,
+        in_standard_library=in_standard_library,
+        waits_on_work="wait" in names,  # Work.wait has no frame of its own, unlike the standard library's waits
+        may_wait_for_gpu="/torch/" in path or not _READS_THE_GPU.isdisjoint(names),
+        batch=_batch(frames),
+        joined_threads=() if bounded else _joined_threads(frames),
+    )
+
+
+def all_stacks(main: int) -> Stacks:
+    watch = _thread.get_ident()
+    with _collector_paused():
+        # This thread's own frame would form a cycle with `threads`, which would keep all the others alive.
+        threads = {thread: _outwards(frame) for thread, frame in sys._current_frames().items() if thread != watch}
+        handled: Any = sys._current_exceptions().get(main)
+    own = _stack(threads.pop(main, ()), _DEEPEST)
+    distinct = {_stack(frames, _DEEPEST // 2) for frames in threads.values()} - {()}
+    others = tuple(sorted(distinct, key=repr)[:_MOST_THREADS])
+    # A rank that stalls in `except` or `finally` has not yet shown the error that led there.
+    error = handled[1] if isinstance(handled, tuple) else handled
+    if not isinstance(error, Exception):
+        return Stacks(own, others=others)
+    message = f"{type(error).__name__}: {error}"[:300]
+    return Stacks(own, message, _listing(traceback.walk_tb(error.__traceback__), 3), others)
+
+
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """In Python 3.11, making the frame objects of other threads can start the garbage collector.
+
+    Under the lock of the thread list that deadlocks, and elsewhere the other thread may meanwhile leave the frame.
+    The threshold is used rather than gc.disable, so that the script's own use of that switch is never undone.
+    """
+    threshold = gc.get_threshold()[0]
+    gc.set_threshold(0)
+    try:
+        yield
+    finally:
+        if gc.get_threshold()[0] == 0:
+            gc.set_threshold(threshold)
+
+
+def _outwards(frame: FrameType | None) -> list[FrameType]:
+    frames = []
+    while frame is not None:
+        frames.append(frame)
+        frame = frame.f_back
+    return frames
+
+
+def _stack(frames: Thread, most: int) -> tuple[Frame, ...]:
+    return _listing(((each, each.f_lineno) for each in reversed(frames)), most)
+
+
+def _listing(calls: Iterable[tuple[FrameType, int]], most: int) -> tuple[Frame, ...]:
+    """The innermost of `calls`, which come outermost first, without our own. The node adds the source lines."""
+    found = [Frame(frame.f_code.co_filename, line or 0, frame.f_code.co_name) for frame, line in calls]
+    return tuple([each for each in found if not each.path.startswith(PACKAGE)][-most:])
+
+
+@functools.lru_cache(maxsize=32)
+def _names_on_line(code: CodeType, line: int) -> frozenset[str]:
+    """From the bytecode, since the source may be on a disk that stalls."""
+    offsets = {offset for start, end, number in code.co_lines() if number == line for offset in range(start, end)}
+    loads = (each for each in dis.get_instructions(code) if each.offset in offsets and each.opcode in dis.hasname)
+    return frozenset(each.argval for each in loads)
+
+
+def _call(frames: Thread, *, bounded: bool) -> str:
     name = ""
-    for code in (each.f_code for each in outwards(frame)):
-        if code.co_filename.endswith(_C10D) or (library and code.co_filename.startswith(library)):
+    for code in (each.f_code for each in frames):
+        if code.co_filename.endswith(_C10D) or (bounded and code.co_filename.startswith(_LIBRARY)):
             name = code.co_name
         elif code.co_name in _DDP_SETUP:
             name = "DistributedDataParallel"
     return {"<module>": "", "destroy_process_group": "", "dist_init": "init_process_group"}.get(name, name)
 
 
-def in_bounded_call(frame: FrameType | None) -> bool:
-    return any(each.f_code.co_filename == _LIBRARY + "bounded.py" for each in outwards(frame))
+def _asked_world(frames: Thread) -> tuple[object, object]:
+    """The rank and the size with which the script called init_process_group."""
+    calls = (each for each in frames if each.f_code.co_name == "init_process_group")
+    arguments = next((each.f_locals for each in calls if each.f_code.co_filename.endswith(_C10D)), {})
+    # An address can hold the two numbers itself.
+    if "?" in str(arguments.get("init_method")) and arguments.get("world_size") == -1:
+        return None, None
+
+    def asked(name: str) -> object:
+        given, text = arguments.get(name, -1), os.environ.get(name.upper(), "")
+        return int(text) if given == -1 and text.isdecimal() else given
+
+    return asked("rank"), asked("world_size")
 
 
-def in_c10d(frame: FrameType | None) -> bool:
-    return frame is not None and frame.f_code.co_filename.endswith(_C10D)
-
-
-def in_standard_library(frame: FrameType | None) -> bool:
-    path = frame.f_code.co_filename if frame else ""
-    return path.startswith(_STANDARD_LIBRARY) and "-packages/" not in path
-
-
-def waits_on_work(frame: FrameType | None) -> bool:
-    """Work.wait has no frame of its own, unlike the waits of the standard library."""
-    if frame is None or "wait" not in frame.f_code.co_names:
-        return False
-    return ".wait(" in linecache.getline(frame.f_code.co_filename, frame.f_lineno)
-
-
-def may_wait_for_gpu(frame: FrameType | None) -> bool:
-    """Whether the innermost frame is torch's, or stands at a call that reads a tensor."""
-    if frame is None:
-        return False
-    path = frame.f_code.co_filename
-    return "/torch/" in path or bool(_READS_THE_GPU.search(linecache.getline(path, frame.f_lineno)))
-
-
-def transfer(frame: FrameType | None) -> Transfer | None:
+def _transfer(frame: FrameType) -> Transfer | None:
     """The send or receive that the script is inside, if its peer is known."""
-    if frame is None or not in_c10d(frame) or frame.f_code.co_name not in _TRANSFERS:
+    if not frame.f_code.co_filename.endswith(_C10D) or frame.f_code.co_name not in _TRANSFERS:
         return None
     end, arguments = _TRANSFERS[frame.f_code.co_name], frame.f_locals
     c10d = sys.modules["torch.distributed.distributed_c10d"]
@@ -107,16 +177,14 @@ def transfer(frame: FrameType | None) -> Transfer | None:
     return None if place is None else Transfer(group.group_name, "send" if end == "dst" else "recv", int(place))
 
 
-def loader_position(frame: FrameType | None) -> tuple[int, int] | None:
-    """Which batch of which DataLoader the script is waiting for, if it is."""
-    for each in outwards(frame):
+def _batch(frames: Thread) -> tuple[int, int] | None:
+    for each in frames:
         if each.f_code.co_name == "_get_data" and each.f_code.co_filename.endswith("torch/utils/data/dataloader.py"):
             loader = each.f_locals.get("self")
             return id(loader), getattr(loader, "_num_yielded", 0)
     return None
 
 
-def _listing(calls: Iterable[tuple[FrameType, int]], most: int) -> str:
-    """The innermost of `calls`, which come outermost first, without our own. The node adds the source lines."""
-    theirs = [(frame.f_code, line) for frame, line in calls if not frame.f_code.co_filename.startswith(PACKAGE)]
-    return "\n".join(f'  File "{code.co_filename}", line {line}, in {code.co_name}' for code, line in theirs[-most:])
+def _joined_threads(frames: Thread) -> tuple[int, ...]:
+    joins = (each for each in frames if each.f_code is threading.Thread.join.__code__)
+    return tuple(each.f_locals["self"].native_id for each in joins)

@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 from forgelaunch import linux
 from forgelaunch.diagnosis.evidence import GateStep, Speed
-from forgelaunch.worker.protocol import ForkWorker, Seat, report
+from forgelaunch.worker.protocol import ForkWorker, GatePlace, tell_node
 
 GATE_BYTES = 1 << 20  # a smaller all-reduce can pass through a link that drops large packets
 _MEASURED_BYTES = {"cpu": (8, GATE_BYTES, 8 << 20), "cuda": (8, GATE_BYTES, 16 << 20, 256 << 20)}
@@ -31,15 +31,15 @@ class WrongProduct(Exception):
 
 
 def run(order: ForkWorker, release: int) -> NoReturn:
-    assert order.seat
-    name = order.seat.gate.name
+    assert order.place
+    name = order.place.gate.name
 
     def tell(**evidence: Any) -> None:
-        report(order.inbox, GateStep(name, order.rank, **evidence))
+        tell_node(order.inbox, GateStep(name, order.rank, **evidence))
 
     try:
         try:
-            _take_part(order.seat, tell)
+            _take_part(order.place, tell)
         except WrongSum as error:
             tell(problem="wrong-sum", error=str(error))
         except WrongProduct as error:
@@ -48,59 +48,59 @@ def run(order: ForkWorker, release: int) -> NoReturn:
             # CUDA's errors end in lines of general advice, so the first line is the one that matters.
             headline = f"{type(error).__name__}: {error}".partition("\n")[0][:300]
             tell(problem="error", error=headline, detail=traceback.format_exc()[-8000:], libraries=_libraries())
-        # Leaving now would fail the ranks that are still receiving.
+        # ScriptEnded now would fail the ranks that are still receiving.
         os._exit(0 if os.read(release, 1) else 1)
     finally:
         os._exit(1)
 
 
-def _take_part(seat: Seat, tell: Callable[..., None]) -> None:
-    timeout = timedelta(seconds=seat.gate.timeout_s)
+def _take_part(place: GatePlace, tell: Callable[..., None]) -> None:
+    timeout = timedelta(seconds=place.gate.timeout_s)
     address, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
-    store = dist.PrefixStore(f"forgelaunch/{seat.gate.name}", dist.TCPStore(address, port, timeout=timeout))
-    store.set(f"arrived/{seat.rank}", "")
+    store = dist.PrefixStore(f"forgelaunch/{place.gate.name}", dist.TCPStore(address, port, timeout=timeout))
+    store.set(f"arrived/{place.rank}", "")
     tell(stage="arrived")
 
-    device = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if seat.backend == "nccl" else torch.device("cpu")
+    device = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if place.backend == "nccl" else torch.device("cpu")
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    _pattern(seat, device, GATE_BYTES)  # makes the context, and loads the first kernels
+    _pattern(place, device, GATE_BYTES)  # makes the context, and loads the first kernels
     _synchronize(device)
-    if seat.gate.check_arithmetic:
+    if place.gate.check_arithmetic:
         _check_arithmetic(device)
     tell(stage="device-ready")
 
     dist.init_process_group(
-        seat.backend,
+        place.backend,
         store=store,
-        rank=seat.rank,
-        world_size=seat.size,
+        rank=place.rank,
+        world_size=place.size,
         timeout=timeout,
         device_id=device if device.type == "cuda" else None,
     )
     tell(stage="formed")
 
     # NCCL connects each algorithm at its first use, and the size picks the algorithm. So no first call is timed.
-    _verified_all_reduce(seat, device, GATE_BYTES, partial(tell, stage="entered"))
+    _verified_all_reduce(place, device, GATE_BYTES, partial(tell, stage="entered"))
     tell(stage="connected")
-    seconds = _verified_all_reduce(seat, device, GATE_BYTES)
+    seconds = _verified_all_reduce(place, device, GATE_BYTES)
     speeds: tuple[Speed, ...] = ()
-    if seat.gate.measure:
+    if place.gate.measure:
         tell(stage="verified", seconds=seconds)
-        speeds = _measure(seat, device, seconds)
+        speeds = _measure(place, device, seconds)
     tell(stage="passed", seconds=seconds, speeds=speeds, libraries=_libraries())
 
 
-def _pattern(seat: Seat, device: torch.device, size: int) -> tuple[torch.Tensor, torch.Tensor]:
+def _pattern(place: GatePlace, device: torch.device, size: int) -> tuple[torch.Tensor, torch.Tensor]:
     """This rank's values, and their sum over all ranks. Whole numbers, so that the sum is exact in any order."""
     by_position = torch.arange(size // 4, dtype=torch.int32, device=device) % 251
-    return by_position + (seat.rank + 1), by_position * seat.size + seat.size * (seat.size + 1) // 2
+    return by_position + (place.rank + 1), by_position * place.size + place.size * (place.size + 1) // 2
 
 
 def _verified_all_reduce(
-    seat: Seat, device: torch.device, size: int, entered: Callable[[], None] = lambda: None
+    place: GatePlace, device: torch.device, size: int, entered: Callable[[], None] = lambda: None
 ) -> float:
-    values, expected = _pattern(seat, device, size)
+    values, expected = _pattern(place, device, size)
     _synchronize(device)
     start = time.perf_counter()
     work = dist.all_reduce(values, async_op=True)
@@ -115,20 +115,20 @@ def _verified_all_reduce(
     return seconds
 
 
-def _measure(seat: Seat, device: torch.device, gate_seconds: float) -> tuple[Speed, ...]:
+def _measure(place: GatePlace, device: torch.device, gate_seconds: float) -> tuple[Speed, ...]:
     speeds = []
     for size in _MEASURED_BYTES[device.type]:
         values = torch.zeros(size // 4, dtype=torch.int32, device=device)
         if size == GATE_BYTES:
             first = gate_seconds
         else:
-            _verified_all_reduce(seat, device, size)
+            _verified_all_reduce(place, device, size)
             first = _timed(values)
         # All ranks must agree on the number of repeats, and on when the link is too slow for more.
         slowest = _largest(first, device)
         repeats = 0 if slowest > 4 * _BUDGET_S else max(3, min(_MOST_REPEATS, int(_BUDGET_S / slowest)))
         times = [_timed(values) for _ in range(repeats)] or [first]
-        mean, factor = sum(times) / len(times), 2 * (seat.size - 1) / seat.size
+        mean, factor = sum(times) / len(times), 2 * (place.size - 1) / place.size
         algbw = size / mean / 1e9
         speeds.append(Speed(size, mean, algbw, algbw * factor, size / min(times) / 1e9 * factor))
         if size >= GATE_BYTES and slowest > _BUDGET_S:

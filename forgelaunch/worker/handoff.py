@@ -11,10 +11,12 @@ import traceback
 import types
 from typing import Any
 
-from forgelaunch.diagnosis.evidence import Leaving
+from forgelaunch.diagnosis.evidence import ScriptEnded
 from forgelaunch.worker import import_order
-from forgelaunch.worker.protocol import PACKAGE, Entry, ForkWorker, report
+from forgelaunch.worker.protocol import PACKAGE, Entry, ForkWorker, tell_node
 from forgelaunch.worker.watch import Watch
+
+_TELL_S = 3.0
 
 
 def run(order: ForkWorker) -> None:
@@ -31,7 +33,7 @@ def run(order: ForkWorker) -> None:
     def leave(code: int, error: BaseException | None) -> None:
         if os.getpid() == pid:  # and not a child that the script forked
             with contextlib.suppress(Exception):
-                report(order.inbox, _leaving(order.rank, code, error, watch))
+                tell_node(order.inbox, _ending(order.rank, code, error, watch), _TELL_S)
 
     try:
         _execute(entry, main)
@@ -105,15 +107,15 @@ def _drop_our_frames(error: BaseException) -> None:
         each.__traceback__ = kept[0] if kept else None
 
 
-def _leaving(rank: int, code: int, error: BaseException | None, watch: Watch) -> Leaving:
+def _ending(rank: int, code: int, error: BaseException | None, watch: Watch) -> ScriptEnded:
     if error is None:
-        return Leaving(rank, code, progress=watch.last_progress(None))
+        return ScriptEnded(rank, code, progress=watch.last_progress(None))
     chain = _chain(error)
     if isinstance(error, SystemExit):
         _drop_our_frames(error)
     messages = tuple(_clipped("".join(traceback.format_exception_only(each)), 1000) for each in chain[-4:])
     text = _clipped("".join(traceback.format_exception(error)), 10_000)
-    return Leaving(rank, code, messages, text, watch.last_progress(error), _is_in_the_code(chain[-1]))
+    return ScriptEnded(rank, code, messages, text, watch.last_progress(error), _is_in_the_code(chain[-1]))
 
 
 def _is_in_the_code(error: BaseException) -> bool:

@@ -8,7 +8,8 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
-from forgelaunch.worker.protocol import Entry, Remark, report
+from forgelaunch.diagnosis.fault import FaultKind
+from forgelaunch.worker.protocol import Entry, WorkerWarning, tell_node
 
 BEFORE_TORCH = ("isaacgym", "comet_ml", "gevent", "eventlet")
 _READ_AT_IMPORT = (
@@ -50,7 +51,7 @@ def reason_for_cold(source: bytes) -> str:
 
 
 def watch_first_import(inbox: str) -> None:
-    """Warn if other code than the entry script does one of these things before its first `import torch`."""
+    """NodeWarning if other code than the entry script does one of these things before its first `import torch`."""
     original, before = builtins.__import__, _import_time_variables()
 
     def importing(name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0) -> Any:
@@ -61,7 +62,7 @@ def watch_first_import(inbox: str) -> None:
             done += [f"{package} was imported" for package in BEFORE_TORCH if package in sys.modules]
             if done:
                 summary = f"{' and '.join(done)} before `import torch`, but a warm worker already has torch imported."
-                report(inbox, Remark("start", summary, "For it to take effect, use --start cold."))
+                tell_node(inbox, WorkerWarning(FaultKind.START, summary, "For it to take effect, use --start cold."), 0)
         return original(name, globals, locals, fromlist, level)
 
     builtins.__import__ = importing

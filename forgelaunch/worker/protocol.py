@@ -1,24 +1,27 @@
 """What a node and the processes below it say to each other.
 
 Orders reach the template in anonymous files, since they can be large and hold secrets. Everything
-comes back as datagrams to the node's inbox, so a worker holds no descriptor of ours.
+comes back as datagrams to the node's inbox, so a worker holds no descriptor of ours. The inbox is an abstract socket,
+which no cleaning of the temp folder can remove.
 """
 
+import _socket  # the script may patch `socket`, as gevent does
 import contextlib
 import os
-import socket
+import typing
 from dataclasses import dataclass, field
 from typing import Literal
 
 from forgelaunch import linux
-from forgelaunch.diagnosis.evidence import GateStep, Leaving, Progress
+from forgelaunch.diagnosis.evidence import GateStep, Progress, ScriptEnded, Stacks
+from forgelaunch.diagnosis.fault import FaultKind
 from forgelaunch.wire import Codec
 
 PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 BOOT = os.path.join(os.path.dirname(__file__), "boot.py")
 STAND_IN = os.path.join(os.path.dirname(__file__), "standin.py")
 STACK_SIGNAL = 57  # SIGRTMAX - 7, which neither scripts nor libc use
-BEAT_S = 1.0
+WATCH_INTERVAL_S = 1.0
 ASYNC_ERRORS = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
 ABORTING_MODES = ("1", "3")  # its values with which torch's watchdog ends the process
 
@@ -43,7 +46,7 @@ class Gate:
 
 
 @dataclass(frozen=True)
-class Seat:
+class GatePlace:
     """A rank's place in a gate."""
 
     gate: Gate
@@ -91,11 +94,11 @@ class ForkWorker:
     inbox: str
     environment: dict[str, str]
     cpus: tuple[int, ...]
-    seat: Seat | None
+    place: GatePlace | None
     entry: Entry | None
     warm: bool = False
     detail_flag: str = ""
-    """While this file exists, the watch also reports which collectives are pending."""
+    """While the file at this path is not empty, the watch also reports the stacks and the pending collectives."""
 
 
 @dataclass(frozen=True)
@@ -130,24 +133,25 @@ class Serving:
 
 
 @dataclass(frozen=True)
-class Beat:
+class WatchReport:
     rank: int
     progress: Progress
-    stacks: str
+    stacks: Stacks
     detailed: bool
     thread: int
     """The watch's own, as the kernel numbers it."""
 
 
 @dataclass(frozen=True)
-class Remark:
-    kind: str
+class WorkerWarning:
+    kind: FaultKind
     summary: str
     fix: str = ""
 
 
 ORDERS = Codec(Load, Survey, ForkTorchrun, ForkWorker)
-REPORTS = Codec(Surveyed, Started, Ended, Serving, GateStep, Beat, Leaving, Remark)
+WorkerReport = Surveyed | Started | Ended | Serving | GateStep | WatchReport | ScriptEnded | WorkerWarning
+REPORTS = Codec(*typing.get_args(WorkerReport))
 MAX_REPORT_BYTES = 200_000
 
 
@@ -164,8 +168,15 @@ def read_order(descriptor: int) -> object:
         return ORDERS.decode(file.read())
 
 
-def report(inbox: str, message: object) -> None:
-    """Tell the node. If it has gone there is nobody to tell, and the clean-up is already under way."""
-    with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sender:
-        sender.setblocking(True)
-        sender.sendto(REPORTS.encode(message), inbox)
+def tell_node(inbox: str, message: WorkerReport, seconds: float | None = None) -> None:
+    """A node that is frozen takes nothing in, so code that runs inside the script must limit the wait to `seconds`.
+
+    If the node has gone there is nobody to tell, and the clean-up is already under way.
+    """
+    with (
+        contextlib.suppress(OSError),
+        contextlib.closing(_socket.socket(_socket.AF_UNIX, _socket.SOCK_DGRAM)) as sender,
+    ):
+        sender.settimeout(seconds)
+        sender.connect("\0" + inbox)
+        sender.send(REPORTS.encode(message))

@@ -17,7 +17,7 @@ from forgelaunch import linux
 from forgelaunch.diagnosis.evidence import GateStep
 from forgelaunch.text import ending_text
 from forgelaunch.worker import gate
-from forgelaunch.worker.protocol import BOOT, ForkWorker, Started, order_file, report
+from forgelaunch.worker.protocol import BOOT, ForkWorker, Started, order_file, tell_node
 
 
 def become_worker(order: ForkWorker, descriptors: Sequence[int], *, forkable: bool) -> ForkWorker:
@@ -31,9 +31,9 @@ def become_worker(order: ForkWorker, descriptors: Sequence[int], *, forkable: bo
     os.sched_setaffinity(0, order.cpus)
     for number in linux.STOP_SIGNALS:
         signal.signal(number, signal.default_int_handler if number == signal.SIGINT else signal.SIG_DFL)
-    report(order.inbox, Started(order.name, os.getpid()))
+    tell_node(order.inbox, Started(order.name, os.getpid()))
 
-    released = _pass_gate(order, release, gate_output, forkable) if order.seat else bool(os.read(release, 1))
+    released = _pass_gate(order, release, gate_output, forkable) if order.place else bool(os.read(release, 1))
     os.close(release)
     os.close(gate_output)
     if not released or order.entry is None:
@@ -50,11 +50,11 @@ def become_worker(order: ForkWorker, descriptors: Sequence[int], *, forkable: bo
 
 def _pass_gate(order: ForkWorker, release: int, output: int, forkable: bool) -> bool:
     """A child does the all-reduce, so that the script finds CUDA and NCCL untouched."""
-    assert order.seat
+    assert order.place
     if not (child := os.fork()):
         os.dup2(output, 1)
         os.dup2(output, 2)
-        for name, value in order.seat.variables.items():
+        for name, value in order.place.variables.items():
             if value is None:
                 os.environ.pop(name, None)
             else:
@@ -64,7 +64,7 @@ def _pass_gate(order: ForkWorker, release: int, output: int, forkable: bool) -> 
         _boot("gate", order, release)
     code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
     if code:
-        report(order.inbox, GateStep(order.seat.gate.name, order.rank, problem="died", error=ending_text(code)))
+        tell_node(order.inbox, GateStep(order.place.gate.name, order.rank, problem="died", error=ending_text(code)))
     return code == 0
 
 

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from forgelaunch import linux
 from forgelaunch.worker import protocol
 from forgelaunch.worker.preload import Preloaded
-from forgelaunch.worker.protocol import Ended, ForkTorchrun, ForkWorker, Load, Started, Survey, report
+from forgelaunch.worker.protocol import Ended, ForkTorchrun, ForkWorker, Load, Started, Survey, tell_node
 
 
 def serve(descriptor: int) -> ForkWorker:
@@ -36,12 +36,12 @@ def serve(descriptor: int) -> ForkWorker:
             os.read(wakeup, 4096)
         for pid, code in linux.reap():
             if pid in names:
-                report(load.inbox, Ended(names.pop(pid), code))
+                tell_node(load.inbox, Ended(names.pop(pid), code))
         if node.fileno() not in readable:
             continue
         order, descriptors = _next_order(node)
         if isinstance(order, Survey):
-            report(load.inbox, preloaded.survey())
+            tell_node(load.inbox, preloaded.survey())
             continue
         assert isinstance(order, ForkTorchrun | ForkWorker)
         if pid := os.fork():
@@ -60,7 +60,7 @@ def _in_child(order: ForkTorchrun | ForkWorker, descriptors: list[int], inbox: s
 
         os.setsid()
         if isinstance(order, ForkTorchrun):
-            report(inbox, Started(order.name, os.getpid()))
+            tell_node(inbox, Started(order.name, os.getpid()))
             torchrun.run(order, descriptors, inbox)
         return start.become_worker(order, descriptors, forkable=not preloaded.unforkable)
     except BaseException:

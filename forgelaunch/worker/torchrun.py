@@ -10,7 +10,7 @@ from typing import NoReturn
 from torch.distributed import TCPStore
 from torch.distributed import run as torchrun
 
-from forgelaunch.worker.protocol import STAND_IN, ForkTorchrun, Serving, report
+from forgelaunch.worker.protocol import STAND_IN, ForkTorchrun, Serving, tell_node
 
 
 def run(order: ForkTorchrun, descriptors: Sequence[int], inbox: str) -> NoReturn:
@@ -45,7 +45,7 @@ def _serve_store(order: ForkTorchrun, inbox: str) -> TCPStore:
     try:
         store = TCPStore(order.address, order.port, is_master=True, wait_for_workers=False, multi_tenant=True)
     except RuntimeError as error:
-        report(inbox, Serving(order.port, str(error).partition("\n")[0]))
+        tell_node(inbox, Serving(order.port, str(error).partition("\n")[0]))
         raise
-    report(inbox, Serving(store.port))
+    tell_node(inbox, Serving(store.port))
     return store

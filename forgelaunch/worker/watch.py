@@ -1,4 +1,8 @@
-"""A thread beside the script that tells the node, once a second, where this rank stands."""
+"""A thread beside the script that tells the node, once a second, where this rank stands.
+
+It must never change what the script does. So it reads no file of the user's, takes no signal that is meant for the
+script, waits for nothing without a bound, and looks at frames only when the counters do not explain the rank.
+"""
 
 import _thread
 import atexit
@@ -6,40 +10,31 @@ import contextlib
 import ctypes
 import faulthandler
 import os
+import signal
 import sys
-import time
-from dataclasses import dataclass, replace
-from types import FrameType
+from dataclasses import replace
+from time import sleep  # the script may patch `time.sleep`
 
-from forgelaunch.diagnosis.evidence import Progress, WatchdogState
+from forgelaunch.diagnosis.evidence import Progress, Stacks, WatchdogState
+from forgelaunch.diagnosis.fault import FaultKind
 from forgelaunch.worker import activity, frames, private, recorder
+from forgelaunch.worker.frames import Position
 from forgelaunch.worker.private import Group
 from forgelaunch.worker.protocol import (
     ABORTING_MODES,
     ASYNC_ERRORS,
-    BEAT_S,
     STACK_SIGNAL,
-    Beat,
+    WATCH_INTERVAL_S,
     ForkWorker,
-    Remark,
-    report,
+    WatchReport,
+    WorkerWarning,
+    tell_node,
 )
 
 _RELAXED_CAPTURE = 2  # CU_STREAM_CAPTURE_MODE_RELAXED
 _UNREADABLE = (KeyError, TypeError, ValueError, RuntimeError)  # a recorder of a form that we do not know
-
-
-@dataclass(frozen=True)
-class _MainThread:
-    """What one look at the script's main thread showed."""
-
-    call: str = ""
-    """The function of torch.distributed or forgelaunch.dist that it is inside."""
-    waits_on_work: bool = False
-    transfer: recorder.Transfer | None = None
-    ran: bool = True
-    held_by_collective: bool = False
-    """It has not run, and if a collective is unfinished, that is what it waits for."""
+_LOCK_S = 5.0
+_CRASHES = {signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGABRT}
 
 
 class Watch:
@@ -56,7 +51,8 @@ class Watch:
         self._counters: list[tuple[int, int]] = []
         self._ticks = 0
         self._verified: tuple[int, str] | None = None  # the ticks at the last full read, and what was then unfinished
-        self._remarked: set[str] = set()
+        self._position: Position | None = None  # the main thread's, if it has not run since that was taken
+        self._warnings: set[str] = set()
 
     def start(self) -> None:
         faulthandler.enable(2)
@@ -64,7 +60,7 @@ class Watch:
         faulthandler.register(STACK_SIGNAL, 2)
         atexit.register(self._stop)
         # Not through `threading`, so that the script does not find it among its own threads.
-        _thread.start_new_thread(self._beat, ())
+        _thread.start_new_thread(self._run, ())
         self._begun.acquire(timeout=1)  # the node needs its id before the script can take the GIL for good
 
     def last_progress(self, error: BaseException | None) -> Progress:
@@ -73,86 +69,104 @@ class Watch:
         That is after an error that a collective could have raised, and after any use of NCCL, which does not tell a
         rank's peers that it has left.
         """
-        with self._lock:
+        if not self._lock.acquire(timeout=_LOCK_S):
+            return Progress(self._ticks, joined=True)
+        try:
             on_gloo = self._read_counters({"gloo"})
             on_nccl = self._read_counters(set(private.BUILT_IN_BACKENDS) - {"gloo"})
             detailed = isinstance(error, RuntimeError) or bool(on_nccl) or not on_gloo
-            return self._progress(_MainThread(), set(private.BUILT_IN_BACKENDS), detailed=detailed)
+            live = self._count(set(private.BUILT_IN_BACKENDS), ran=True, detailed=detailed)
+            return self._progress(live, set(private.BUILT_IN_BACKENDS), Position(), ran=True, detailed=detailed)
+        finally:
+            self._lock.release()
 
     def _stop(self) -> None:
         """A thread that is inside torch when the interpreter shuts down would abort the process."""
         if os.getpid() == self._pid:
-            self._lock.acquire(timeout=5)
+            self._lock.acquire(timeout=_LOCK_S)
 
-    def _beat(self) -> None:
+    def _run(self) -> None:
+        # The kernel gives a signal to any thread that does not block it, and the script may block it to wait for it.
+        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals() - _CRASHES - {STACK_SIGNAL})
         while True:
             with self._lock, contextlib.suppress(Exception):
-                self._send_beat()
+                tell_node(self._order.inbox, self._look(), 0)
             if self._begun.locked():
                 self._begun.release()
-            time.sleep(BEAT_S)
+            sleep(WATCH_INTERVAL_S)
 
-    def _send_beat(self) -> None:
-        detailed = os.path.exists(self._order.detail_flag)
-        main, stacks = self._look_at_threads(detailed=detailed)
+    def _look(self) -> WatchReport:
+        detailed = self._wants_detail()
         self._replays.install()
         if detailed:
             _spare_graph_captures()
-        progress = self._progress(main, set(), detailed=detailed)
-        report(self._order.inbox, Beat(self._order.rank, progress, stacks[:24_000], detailed, _thread.get_native_id()))
+        main_ran, ticks_before = self._activity.main_thread_ran(), self._ticks
+        live = self._count(set(), ran=main_ran, detailed=detailed)
+        if main_ran:
+            self._position = None
+        # A rank that issues collectives waits for nobody, and nor does one that runs and has no process group.
+        explained = self._ticks != ticks_before or (main_ran and not self._seen)
+        if self._position is None and (detailed or not explained):
+            self._position = frames.position(self._main, self._order.rank, self._reader.world_size)
+        position = self._position or Position()
+        ran = self._activity.look(main_ran, position)
+        progress = self._progress(live, set(), position, ran=ran, detailed=detailed)
+        stacks = frames.all_stacks(self._main) if detailed else Stacks(position.stack)
+        return WatchReport(self._order.rank, progress, stacks, detailed, _thread.get_native_id())
 
-    def _look_at_threads(self, *, detailed: bool) -> tuple[_MainThread, str]:
-        """No frame outlives this call, since it would keep the script's tensors alive."""
-        threads = frames.of_all_threads()
-        del threads[_thread.get_ident()]
-        main = threads.pop(self._main, None)
-        own, others = frames.stack(main), set[str]()
-        if detailed:
-            own += frames.being_handled(self._main)
-            others = set(filter(None, map(frames.stack, threads.values())))
-        stacks = "\n".join([own, *(f"Another thread:\n{stack}" for stack in sorted(others))])
+    def _wants_detail(self) -> bool:
+        with contextlib.suppress(OSError):
+            return os.path.getsize(self._order.detail_flag) > 0
+        return False
 
-        call, ran = frames.waiting_in(main), self._activity.look(main)
-        held = not ran and _is_held(main, call)
-        transfer = frames.transfer(main) if detailed else None
-        return _MainThread(call, frames.waits_on_work(main), transfer, ran, held), stacks
-
-    def _progress(self, main: _MainThread, backends: set[str], *, detailed: bool) -> Progress:
-        """`backends` are read besides those that the script has been seen to use."""
+    def _count(self, backends: set[str], *, ran: bool, detailed: bool) -> list[Group]:
+        """Update the ticks, and return the live groups. `backends` are read besides those seen in use."""
         live = private.groups()
         if live is None:
-            self._degrade("This version of torch does not count collectives, so hangs are not watched for.")
+            self._warn("This version of torch does not count collectives, so hangs are not watched for.")
             live = []
         counts_moved = any(self._seen.get(group.name, group).count != group.count for group in live)
         self._seen |= {group.name: group for group in live}
-        backends = backends.union(*(group.backends for group in self._seen.values()))
         # On ROCm a dump calls into RCCL, which logs it and may block. So it waits until nothing else shows progress.
-        if detailed or not (_is_rocm() and (counts_moved or main.ran)):
-            self._counters = self._read_counters(backends)
-
-        groups = {self._reader.group_key(group.name, group.ranks): group.count for group in live}
+        if detailed or not (_is_rocm() and (counts_moved or ran)):
+            self._counters = self._read_counters(backends | self._backends_in_use())
         recorded = sum(max(0, issued) + max(0, done) for issued, done in self._counters)
-        self._ticks = sum(groups.values()) + recorded + self._replays.count or self._ticks
-        joined = bool(self._seen or self._counters)
-        progress = Progress(self._ticks, "", joined, groups, activity=self._activity.count, watchdog=_watchdog(live))
+        ticks = sum(group.count for group in live) + recorded + self._replays.count
+        self._ticks = ticks or self._ticks
+        return live
+
+    def _backends_in_use(self) -> set[str]:
+        return {backend for group in self._seen.values() for backend in group.backends}
+
+    def _progress(
+        self, live: list[Group], backends: set[str], position: Position, *, ran: bool, detailed: bool
+    ) -> Progress:
+        progress = Progress(
+            self._ticks,
+            joined=bool(self._seen or self._counters),
+            groups={self._reader.group_key(group.name, group.ranks): group.count for group in live},
+            activity=self._activity.count,
+            watchdog=_watchdog(live),
+            awaits_every_rank=position.awaits_every_rank,
+        )
         if detailed:
-            progress = self._with_recording(progress, backends, live, main)
-        waiting = main.call or self._unfinished(live)
-        if not waiting and live and main.waits_on_work:  # isend and irecv, which gloo does not record
+            progress = self._with_recording(progress, backends | self._backends_in_use(), live, position)
+        waiting = position.call or self._unfinished(live)
+        if not waiting and live and position.waits_on_work:  # isend and irecv, which gloo does not record
             waiting = "wait"
-        return replace(progress, waiting=waiting, blocked=bool(waiting) and main.held_by_collective)
+        return replace(progress, waiting=waiting, blocked=bool(waiting) and not ran and _is_held(position))
 
     def _read_counters(self, backends: set[str]) -> list[tuple[int, int]]:
         with contextlib.suppress(*_UNREADABLE):
             return recorder.counters(private.recorder_dumps(backends, entries=False))
         return []
 
-    def _with_recording(self, progress: Progress, backends: set[str], live: list[Group], main: _MainThread) -> Progress:
+    def _with_recording(self, progress: Progress, backends: set[str], live: list[Group], at: Position) -> Progress:
         if not self._counters and any(group.count and not group.connecting for group in live):
-            self._degrade("torch's flight recorder is off or absent for these calls: hangs are told in less detail.")
+            self._warn("torch's flight recorder is off or absent for these calls: hangs are told in less detail.")
         try:
             dumps = private.recorder_dumps(backends, entries=True)
-            pending, history = self._reader.read(dumps, live, self._seen.values(), main.transfer)
+            pending, history = self._reader.read(dumps, live, self._seen.values(), at.transfer)
         except _UNREADABLE:
             return progress
         # The end of a transfer that only the stack shows would not move the ticks.
@@ -168,23 +182,25 @@ class Watch:
         stuck = any(group.connecting or group.error == "local" for group in live)
         return "a collective" if live and (differ or stuck) else ""
 
-    def _degrade(self, summary: str) -> None:
-        if summary not in self._remarked:
-            self._remarked.add(summary)
-            report(self._order.inbox, Remark("watch", summary))
+    def _warn(self, summary: str) -> None:
+        if summary not in self._warnings:
+            self._warnings.add(summary)
+            tell_node(self._order.inbox, WorkerWarning(FaultKind.WATCH, summary), 0)
 
 
-def _is_held(main: FrameType | None, call: str) -> bool:
+def _is_held(position: Position) -> bool:
     """Whether a main thread that does not run can be waiting for a collective, rather than saving or sleeping."""
-    if frames.in_bounded_call(main):
-        return call == "should_stop"  # the library's other calls give the script control again at its time-out
-    if frames.in_c10d(main):
+    if not position.stack:  # it has not been looked at
+        return False
+    if position.in_bounded_call:
+        return position.call == "should_stop"  # the library's other calls give control back at their time-outs
+    if position.in_c10d:
         return True
-    if frames.in_standard_library(main):
+    if position.in_standard_library:
         return False
     state = activity.kernel_state()
     if state == "busy":  # CUDA spins while it waits, and a long computation looks the same
-        return frames.may_wait_for_gpu(main)
+        return position.may_wait_for_gpu
     return state == "waiting"
 
 

@@ -156,7 +156,7 @@ def test_nodes_end_their_workers_when_the_launcher_is_gone(work, make_lab, how):
         "--hosts=node01,node02",
         work.script(IDLE),
         on=lab.on("login"),
-        env={"FORGELAUNCH_HEARTBEAT_TIMEOUT": "6"},
+        env={"FORGELAUNCH_ORPHAN_TIMEOUT": "6"},
     )
     work.await_notes(launch, "up", 2)
     if how == "killed":

@@ -8,9 +8,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from forgelaunch.control import messages, tcp
+from forgelaunch.control import orders, tcp
 from forgelaunch.control.channel import MAX_MESSAGE_BYTES, Channel, ChannelClosed
-from forgelaunch.control.messages import CODEC
+from forgelaunch.control.envelope import KINDS, Envelope, decode
+from forgelaunch.control.handshake import Hello
+from forgelaunch.waiting import Tasks
 from forgelaunch.wire import WireError
 from forgelaunch.worker.protocol import Entry
 
@@ -23,7 +25,7 @@ anything = st.recursive(
 
 @st.composite
 def near_misses(draw):
-    kind = draw(st.sampled_from(list(CODEC.kinds.values())))
+    kind = draw(st.sampled_from(list(KINDS.values())))
     body = {field.name: draw(anything) for field in dataclasses.fields(kind) if draw(st.integers(0, 4))}
     return json.dumps([kind.__name__, body]).encode()
 
@@ -31,8 +33,8 @@ def near_misses(draw):
 @given(st.binary() | anything.map(lambda value: json.dumps(value).encode()) | near_misses())
 def test_any_line_is_a_whole_message_or_an_error(line):
     with contextlib.suppress(WireError):
-        message = CODEC.decode(line)
-        assert CODEC.decode(CODEC.encode(message)) == message
+        envelope = decode(line)
+        assert decode(envelope.encode()) == envelope
 
 
 @pytest.mark.parametrize(
@@ -41,22 +43,28 @@ def test_any_line_is_a_whole_message_or_an_error(line):
         b"[" * 100_000,
         b'["Stop",{"signal":true,"seconds":1}]',
         b'["Stop",{}]',
+        b'["Release",{},"1",0]',
         b'["os.system",{}]',
         b'["Input",{"data":"*"}]',
     ],
-    ids=range(5),
+    ids=range(6),
 )
 def test_malformed_messages_are_refused(line):
     with pytest.raises(WireError):
-        CODEC.decode(line)
+        decode(line)
 
 
 def test_bytes_that_are_not_text_survive():
     for message in (
-        messages.Job(host="a", folder="/", python="p", entry=Entry("script", "\udcff")),
-        messages.Input(bytes(range(256))),
+        orders.NodeConfig(host="a", folder="/", python="p", entry=Entry("script", "\udcff")),
+        orders.Input(bytes(range(256))),
     ):
-        assert CODEC.decode(CODEC.encode(message)) == message
+        assert decode(Envelope(message, 7, 0).encode()) == Envelope(message, 7, 0)
+
+
+def test_the_first_words_keep_the_form_that_every_version_reads():
+    line = b'["Hello",{"protocol":1,"version":"0.1.0","hostname":"a","slurm_name":""}]\n'
+    assert Envelope(Hello(1, "0.1.0", "a")).encode() == line
 
 
 def test_an_endless_message_closes_the_channel():
@@ -75,15 +83,15 @@ def test_only_the_token_gets_in_and_a_crowd_of_strangers_does_not_keep_it_out(mo
 
     async def meet():
         admitted = asyncio.Queue()
-        listener = tcp.Listener(0, "right", admitted.put)
+        listener = tcp.Listener(0, "right", admitted.put, Tasks(pytest.fail))
         place = ("127.0.0.1", listener.port)
         with contextlib.ExitStack() as crowd:
             for _ in range(40):
                 crowd.enter_context(socket.create_connection(place))
             with pytest.raises(tcp.WrongToken):
                 await tcp.dial([place], "wrong")
-            (await tcp.dial([place], "right")).send(messages.Release())
-            assert await (await admitted.get()).receive() == messages.Release()
+            (await tcp.dial([place], "right")).send(orders.Release())
+            assert await (await admitted.get()).receive() == Envelope(orders.Release())
         assert admitted.empty()
         listener.close()
 

@@ -3,22 +3,31 @@ from dataclasses import replace
 import pytest
 
 from forgelaunch.diagnosis import failures, machines, signatures
-from forgelaunch.diagnosis.evidence import Exited, Fate, Leaving, Machine, Operation, Progress, Snapshot, Software
+from forgelaunch.diagnosis.evidence import (
+    Exited,
+    Machine,
+    Operation,
+    Progress,
+    RankResult,
+    ScriptEnded,
+    Snapshot,
+    Software,
+)
 
 IN_ALL_REDUCE = 'File "/torch/distributed/distributed_c10d.py", line 9, in all_reduce'
 
 
 def raised(rank, order, error):
-    leaving = Leaving(rank, 1, (error,), f"Traceback\n  {IN_ALL_REDUCE}\n{error}")
-    return Fate(rank, f"n{rank}", order, leaving, Exited(rank, 1))
+    leaving = ScriptEnded(rank, 1, (error,), f"Traceback\n  {IN_ALL_REDUCE}\n{error}")
+    return RankResult(rank, f"n{rank}", order, leaving, Exited(rank, 1))
 
 
 def test_a_root_wins_however_late_it_is_heard_of():
-    fates = [
+    results = [
         raised(0, 1, "RuntimeError: Connection closed by peer"),
-        Fate(1, "n1", 2, exited=Exited(1, -11, stopped=True), late=True),
+        RankResult(1, "n1", 2, exited=Exited(1, -11, stopped=True), late=True),
     ]
-    assert failures.blame(fates, [], "").fault.ranks == (1,)
+    assert failures.blame(results, [], "").fault.ranks == (1,)
 
 
 def test_hardware_outranks_an_earlier_error_and_its_host_can_be_left_out():
@@ -28,8 +37,8 @@ def test_hardware_outranks_an_earlier_error_and_its_host_can_be_left_out():
 
 
 def test_when_every_rank_only_lost_a_peer_none_is_blamed():
-    fates = [raised(rank, rank + 1, "RuntimeError: Connection closed by peer") for rank in range(3)]
-    assert failures.blame(fates, [], "").fault.ranks == ()
+    results = [raised(rank, rank + 1, "RuntimeError: Connection closed by peer") for rank in range(3)]
+    assert failures.blame(results, [], "").fault.ranks == ()
 
 
 @pytest.mark.parametrize(
@@ -107,16 +116,16 @@ def test_rdma_is_warned_of_only_where_it_matters(machine, several_hosts, checks)
 
 def test_ranks_that_print_their_error_and_exit_alike_are_told_apart():
     def printed(rank, error):
-        leaving = Leaving(rank, 1, ("SystemExit: 1",), 'File "train.py", line 9')
-        return Fate(rank, "n", rank + 1, leaving, Exited(rank, 1, stderr=error))
+        leaving = ScriptEnded(rank, 1, ("SystemExit: 1",), 'File "train.py", line 9')
+        return RankResult(rank, "n", rank + 1, leaving, Exited(rank, 1, stderr=error))
 
-    fates = [printed(0, "RuntimeError: Connection closed by peer"), printed(1, "ValueError: nan")]
-    assert failures.blame(fates, [], "").fault.ranks == (1,)
+    results = [printed(0, "RuntimeError: Connection closed by peer"), printed(1, "ValueError: nan")]
+    assert failures.blame(results, [], "").fault.ranks == (1,)
 
 
 def test_a_size_mismatch_is_not_called_a_network_fault():
     stderr = "[enforce fail at gloo/transport/tcp/pair.cc:456] op.preamble.length <= op.nbytes. 268 vs 4."
-    assert "different sizes" in failures.blame([Fate(0, "n", 1, exited=Exited(0, -6, stderr=stderr))], [], "").fault.fix
+    assert "different sizes" in failures.blame([RankResult(0, "n", 1, exited=Exited(0, -6, stderr=stderr))], [], "").fault.fix
 
 
 WATCHDOG = "[Rank 0] Watchdog caught collective operation timeout: WorkNCCL(SeqNum=5, OpType=ALLREDUCE)"
@@ -130,22 +139,22 @@ def sleeper_and_waiter():
 @pytest.mark.parametrize(
     "waiter",
     [
-        Fate(0, "n0", 1, exited=Exited(0, -6, stderr="Thread 0x1\n" * 100), logged=WATCHDOG),
-        Fate(0, "n0", 1, exited=Exited(0, -11), logged=WATCHDOG),
-        Fate(0, "n0", 1, exited=Exited(0, -9, stopped=True), watchdog="aborting", doomed=True),
+        RankResult(0, "n0", 1, exited=Exited(0, -6, stderr="Thread 0x1\n" * 100), logged=WATCHDOG),
+        RankResult(0, "n0", 1, exited=Exited(0, -11), logged=WATCHDOG),
+        RankResult(0, "n0", 1, exited=Exited(0, -9, stopped=True), watchdog="aborting", abort_due=True),
         raised(0, 1, "DistBackendError: NCCL communicator was aborted on rank 0."),
         replace(raised(0, 1, "ValueError: the loss is nan"), logged=WATCHDOG, watchdog="aborting"),
     ],
 )
 def test_a_rank_that_timed_out_is_never_the_root_however_it_then_dies(waiter):
-    sleeper = Fate(1, "n1", 2, exited=Exited(1, -15, stopped=True), late=True)
+    sleeper = RankResult(1, "n1", 2, exited=Exited(1, -15, stopped=True), late=True)
     fault = failures.blame([waiter, sleeper], sleeper_and_waiter(), "").fault
     assert (fault.kind, fault.ranks) == ("hang", (1,))
 
 
 def test_a_rank_that_only_printed_the_watchdogs_words_is_still_the_root_of_its_own_error():
-    fates = [replace(raised(0, 1, "ValueError: nan"), logged=WATCHDOG), Fate(1, "n1", 0)]
-    assert failures.blame(fates, sleeper_and_waiter(), "").fault.ranks == (0,)
+    results = [replace(raised(0, 1, "ValueError: nan"), logged=WATCHDOG), RankResult(1, "n1", 0)]
+    assert failures.blame(results, sleeper_and_waiter(), "").fault.ranks == (0,)
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,8 @@
 """The verdict on a gate, its deadlines, and the judging of GPUs and of speeds."""
 
 import pytest
-
 from forgelaunch.coordinator.gates import Deadlines, Patience
+
 from forgelaunch.diagnosis import gate, gpus, speed
 from forgelaunch.diagnosis.evidence import GateStep, Gpu, Machine, Nvml, Software
 from forgelaunch.settings.schema import CHECKS, Settings

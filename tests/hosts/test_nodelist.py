@@ -8,7 +8,8 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from forgelaunch.errors import BadInput
-from forgelaunch.hosts import nodelist, slurm
+from forgelaunch.hosts import nodelist
+from forgelaunch.schedulers import slurm_environment as slurm
 
 spans = st.builds(
     lambda first, more, width: f"{first:0{width}}" + (f"-{first + more}" if more else ""),

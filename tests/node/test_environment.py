@@ -1,8 +1,9 @@
 import pytest
 
-from forgelaunch.control.messages import Job
-from forgelaunch.errors import Faulted
+from forgelaunch.control.orders import NodeConfig
+from forgelaunch.diagnosis.fault import Faulted
 from forgelaunch.node import devices, environment, inventory
+from forgelaunch.settings.origin import Origin
 from forgelaunch.worker import import_order
 
 
@@ -11,7 +12,7 @@ def build(tmp_path):
     def built(own=(), conf="", **job):
         (tmp_path / "nccl.conf").write_text(conf)
         base = {"NCCL_CONF_FILE": str(tmp_path / "nccl.conf"), "CUDA_VISIBLE_DEVICES": ""}
-        return environment.build(Job(host="a", folder="/", python="python", entry=None, **job), base | dict(own))
+        return environment.build(NodeConfig(host="a", folder="/", python="python", entry=None, **job), base | dict(own))
 
     return built
 
@@ -25,8 +26,8 @@ def test_the_interface_comes_from_the_flag_the_variable_the_settings_then_nccl_c
         "#NCCL_SOCKET_IFNAME=no\nNCCL_SOCKET_IFNAME==conf\nNCCL_SOCKET_IFNAME=later",
         {"NCCL_SOCKET_IFNAME": "variable"},
     )
-    flag = {"interface": "flag", "origins": {"interface": "--interface"}}
-    file = {"interface": "file", "origins": {"interface": "/forgelaunch.toml"}}
+    flag = {"interface": "flag", "origins": {"interface": Origin("--interface")}}
+    file = {"interface": "file", "origins": {"interface": Origin("/forgelaunch.toml", is_file=True)}}
     layers = [build(variable, conf, **flag), build(variable, conf, **file), build({}, conf, **file), build({}, conf)]
     assert [each.request.value for each in layers] == ["flag", "variable", "file", "=conf"]
     assert ["overrides" in said(each) for each in layers] == [True, False, True, False]
@@ -90,7 +91,7 @@ def test_slots_are_positions_in_the_hosts_own_list(build):
 
 def test_one_worker_for_each_gpu_that_torch_sees():
     job, listed = (
-        Job(host="a", folder="/", python="python", entry=None),
+        NodeConfig(host="a", folder="/", python="python", entry=None),
         devices.Listing(("0", "1"), "CUDA_VISIBLE_DEVICES"),
     )
     assert devices.settle(job, listed, {"gpu": 2}, {}) == (2, "nccl")
@@ -105,7 +106,7 @@ def test_on_rocm_slots_are_chosen_in_the_variable_that_torch_reads(build):
 
 
 def test_cuda_may_show_only_one_of_several_mig_devices():
-    job = Job(host="a", folder="/", python="python", entry=None)
+    job = NodeConfig(host="a", folder="/", python="python", entry=None)
     assert devices.settle(job, devices.Listing(("MIG-a", "MIG-b"), "CUDA_VISIBLE_DEVICES"), {"gpu": 1}, {}) == (
         1,
         "nccl",

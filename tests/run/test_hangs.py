@@ -236,7 +236,7 @@ def test_the_watch_does_not_deadlock_threads_that_make_cyclic_garbage(work):
             while True: Client(); time.sleep(0.001)
         for _ in range(32): threading.Thread(target=load, daemon=True).start()
         gc.set_threshold(10)
-        for _ in range(1000): frames.of_all_threads(); time.sleep(0.001)
+        for _ in range(1000): frames.all_stacks(0); time.sleep(0.001)
         note("collecting", gc.isenabled())
     """)
     work.run(1, script).ends(0)

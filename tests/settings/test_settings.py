@@ -53,7 +53,7 @@ def test_each_layer_beats_the_one_before(tmp_path):
     environ = {"FORGELAUNCH_HANG_TIMEOUT": "4", "FORGELAUNCH_LINK_TIMEOUT": "4"}
     found = layers.resolve({"link_timeout": "5"}, None, environ)
     assert [getattr(found.settings, key) for key in keys] == [1, 2, 3, 4, 5]
-    assert [found.origins[key] for key in keys[1:]] == [
+    assert [str(found.origins[key]) for key in keys[1:]] == [
         str(user),
         f"{tmp_path}/forgelaunch.toml",
         "$FORGELAUNCH_HANG_TIMEOUT",

@@ -1,0 +1,237 @@
+"""One attempt across its nodes: starting it, collecting its evidence, and ending it."""
+
+import asyncio
+import collections
+import enum
+import itertools
+import time
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+
+from forgelaunch.cluster.cluster import Cluster
+from forgelaunch.cluster.roster import Node
+from forgelaunch.cluster.start_orders import StartOrders
+from forgelaunch.control import orders, updates
+from forgelaunch.diagnosis import gate
+from forgelaunch.diagnosis.evidence import Exited, GateStep, Logged, Progress, RankResult, ScriptEnded, Snapshot
+from forgelaunch.diagnosis.fault import Fault, FaultKind, has, host_fault, invariant
+from forgelaunch.node.children import KILL_S
+from forgelaunch.worker.protocol import Gate
+
+_CLEAN_UP_S = 2 * KILL_S + 10  # more than a node's own bounds on killing and sweeping
+
+
+class Phase(enum.Enum):
+    CHECKING = enum.auto()
+    TRAINING = enum.auto()
+    STOPPING = enum.auto()
+
+
+@dataclass(frozen=True)
+class Inspection:
+    snapshots: list[Snapshot]
+    """The ranks of a node that is merely slow are given as its last heartbeat had them."""
+    unheard: list[Node]
+    """These have said nothing at all since they were asked."""
+
+
+class Attempt:
+    def __init__(self, cluster: Cluster, nodes: Sequence[Node], number: int) -> None:
+        self.cluster, self.nodes, self.number = cluster, tuple(nodes), number
+        self.phase = Phase.CHECKING
+        self.script_started = False
+        self.owners = dict(enumerate(node for node in nodes for _ in range(node.ready.workers)))
+        self.assigned: set[int] = set()
+        """The ranks whose workers torchrun has started."""
+        self.steps: dict[str, dict[int, GateStep]] = {}
+        self.gate_logs: dict[str, dict[int, str]] = {}
+        self.results = {rank: RankResult(rank, node.name, order=0) for rank, node in self.owners.items()}
+        self.progress: dict[int, Progress] = {}
+        self.errors: list[Fault] = []
+        self.failing: set[int] = set()
+        """The ranks that have failed, or are on their way out with an error."""
+        self.failed_at = 0.0
+        self.alarm = False
+        """Set when a rank prints a line of torch's watchdog."""
+        self.paused_readers: set[Node] = set()
+        self._store_port: int | None = None
+        self._exited = 0
+        self._unfinished = collections.Counter(self.owners.values())
+        self._arrivals = itertools.count(1)
+        self._inspecting = asyncio.Lock()
+        cluster.listen(number, self._take)
+
+    @property
+    def hosts(self) -> dict[int, str]:
+        return {rank: node.name for rank, node in self.owners.items()}
+
+    @property
+    def nccl_version(self) -> str:
+        return self.nodes[0].ready.software.nccl
+
+    def failed_nodes(self) -> list[Node]:
+        """A node whose ranks have all finished is no longer needed."""
+        return [node for node in self.cluster.roster.failed if self._unfinished[node]]
+
+    def is_broken(self) -> bool:
+        return bool(self.errors or self.failed_nodes())
+
+    def all_exited(self) -> bool:
+        return self._exited == len(self.owners)
+
+    def all_finished(self) -> bool:
+        return self.all_exited() and not any(self._unfinished.values())
+
+    def send(self, nodes: Iterable[Node], order: orders.Order) -> None:
+        self.cluster.connections.send(nodes, order, self.number)
+
+    async def start(self, starts: StartOrders, first_gate: Gate | None) -> None:
+        """The first node opens the store, and the others then learn its port."""
+        first, seconds = self.nodes[0], self.cluster.settings.init_timeout
+        if first_gate:
+            self.expect(first_gate, list(self.owners))
+        common = starts.common(self.nodes, first_gate)
+        self.send([first], starts.for_node(common, self.nodes, 0, self.number))
+        await self.cluster.until(lambda: self._store_port is not None or self.is_broken(), seconds, [first])
+        if self._store_port is not None:
+            common = replace(common, port=self._store_port, serves_store=False)
+            for index, node in enumerate(self.nodes[1:], 1):
+                self.send([node], starts.for_node(common, self.nodes, index, self.number))
+        elif not self.is_broken():
+            said = has(f"a torchrun that opened no store in {seconds:g} s.")
+            self.errors.append(host_fault(FaultKind.TORCHRUN, first.name, said))
+
+    def expect(self, which: Gate, ranks: Sequence[int]) -> None:
+        self.steps[which.name] = {rank: GateStep(which.name, rank) for rank in ranks}
+        self.gate_logs[which.name] = {}
+
+    def release(self) -> None:
+        self.phase, self.script_started = Phase.TRAINING, True
+        self.send(self.nodes, orders.Release())
+
+    def count_as_aborted(self, rank: int) -> None:
+        """Without waiting for torch to do it."""
+        result = self.results[rank]
+        self.results[rank] = replace(result, abort_due=True, order=result.order or next(self._arrivals))
+        self._mark_failing(rank)
+
+    async def inspect(self, *, thorough: bool) -> Inspection:
+        connections = self.cluster.connections
+        async with self._inspecting:
+            asked_at, requests = time.monotonic(), dict.fromkeys(self.nodes, orders.Inspect(thorough))
+            answers = await connections.ask(requests, orders.INSPECT_S, wait_for_silent=False)
+        found: dict[int, Snapshot] = {}
+        for node, answer in answers.items():
+            if isinstance(answer, updates.Refused):
+                self.cluster.events.warn(answer.fault)
+                continue
+            for each in (each for each in answer.snapshots if self.owners.get(each.rank) is node):
+                found[each.rank] = replace(each, host=node.name)
+                self._take_progress(each.rank, each.progress.brief())
+        heard = {node for node in self.nodes if node in connections.connected and connections.heard_at(node) > asked_at}
+        for rank, node in self.owners.items():
+            if rank not in found and node in heard:
+                found[rank] = self.last_known(rank)
+        unheard = [node for node in self.nodes if node not in heard and node in connections.connected]
+        return Inspection([found[rank] for rank in sorted(found)], unheard)
+
+    def last_known(self, rank: int) -> Snapshot:
+        result, progress = self.results[rank], self.progress.get(rank, Progress())
+        if result.exited or self.owners[rank] not in self.cluster.connections.connected:
+            return Snapshot(rank, result.host, "ended", progress)
+        if not self.script_started:
+            return Snapshot(rank, result.host, "starting", progress)
+        return Snapshot(rank, result.host, "exiting" if result.script_ended else "running", progress)
+
+    async def end_gates(self) -> None:
+        await self._have_all(orders.EndGates(), _CLEAN_UP_S)
+
+    async def stop(self, number: int, seconds: float) -> None:
+        self.phase = Phase.STOPPING
+        await self._have_all(orders.Stop(number, seconds), seconds + _CLEAN_UP_S)
+
+    async def close(self, *, spare_leftovers: bool) -> None:
+        self.phase = Phase.STOPPING
+        await self._have_all(orders.Close(spare_leftovers), _CLEAN_UP_S)
+
+    async def _have_all(self, request: orders.Request[updates.Done], seconds: float) -> None:
+        """A node that cannot end its workers is of no further use. Disconnected, it tries once more and leaves."""
+        connections = self.cluster.connections
+        answers = await connections.ask(dict.fromkeys(self.nodes, request), seconds, wait_for_silent=True)
+        for node in self.nodes:
+            answer = answers.get(node)
+            if isinstance(answer, updates.Refused):
+                self.cluster.lose(node, answer.fault)
+            elif answer is None and node in connections.connected:
+                said = invariant(f" did not finish stopping the workers in {seconds:g} s.")
+                self.cluster.lose(node, host_fault(FaultKind.HOST, node.name, said, "Check its kernel log."))
+
+    def _take(self, node: Node, update: updates.AttemptUpdate) -> None:
+        match update:
+            case updates.Heartbeat():
+                self._take_heartbeat(node, update)
+            case updates.StoreOpen(port):
+                self._store_port = port
+            case updates.RankAssigned(rank) if rank in self.owners:
+                self._assign(rank, node)
+            case updates.AttemptError(fault) | updates.Refused(fault) if self.phase is not Phase.STOPPING:
+                self.errors.append(fault)
+            case GateStep(name, rank) if rank in self.steps.get(name, ()):
+                self.steps[name][rank] = gate.advanced(self.steps[name][rank], update)
+            case Logged(rank, text, name) if name in self.gate_logs:
+                self.gate_logs[name][rank] = text
+            case Logged(rank, text, "", alarm) if rank in self.results:
+                self.results[rank] = replace(self.results[rank], logged=text)
+                self.alarm |= alarm
+            case ScriptEnded(rank, code) if rank in self.results:
+                self.results[rank] = replace(self._ordered(rank, code), script_ended=update)
+                self._take_progress(rank, update.progress.brief())
+                if code:
+                    self._mark_failing(rank)
+            case Exited(rank) if rank in self.results and not self.results[rank].exited:
+                self._take_exit(update)
+
+    def _assign(self, rank: int, node: Node) -> None:
+        """An elastic rendezvous gives out the ranks in an order of its own."""
+        self.assigned.add(rank)
+        self.owners[rank], self.results[rank] = node, RankResult(rank, node.name, order=0)
+
+    def _take_heartbeat(self, node: Node, heartbeat: updates.Heartbeat) -> None:
+        for name, progress in heartbeat.progress.items():
+            if name.isdecimal():
+                self._take_progress(int(name), progress)
+        if heartbeat.reader_paused:
+            self.paused_readers.add(node)
+        else:
+            self.paused_readers.discard(node)
+
+    def _take_exit(self, exited: Exited) -> None:
+        rank = exited.rank
+        self.results[rank] = replace(self._ordered(rank, exited.code), exited=exited)
+        self._exited += 1
+        if exited.code:
+            self._mark_failing(rank)
+        elif not exited.stopped:
+            self._unfinished[self.owners[rank]] -= 1
+            self.failing.discard(rank)  # an exit handler can overrule the script's status
+
+    def _ordered(self, rank: int, code: int) -> RankResult:
+        """With its place in the order of events. A rank that left well and then crashed has failed only now."""
+        result, stopping = self.results[rank], self.phase is Phase.STOPPING
+        fails_only_now = bool(code) and rank not in self.failing and not stopping
+        if not result.order or fails_only_now:
+            return replace(result, order=next(self._arrivals), late=stopping)
+        return result
+
+    def _mark_failing(self, rank: int) -> None:
+        if not self.failing:
+            self.failed_at = time.monotonic()
+        self.failing.add(rank)
+
+    def _take_progress(self, rank: int, progress: Progress) -> None:
+        if rank not in self.results:
+            return
+        self.progress[rank] = progress
+        # A script that destroys its groups on the way out must not lose what their watchdog had found.
+        if progress.groups and progress.watchdog != self.results[rank].watchdog:
+            self.results[rank] = replace(self.results[rank], watchdog=progress.watchdog)

@@ -1,0 +1,137 @@
+"""The roster and the connections together: it accepts nodes, and passes on what they say."""
+
+import time
+from collections.abc import Callable, Collection
+from functools import partial
+
+from forgelaunch import linux
+from forgelaunch.cluster.connections import Connections
+from forgelaunch.cluster.roster import Node, NodeState, Roster
+from forgelaunch.cluster.silence import SilenceWatch
+from forgelaunch.control import handshake, orders, updates
+from forgelaunch.control.envelope import Envelope
+from forgelaunch.diagnosis.fault import Fault, launcher_was_silent, lost
+from forgelaunch.runs.stream import EventStream
+from forgelaunch.settings.schema import Settings
+from forgelaunch.starters.protocol import Arrived, Failed, News, NoticeReceived, StartingAgain
+from forgelaunch.text import signal_name
+from forgelaunch.waiting import Changes, Tasks
+
+AttemptListener = Callable[[Node, updates.AttemptUpdate], None]
+ShowOutput = Callable[[str, updates.Output, Callable[[int], None]], None]
+"""Takes a host's name, its output, and what to call with the size once that has been shown."""
+
+
+class Cluster:
+    def __init__(
+        self,
+        settings: Settings,
+        events: EventStream,
+        tasks: Tasks,
+        show: ShowOutput,
+        *,
+        with_torch: bool = True,
+    ) -> None:
+        self.settings, self.events, self.tasks = settings, events, tasks
+        self._show, self.with_torch = show, with_torch
+        self._notice_listeners: list[Callable[[int, Node | None], None]] = []
+        self.changes = Changes()
+        self.roster = Roster(self.changes)
+        self.connections = Connections(self.changes, tasks, self._take)
+        self.silence = SilenceWatch(self.roster, self.connections, events, settings)
+        self._attempts: dict[int, AttemptListener] = {}
+        self._preparations: dict[Node, int] = {}
+
+    def hear(self, news: News) -> None:
+        """What the starter tells."""
+        match news:
+            case Arrived():
+                self._accept(news)
+            case Failed(None, fault):
+                self.roster.record([fault])
+            case Failed(int(place), fault):
+                self.lose(self.roster.nodes[place], fault)
+            case StartingAgain():
+                for node in self.roster.nodes:
+                    self.connections.disconnect(node)
+                    self.roster.mark_expected(node)
+            case NoticeReceived(number):
+                self.notice(number, None)
+
+    def subscribe_to_notices(self, listener: Callable[[int, Node | None], None]) -> None:
+        self._notice_listeners.append(listener)
+
+    def notice(self, number: int, source: Node | None) -> None:
+        """SIGUSR1 or SIGUSR2 has reached the node `source`, or else the launcher."""
+        for listener in self._notice_listeners:
+            listener(number, source)
+
+    def lose(self, node: Node, fault: Fault) -> None:
+        self.connections.disconnect(node)
+        self.roster.mark_failed(node, fault)
+
+    def prepare(self, node: Node, workers: int = 0) -> None:
+        """Only the answer to the latest such request counts."""
+
+        def take(answer: updates.Ready | updates.Refused) -> None:
+            if isinstance(answer, updates.Refused):
+                self.roster.mark_failed(node, answer.fault)
+            else:
+                self.roster.mark_ready(node, answer)
+
+        self.roster.mark_preparing(node)
+        self.connections.forget(node, self._preparations.get(node, 0))
+        self._preparations[node] = self.connections.request(node, orders.Prepare(workers), take)
+
+    def listen(self, attempt: int, listener: AttemptListener) -> None:
+        """What nodes still say of an earlier attempt is dropped."""
+        self._attempts = {attempt: listener}
+
+    async def until(self, condition: Callable[[], object], seconds: float, awaiting: Collection[Node] = ()) -> bool:
+        """The time-out stands still while one of the nodes `awaiting` is silent. The heartbeat bounds that."""
+        silent = self.connections.silent
+        return await self.changes.until(condition, seconds, lambda: bool(silent) and not silent.isdisjoint(awaiting))
+
+    def _accept(self, arrived: Arrived) -> None:
+        if arrived.place is None:
+            node = self.roster.admit(arrived.own_name)
+        else:
+            node = self.roster.nodes[arrived.place]
+        if fault := handshake.version_fault(node.name, arrived.first_words):
+            self.roster.mark_failed(node, fault)
+        if node.state is NodeState.FAILED:
+            arrived.channel.abort()
+            return
+        if not node.is_named:
+            self.roster.identify(node, arrived.own_name)
+        arrived.channel.send(arrived.greeting)
+        self.connections.attach(node, arrived.channel, partial(self._closed, node, arrived))
+
+    async def _closed(self, node: Node, arrived: Arrived, how: str) -> None:
+        own_fault = self.silence.explain_closure(node)
+        closed_at = self.connections.heard_at(node) if node in self.connections.silent else time.monotonic()
+        closure = await arrived.explain_closure(how)
+        if self.connections.is_attached(node, arrived.channel):
+            self.roster.mark_failed(node, own_fault or lost(node.name, closure.how, closure.detail), at=closed_at)
+
+    def _take(self, node: Node, envelope: Envelope) -> None:
+        match message := envelope.message:
+            case updates.Output():
+                self._show(node.name, message, lambda size: self.connections.send([node], orders.Credit(size)))
+            case updates.Inventory():
+                self.roster.mark_joined(node, message)
+                if self.with_torch:
+                    self.prepare(node)
+            case updates.NodeWarning(warning):
+                self.events.warn(warning)
+            case updates.NodeError(fault):
+                self.roster.mark_failed(node, fault)
+            case updates.Orphaned():
+                self.roster.mark_failed(node, launcher_was_silent(self.settings.orphan_timeout))
+            case updates.Signalled(number) if number in linux.NOTICE_SIGNALS:
+                self.notice(number, node)
+            case updates.Signalled(number):
+                self.roster.mark_signalled(node, number)
+                self.roster.mark_failed(node, lost(node.name, f"its forgelaunch was stopped by {signal_name(number)}"))
+            case _ if envelope.attempt in self._attempts and isinstance(message, updates.AttemptUpdate):
+                self._attempts[envelope.attempt](node, message)

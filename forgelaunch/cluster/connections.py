@@ -1,0 +1,145 @@
+"""The coordinator's channels: orders out, replies matched to their requests, and who is silent."""
+
+import asyncio
+import itertools
+import time
+from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from typing import TypeVar, cast
+
+from forgelaunch.cluster.roster import Node
+from forgelaunch.control import updates
+from forgelaunch.control.channel import Channel, ChannelClosed
+from forgelaunch.control.envelope import Envelope
+from forgelaunch.control.orders import Order, Request
+from forgelaunch.control.updates import Refused, Reply
+from forgelaunch.waiting import Changes, Tasks
+
+R = TypeVar("R", bound=Reply)
+_HEARTBEAT = Envelope(updates.Heartbeat()).encode()
+
+
+@dataclass
+class _Connection:
+    channel: Channel
+    heard_at: float = field(default_factory=time.monotonic)
+    pending: dict[int, tuple[type, Callable[[Reply | Refused], None]]] = field(default_factory=dict)
+    """By the request's id: the type of its reply, and who takes that."""
+
+
+class Connections:
+    def __init__(self, changes: Changes, tasks: Tasks, on_message: Callable[[Node, Envelope], None]) -> None:
+        self._changes, self._tasks, self._on_message = changes, tasks, on_message
+        self._open: dict[Node, _Connection] = {}
+        self._ids = itertools.count(1)
+        self.silent: set[Node] = set()
+        self.suspended: set[Node] = set()
+        """The scheduler has suspended them, so their silence means nothing."""
+
+    @property
+    def connected(self) -> Collection[Node]:
+        return self._open.keys()
+
+    def silent_s(self, node: Node) -> float:
+        return self._open[node].channel.silent_s
+
+    def heard_at(self, node: Node) -> float:
+        return self._open[node].heard_at
+
+    def attach(self, node: Node, channel: Channel, on_closed: Callable[[str], Awaitable[None]]) -> None:
+        """`on_closed` is told why, unless the closing was our doing. The node counts as connected until it returns."""
+        self._open[node] = connection = _Connection(channel)
+        self._tasks.start(self._serve(node, connection, on_closed))
+
+    def is_attached(self, node: Node, channel: Channel) -> bool:
+        return node in self._open and self._open[node].channel is channel
+
+    def disconnect(self, node: Node) -> None:
+        if connection := self._open.pop(node, None):
+            connection.channel.abort()
+        self.silent.discard(node)
+        self.suspended.discard(node)
+        self._changes.notify()
+
+    def send(self, nodes: Iterable[Node], order: Order, attempt: int | None = None) -> None:
+        line = Envelope(order, attempt=attempt).encode()
+        for node in nodes:
+            if node in self._open:
+                self._open[node].channel.send_encoded(line)
+
+    def request(self, node: Node, request: Request[R], on_reply: Callable[[R | Refused], None]) -> int:
+        """Returns its id."""
+        number = next(self._ids)
+        if connection := self._open.get(node):
+            connection.pending[number] = request.reply, cast(Callable[[Reply | Refused], None], on_reply)
+            connection.channel.send(cast(Order, request), request=number)
+        return number
+
+    def forget(self, node: Node, number: int) -> None:
+        """A reply to this request, should it still come, is dropped."""
+        if node in self._open:
+            self._open[node].pending.pop(number, None)
+
+    async def ask(
+        self, requests: Mapping[Node, Request[R]], seconds: float, *, wait_for_silent: bool
+    ) -> dict[Node, R | Refused]:
+        """The answers that come in time. With `wait_for_silent`, time stands still while an awaited node is silent."""
+        answers: dict[Node, R | Refused] = {}
+        numbers = {
+            node: self.request(node, each, partial(answers.__setitem__, node)) for node, each in requests.items()
+        }
+
+        def is_awaited(node: Node) -> bool:
+            return node in requests and node in self._open and node not in answers
+
+        def paused() -> bool:
+            return wait_for_silent and any(map(is_awaited, self.silent))
+
+        try:
+            await self._changes.until(lambda: not any(map(is_awaited, requests)), seconds, paused)
+        finally:
+            for node, number in numbers.items():
+                self.forget(node, number)
+        return answers
+
+    def beat(self) -> None:
+        for node, connection in self._open.items():
+            connection.channel.beat(_HEARTBEAT)
+            if connection.channel.is_silent:
+                self.silent.add(node)
+
+    async def _serve(self, node: Node, connection: _Connection, on_closed: Callable[[str], Awaitable[None]]) -> None:
+        try:
+            while True:
+                envelope = await connection.channel.receive()
+                if self._open.get(node) is not connection:
+                    return
+                self._take(node, connection, envelope)
+                if isinstance(envelope.message, updates.Output):
+                    await asyncio.sleep(0)  # a flood must leave the other nodes their turn
+        except ChannelClosed as error:
+            if self._open.get(node) is connection:
+                await on_closed(str(error))
+        finally:
+            if self._open.get(node) is connection:
+                self.disconnect(node)
+
+    def _take(self, node: Node, connection: _Connection, envelope: Envelope) -> None:
+        connection.heard_at = time.monotonic()
+        self.silent.discard(node)
+        message = envelope.message
+        if isinstance(message, updates.Suspended):
+            self.suspended.add(node)
+        elif isinstance(message, updates.Heartbeat):
+            self.suspended.discard(node)
+        try:
+            if envelope.request is None:
+                self._on_message(node, envelope)
+            elif envelope.request in connection.pending:
+                expected, on_reply = connection.pending.pop(envelope.request)
+                if isinstance(message, expected | Refused):
+                    on_reply(cast(Reply | Refused, message))
+        except Exception as error:  # one message that we mishandle must not cost the connection
+            self._tasks.report(error)
+        self._changes.notify()

@@ -1,0 +1,146 @@
+"""The coordinator's heartbeat, and what it means that a node is silent. docs/failures.md gives the rules."""
+
+import enum
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from forgelaunch import linux
+from forgelaunch.cluster.connections import Connections
+from forgelaunch.cluster.roster import Node, Roster
+from forgelaunch.control import heartbeat
+from forgelaunch.diagnosis.fault import Fault, FaultKind, Scope, launcher_was_silent, lost, unique
+from forgelaunch.runs.stream import EventStream
+from forgelaunch.settings.schema import Settings
+from forgelaunch.text import listed
+
+_IMPATIENT_S = 5.0
+_RECENT_S = 30.0
+
+
+@dataclass(frozen=True)
+class Standstill:
+    """How the job is doing, by the word of the nodes that are heard."""
+
+    stalled_s: float
+    """For how long it has provably stood still."""
+    quiet_s: float
+    """For how long it has shown no progress, though it may have made some."""
+
+
+class Judgement(enum.Enum):
+    WAIT = enum.auto()
+    LOST = enum.auto()
+    """The node is at fault."""
+    CUT_OFF = enum.auto()
+    """The launcher hears nobody, so no node is."""
+
+
+def judge(silent_s: float, others_heard: bool, job: Standstill, settings: Settings) -> Judgement:
+    if not others_heard:
+        return Judgement.CUT_OFF if silent_s > settings.orphan_timeout else Judgement.WAIT
+    if silent_s > settings.heartbeat_timeout and job.stalled_s >= settings.heartbeat_timeout:
+        return Judgement.LOST
+    # If it has not heard us either, it has ended its workers by now.
+    if silent_s > settings.orphan_timeout and job.quiet_s >= min(settings.heartbeat_timeout, settings.orphan_timeout):
+        return Judgement.LOST
+    return Judgement.WAIT
+
+
+class SilenceWatch:
+    def __init__(self, roster: Roster, connections: Connections, events: EventStream, settings: Settings) -> None:
+        self._roster, self._connections, self._events, self._settings = roster, connections, events, settings
+        self._beat_at = time.monotonic()
+        self._paused_too_long_until = 0.0
+        self._impatient = False
+
+    async def run(self, standstill: Callable[[], Standstill | None]) -> None:
+        """`standstill` gives None while no script trains. The job then waits for its nodes, which is a stall too."""
+        job = Standstill(0, 0)
+        async for _ in heartbeat.beats():
+            self._note_own_pause()
+            self._connections.beat()
+            waited_s = job.stalled_s + heartbeat.HEARTBEAT_S
+            job = standstill() or Standstill(waited_s, waited_s)
+            if self._connections.silent:
+                self._look(job)
+
+    def stop_waiting(self) -> None:
+        """The job is being ended, so a silent node is now merely disconnected. It stops its workers when it notices."""
+        self._impatient = True
+
+    def explain_closure(self, node: Node) -> Fault | None:
+        """The launcher's own fault, if that is why the node's connection has closed."""
+        self._note_own_pause()
+        if time.monotonic() < self._paused_too_long_until:
+            return launcher_was_silent(self._settings.orphan_timeout)
+        silent_s = self._connections.silent_s(node)
+        if silent_s >= heartbeat.WARNING_S and not self._anybody_heard() and not _is_here(node):
+            return _cut_off(silent_s)
+        return None
+
+    def _note_own_pause(self) -> None:
+        now = time.monotonic()
+        paused_s, self._beat_at = now - self._beat_at, now
+        if paused_s >= self._settings.orphan_timeout - heartbeat.HEARTBEAT_S:
+            self._paused_too_long_until = now + _RECENT_S
+        if paused_s >= heartbeat.WARNING_S:
+            self._events.note(f"the launcher was stopped for {paused_s:.0f} s")
+
+    def _anybody_heard(self) -> bool:
+        return len(self._connections.silent) < len(self._connections.connected)
+
+    def _look(self, job: Standstill) -> None:
+        connections, heard = self._connections, self._anybody_heard()
+        if self._impatient:
+            for node in [node for node in connections.silent if connections.silent_s(node) >= _IMPATIENT_S]:
+                connections.disconnect(node)
+            return
+        silent = [node for node in connections.connected if node in connections.silent]
+        silent = [node for node in silent if node not in connections.suspended]
+        if any(connections.silent_s(node) == heartbeat.WARNING_S for node in silent):
+            self._events.warn(self._warning(silent, others_heard=heard))
+        judgements = {node: judge(connections.silent_s(node), heard, job, self._settings) for node in silent}
+        if Judgement.CUT_OFF in judgements.values():
+            self._give_up(silent, lambda _: _cut_off(self._settings.orphan_timeout))
+        elif Judgement.LOST in judgements.values() and (here := self._only_own_host_heard(silent)):
+            self._give_up(silent, lambda _: _own_host_cut_off(here))
+        else:
+            how = f"it has been silent for over {self._settings.heartbeat_timeout:g} s, and the job stands still"
+            overdue = [node for node, judgement in judgements.items() if judgement is Judgement.LOST]
+            self._give_up(overdue, lambda node: lost(node.name, how))
+
+    def _only_own_host_heard(self, silent: list[Node]) -> Node | None:
+        """If several hosts fall silent and no other is heard, the likelier fault is on the launcher's."""
+        heard = [node for node in self._connections.connected if node not in self._connections.silent]
+        several = len({node.host.name for node in silent}) > 1
+        return heard[0] if several and all(map(_is_here, heard)) else None
+
+    def _give_up(self, nodes: list[Node], fault_of: Callable[[Node], Fault]) -> None:
+        for node in nodes:
+            self._roster.mark_failed(node, fault_of(node), at=self._connections.heard_at(node))
+            self._connections.disconnect(node)
+
+    def _warning(self, silent: list[Node], *, others_heard: bool) -> Fault:
+        names, settings = unique(node.name for node in silent), self._settings
+        summary = f"There has been no word from {listed(names)} for {heartbeat.WARNING_S:g} s."
+        if others_heard:
+            fix = f"The job goes on, unless it stands still for {settings.heartbeat_timeout:g} s (--heartbeat-timeout)."
+            return Fault(FaultKind.SILENT, summary, fix, hosts=names)
+        fix = f"The launcher may itself be cut off. It waits for {settings.orphan_timeout:g} s (--orphan-timeout)."
+        return Fault(FaultKind.SILENT, summary, fix, hosts=names if len(names) == 1 else ())
+
+
+def _is_here(node: Node) -> bool:
+    return node.last_inventory is not None and node.inventory.machine_id == linux.namespace_id("net")
+
+
+def _cut_off(seconds: float) -> Fault:
+    summary = f"The launcher has heard from none of the nodes for {seconds:g} s."
+    fix = "Check the network of the launcher's own host. Nodes that hear no launcher end their workers."
+    return Fault(FaultKind.LAUNCHER, summary, fix, scope=Scope.NODE)
+
+
+def _own_host_cut_off(here: Node) -> Fault:
+    summary = f"{here.name}, where the launcher runs, is cut off from every other host, and the job stands still."
+    return Fault(FaultKind.LOST, summary, "Check its network.", hosts=(here.name,), scope=Scope.NODE)

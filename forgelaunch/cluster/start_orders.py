@@ -1,0 +1,77 @@
+"""The order that starts an attempt on each node: torchrun's flags, and the workers' variables."""
+
+import collections
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from forgelaunch.cluster.roster import Node
+from forgelaunch.control.orders import Start
+from forgelaunch.hosts import hostfile
+from forgelaunch.hosts.hostfile import Host
+from forgelaunch.network import choice
+from forgelaunch.settings.schema import Settings
+from forgelaunch.worker.protocol import Gate
+
+
+@dataclass(frozen=True, kw_only=True)
+class StartOrders:
+    settings: Settings
+    run_id: str
+    run_folder: str
+    store_port: int = 0
+    elastic_rendezvous: bool = False
+    """Whether torchrun's elastic rendezvous forms each round, and so gives out the ranks."""
+    script_starts: int = 0
+    """How often the script has been started before."""
+
+    def common(self, nodes: Sequence[Node], gate: Gate | None) -> Start:
+        """What is the same for all `nodes`."""
+        settings, slots = self.settings, collections.Counter[str]()
+        for node in nodes:
+            slots[node.host.name] += node.ready.workers
+        variables = {
+            "TORCHELASTIC_RESTART_COUNT": str(self.script_starts),
+            "TORCHELASTIC_MAX_RESTARTS": str(settings.max_restarts),
+            "TORCHELASTIC_RUN_ID": settings.rdzv_id or self.run_id,
+            "FORGELAUNCH_RUN_ID": self.run_id,
+        }
+        if settings.signals_to_handle:
+            variables["TORCHELASTIC_SIGNALS_TO_HANDLE"] = settings.signals_to_handle
+        assert nodes[0].route
+        return Start(
+            rendezvous_flags=(),
+            address=nodes[0].route.endpoint.address,
+            port=self.store_port,
+            serves_store=True,
+            variables=variables,
+            hostfile=hostfile.render((Host(name, number) for name, number in slots.items()), compact=True),
+            run_folder=self.run_folder,
+            gate=gate,
+        )
+
+    def for_node(self, common: Start, nodes: Sequence[Node], index: int, attempt: int) -> Start:
+        node = nodes[index]
+        assert node.route
+        endpoint = node.route.endpoint
+        flags = (
+            *self._rendezvous(common, index, attempt),
+            f"--nnodes={len(nodes)}",
+            f"--local-addr={endpoint.address}",
+        )
+        variables = common.variables | choice.exports(node.inventory.offer, endpoint, node.route.rails)
+        return replace(common, rendezvous_flags=flags, variables=variables)
+
+    def _rendezvous(self, common: Start, index: int, attempt: int) -> list[str]:
+        settings = self.settings
+        if settings.rdzv_backend not in ("static", "c10d"):  # a plug-in, with a server of its own
+            return [
+                f"--rdzv-backend={settings.rdzv_backend}",
+                f"--rdzv-endpoint={settings.rdzv_endpoint or ''}",
+                f"--rdzv-conf={settings.rdzv_conf or ''}",
+                f"--rdzv-id={self.run_id}-{attempt}",
+            ]
+        host = f"[{common.address}]" if ":" in common.address else common.address
+        store = [f"--rdzv-endpoint={host}:{{port}}", f"--rdzv-id={settings.rdzv_id or 'none'}"]
+        if self.elastic_rendezvous:
+            return [*store, "--rdzv-backend=c10d", "--rdzv-conf=is_host=0"]
+        return [*store, f"--node-rank={index}"]

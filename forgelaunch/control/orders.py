@@ -1,0 +1,206 @@
+"""What the coordinator tells a node.
+
+A node gets its NodeConfig once; then for each attempt Prepare, Start, Release, Stop and Close; and last Finish.
+"""
+
+from dataclasses import dataclass, field
+from typing import ClassVar, Generic, Literal, TypeVar
+
+from forgelaunch.control.updates import Done, Heartbeat, Outcomes, Ready, Reply, Snapshots, Stream
+from forgelaunch.network.links import Target
+from forgelaunch.runs.report import Report
+from forgelaunch.settings.origin import Origin
+from forgelaunch.worker.protocol import Entry, Gate
+
+INSPECT_S = 3.0
+"""A node that is not slow answers Inspect within this time."""
+R = TypeVar("R", bound=Reply, covariant=True)
+
+
+class Request(Generic[R]):
+    """An order that the node answers, with a `reply` or with Refused."""
+
+    reply: ClassVar[type]
+
+
+@dataclass(frozen=True)
+class Terminal:
+    streams: tuple[Stream, ...] = ()
+    """Which of the launcher's streams are terminals."""
+    rows: int = 24
+    columns: int = 80
+
+
+@dataclass(frozen=True, kw_only=True)
+class NodeConfig:
+    """One host's share of the job."""
+
+    host: str
+    folder: str
+    python: str
+    entry: Entry | None
+    forwarded: dict[str, str] = field(default_factory=dict)
+    """The launcher's own variables, where the starter does not carry them."""
+    variables: dict[str, str] = field(default_factory=dict)
+    origins: dict[str, Origin] = field(default_factory=dict)
+    """Where each of `variables`, and the interface, came from."""
+    library_path: tuple[str, ...] = ()
+    interface: str | None = None
+    local_addr: str | None = None
+    backend: str = "auto"
+    workers: str | None = None
+    devices: tuple[int, ...] = ()
+    skipped_devices: tuple[int, ...] = ()
+    task_variables: dict[str, str] = field(default_factory=dict)
+    """Overrides for torchrun's variables, where srun runs one task for each GPU."""
+    start: str = "auto"
+    preload: tuple[str, ...] = ()
+    torchrun_flags: tuple[str, ...] = ()
+    shutdown_timeout: float = 30.0
+    orphan_timeout: float = 1800.0
+    terminal: Terminal = Terminal()
+    raw_console: bool = False
+    stdin: Literal["inherited", "relayed", "none"] = "none"
+    without_torch: bool = False
+    skipped_checks: tuple[str, ...] = ()
+    nvml_timeout: float = 60.0
+
+
+@dataclass(frozen=True)
+class CheckLinks(Request[Outcomes]):
+    reply = Outcomes
+    targets: tuple[Target, ...]
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Reach(Request[Outcomes]):
+    """Try the path to hosts on which no node has arrived."""
+
+    reply = Outcomes
+    addresses: tuple[str, ...]
+    ports: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Prepare(Request[Ready]):
+    """Have torch imported, read the script again, and ask the GPUs."""
+
+    reply = Ready
+    workers: int = 0
+    """From now on, this many. 0 changes nothing."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Start:
+    rendezvous_flags: tuple[str, ...]
+    address: str
+    port: int
+    """0 asks the node that serves the store for a free one."""
+    serves_store: bool
+    variables: dict[str, str]
+    hostfile: str
+    run_folder: str
+    gate: Gate | None
+
+
+@dataclass(frozen=True)
+class Trial:
+    """A further gate among some of the attempt's ranks. `positions` gives this node's ranks their places in it."""
+
+    gate: Gate | None
+    """None starts the workers with no gate."""
+    size: int
+    positions: dict[str, int]
+    variables: dict[str, str] = field(default_factory=dict)
+    may_release: bool = False
+    """Its workers can go on into the script."""
+
+
+@dataclass(frozen=True)
+class EndGates(Request[Done]):
+    """Kill the workers that are in a gate, to make room for a trial. The attempt goes on."""
+
+    reply = Done
+
+
+@dataclass(frozen=True)
+class Release:
+    """Let the workers go on into the script."""
+
+
+@dataclass(frozen=True)
+class Inspect(Request[Snapshots]):
+    reply = Snapshots
+    thorough: bool
+
+
+@dataclass(frozen=True)
+class Notify:
+    signal: int
+
+
+@dataclass(frozen=True)
+class Stop(Request[Done]):
+    """End the workers: `signal`, then SIGKILL after `seconds`. torchrun and its store stay."""
+
+    reply = Done
+    signal: int
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Kill:
+    """This rank cannot use the rest of its time to stop."""
+
+    rank: int
+
+
+@dataclass(frozen=True)
+class Close(Request[Done]):
+    """Leave nothing of the attempt."""
+
+    reply = Done
+    spare_leftovers: bool = False
+
+
+@dataclass(frozen=True)
+class Quit:
+    """From a follower to its own node: leave, as on `signal`."""
+
+    signal: int
+
+
+@dataclass(frozen=True)
+class Input:
+    data: bytes
+
+
+@dataclass(frozen=True)
+class Credit:
+    """This much output has been shown, so the node may send as much again."""
+
+    size: int
+
+
+@dataclass(frozen=True)
+class Finish:
+    report: Report
+
+
+Requests = CheckLinks | Reach | Prepare | EndGates | Inspect | Stop | Close
+Order = (
+    Requests
+    | Heartbeat
+    | NodeConfig
+    | Terminal
+    | Start
+    | Trial
+    | Release
+    | Notify
+    | Kill
+    | Quit
+    | Input
+    | Credit
+    | Finish
+)

@@ -1,0 +1,138 @@
+"""Watching a job whose ranks all still run, for a wait that will not end."""
+
+import time
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field, replace
+
+from forgelaunch.cluster.attempt import Attempt
+from forgelaunch.coordinator.ending import Cause, Incident
+from forgelaunch.coordinator.examination import Examination, examine, reason
+from forgelaunch.coordinator.policy import Preemption
+from forgelaunch.coordinator.stalls import Stalls
+from forgelaunch.diagnosis import failures, hangs
+from forgelaunch.diagnosis.fault import Fault, FaultKind, merged
+from forgelaunch.runs.report import HUNG
+from forgelaunch.text import ranks_text
+
+_LOOK_S = 0.5
+_SAMPLING_S = 2.0  # counters this old may just not have arrived yet
+_ALARM_PAUSE_S = 60.0  # a script that keeps printing the watchdog's words is looked into only so often
+_AFTER_ERROR_S = 10.0
+
+
+@dataclass(frozen=True)
+class Discovery:
+    incident: Incident | None
+    """None where ranks count as aborted, so that their failure is the incident."""
+    examination: Examination = field(default_factory=Examination)
+
+
+class HangWatch:
+    def __init__(self, attempt: Attempt, preemption: Callable[[], Preemption]) -> None:
+        self._attempt, self._preemption = attempt, preemption
+        self._cluster, self._settings = attempt.cluster, attempt.cluster.settings
+        self.stalls = Stalls(attempt)
+        self._warned_of_stall = self._warned_of_abort = False
+        self._next_alarm_at = 0.0
+        self._state_checked_for_exits: object = None
+        self._examined: dict[float, dict[int, int]] = {}
+
+    async def run(self) -> Discovery:
+        """Returns only with a reason to end the attempt."""
+        while True:
+            await self._cluster.until(self._has_new_alarm, _LOOK_S)
+            try:
+                if discovery := await self._look():
+                    return discovery
+            except Exception as error:
+                self._cluster.events.warn_of_error(error)
+                await self._cluster.until(lambda: False, _AFTER_ERROR_S)
+
+    async def diagnose(self, among: Collection[int] = ()) -> tuple[Examination, Fault | None]:
+        """Why the job stands still, or the ranks `among` do. There is no fault if fresh counters say otherwise."""
+        found = await examine(self._attempt)
+        self.stalls.look()
+        if len(found.unheard) == len(self._attempt.nodes):  # the silence may be the launcher's own
+            return found, None
+        snapshots, seconds = found.snapshots, self.stalls.seconds
+        if among:
+            still = {rank: since for rank in among if (since := self.stalls.of_rank(rank))}
+            snapshots = await reason(lambda: hangs.stalled_part(found.snapshots, still))
+            seconds = min(still.values(), default=0) if snapshots else 0
+        if not seconds:
+            return found, None
+        hang, outside = await reason(lambda: hangs.blame(snapshots, seconds)), merged(found.outside_faults())
+        return found, hangs.with_stacks(outside, hang) if outside else hang
+
+    async def _look(self) -> Discovery | None:
+        self.stalls.look()
+        if (self._has_new_alarm() or self._aborts_are_due()) and (discovery := await self._forestall_aborts()):
+            return discovery
+        if ranks := await self._early_exits():
+            fault = failures.left_early(ranks, list(self._attempt.results.values()))
+            return Discovery(Incident(time.monotonic(), Cause.FAILED, 1, (fault,)))
+        if self._settings.hang_timeout:
+            saving_s = 0 if self._preemption() is Preemption.NONE else self._settings.shutdown_timeout
+            found, hang = await self._stall(self._settings.hang_timeout + saving_s)
+            if hang:
+                return Discovery(Incident(time.monotonic(), Cause.HUNG, HUNG, (hang,)), found)
+        if not self._warned_of_stall:
+            await self._warn_of_stall()
+        return None
+
+    async def _warn_of_stall(self) -> None:
+        _, hang = await self._stall(self._settings.hang_warning)
+        if hang:
+            self._warned_of_stall = True
+            fix = f"{hang.fix} Nothing was stopped, as this may be meant; --hang-timeout would end it."
+            self._cluster.events.warn(replace(hang, fix=fix))
+
+    def _has_new_alarm(self) -> bool:
+        return self._attempt.alarm and time.monotonic() >= self._next_alarm_at
+
+    def _aborts_are_due(self) -> bool:
+        """The ranks' heartbeats tell of the watchdog too, for when its lines go to a file."""
+        due = [each for each in self._attempt.progress.values() if each.watchdog == "aborting"]
+        return any(each.blocked or not self._warned_of_abort for each in due)
+
+    async def _forestall_aborts(self) -> Discovery | None:
+        """torch's watchdog sleeps for a minute before it aborts a rank. A rank that is stuck gains nothing by that."""
+        attempt = self._attempt
+        attempt.alarm, self._next_alarm_at = False, time.monotonic() + _ALARM_PAUSE_S
+        found = await examine(attempt)
+        due = [each for each in found.snapshots if each.progress.watchdog == "aborting" and each.state != "ended"]
+        stuck = [each.rank for each in due if each.progress.blocked]
+        if due and not stuck and not self._warned_of_abort:
+            self._warned_of_abort = True
+            summary = f"NCCL has failed or timed out on {ranks_text(each.rank for each in due)}."
+            fix = "The script still runs, so nothing was stopped. torch will abort it in about a minute."
+            self._cluster.events.warn(Fault(FaultKind.NCCL, summary, fix, attempt.results[due[0].rank].logged))
+        for rank in stuck:
+            attempt.count_as_aborted(rank)
+        return Discovery(None, found) if stuck else None
+
+    async def _early_exits(self) -> list[int]:
+        """Only those for which a wait provably cannot end."""
+        stalls, gone = self.stalls, [result for result in self._attempt.results.values() if result.exited]
+        if not gone or stalls.seconds < _SAMPLING_S or not stalls.someone_waits():
+            return []
+        if stalls.state == self._state_checked_for_exits:
+            return []
+        self._state_checked_for_exits = stalls.state
+        snapshots = (await self._attempt.inspect(thorough=True)).snapshots
+        counted = {result.rank for result in gone if result.script_ended}
+        ranks = await reason(lambda: hangs.early_exits(snapshots, counted))
+        if not ranks and (warning := await reason(lambda: hangs.suspected_early_exit(snapshots))):
+            self._cluster.events.warn(warning)
+        return ranks
+
+    async def _stall(self, seconds: float) -> tuple[Examination, Fault | None]:
+        """With a fault if the job, or a group of its ranks, has stood still for `seconds`."""
+        seconds = max(seconds, _SAMPLING_S)
+        if self.stalls.seconds >= seconds:
+            return await self.diagnose()
+        still = self.stalls.still_ranks(seconds)
+        if not still or still == self._examined.get(seconds):
+            return Examination(), None
+        self._examined[seconds] = still
+        return await self.diagnose(still)

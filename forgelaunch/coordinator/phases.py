@@ -1,0 +1,204 @@
+"""The phases that a run and a probe share: join, choose the nodes, check the ranks, and close the attempt."""
+
+import signal
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from forgelaunch.cluster import join, placement
+from forgelaunch.cluster.attempt import Attempt, Phase
+from forgelaunch.cluster.cluster import Cluster
+from forgelaunch.cluster.roster import Node, NodeState, Role
+from forgelaunch.cluster.start_orders import StartOrders
+from forgelaunch.control import orders
+from forgelaunch.coordinator import ending, reporting
+from forgelaunch.coordinator.ending import Incident
+from forgelaunch.coordinator.policy import Outcome
+from forgelaunch.diagnosis.fault import Fault, Faulted, FaultKind, Scope, folded, merged, unique
+from forgelaunch.health.checks import Health, Subject
+from forgelaunch.runs.events import AttemptEnded, NodesChanged
+from forgelaunch.runs.report import BAD_INPUT, UNHEALTHY, Report, Status
+from forgelaunch.starters.protocol import Starter
+from forgelaunch.text import listed
+
+_LAST_CALL_S = 30.0  # torchrun's default
+_SPARES_S = 10.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Shape:
+    """How many nodes the job needs, and how they come."""
+
+    least: int
+    most: int
+    ranks_on_arrival: bool = False
+    """Nodes arrive with no rank, and may go on arriving while the job runs."""
+    started_by_hand: bool = False
+    distinct_machines: bool = False
+    """Two names for one machine are a mistake."""
+
+
+class Phases:
+    def __init__(self, cluster: Cluster, starter: Starter, shape: Shape, health: Health) -> None:
+        self._cluster, self._starter, self._shape, self._health = cluster, starter, shape, health
+        self._roster, self._settings = cluster.roster, cluster.settings
+        self._attempts = 0
+        self.attempt: Attempt | None = None
+
+    async def join(self, *, enough: int) -> None:
+        """With fewer than `enough` nodes left there is no use in waiting for the rest."""
+        cluster, shape, settings = self._cluster, self._shape, self._settings
+        cluster.events.phase("starting the nodes")
+        if shape.ranks_on_arrival and shape.least == shape.most:
+            self._roster.reserve(shape.least)
+        self._starter.start(cluster.hear)
+        last_call_s = float(settings.rendezvous_option("last_call_timeout") or _LAST_CALL_S)
+        if shape.ranks_on_arrival:
+            await join.await_any(cluster, shape.least, shape.most + settings.spares, settings.join_timeout, last_call_s)
+        else:
+            spares_s = last_call_s if shape.started_by_hand else _SPARES_S
+            await join.ListedJoin(cluster, self._starter, lambda: self._can_go_on(enough)).run(
+                settings.join_timeout, spares_s
+            )
+        if shape.distinct_machines:
+            join.refuse_duplicate_hosts(cluster)
+        self._starter.end_join()
+        self.publish_nodes()
+
+    async def choose_all(self) -> bool:
+        """For a probe: check every node, and go on with those that pass. False if none can."""
+        while self._can_go_on(1):
+            nodes = self._roster.usable()
+            if await self._pass(Subject.ALL_NODES, nodes) and await self._pass(Subject.CHOSEN_NODES, nodes):
+                self._roster.assign(nodes)
+                return True
+        return False
+
+    async def choose(self) -> bool:
+        """Settle on the nodes of the next attempt. False if there are not enough good ones."""
+        shape, roster = self._shape, self._roster
+        while True:
+            if shape.ranks_on_arrival and self._can_go_on(0):
+                await join.await_any(self._cluster, shape.least, shape.most, self._settings.join_timeout, 0)
+            if not self._can_go_on(shape.least):
+                return False
+            if not await self._pass_links():
+                continue
+            sizes = await self._place()
+            if sizes is None or not await self._pass(Subject.CHOSEN_NODES, list(sizes)):
+                continue
+            # Only now is each node's size certain. A spare that is too large is prepared again.
+            if sizes != await self._place():
+                continue
+            too_large = [node for node, size in sizes.items() if size != self._size_of(node)]
+            for node in too_large:
+                self._cluster.prepare(node, sizes[node])
+            if not too_large:
+                roster.assign(list(sizes))
+                self.go_on_despite(roster.unresolved)
+                return True
+
+    async def check_ranks(self, starts: StartOrders, *, then_train: bool) -> list[Fault]:
+        """Starts an attempt on the chosen nodes."""
+        self.attempt = Attempt(self._cluster, self._roster.active, self._attempts)
+        self._attempts += 1
+        self.publish_nodes()
+        return await self._health.check_ranks(self.attempt, starts, then_train=then_train)
+
+    async def close(self, *, spare_leftovers: bool = False) -> None:
+        """Returns once no worker is left."""
+        if attempt := self.attempt:
+            if attempt.phase is not Phase.STOPPING and not attempt.all_exited():
+                await attempt.stop(signal.SIGTERM if attempt.script_started else signal.SIGKILL, self._grace_s())
+            await attempt.close(spare_leftovers=spare_leftovers)
+
+    def node_incidents(self) -> list[Incident]:
+        """One for each unresolved fault that bears on the attempt, or on the job if it has no attempt."""
+        unresolved, now = self._roster.unresolved, time.monotonic()
+        if self.attempt is None:
+            return [ending.unhealthy(now, unresolved)] if unresolved else []
+        return [ending.unhealthy(node.failed_at, [node.fault]) for node in self.attempt.failed_nodes() if node.fault]
+
+    def record_attempt(self, outcome: Outcome) -> None:
+        if attempt := self.attempt:
+            hosts, fault = unique(node.name for node in attempt.nodes), merged(outcome.faults)
+            logs = f"attempt-{attempt.number}"
+            status, code = outcome.status, outcome.exit_code
+            self._cluster.events.emit(
+                AttemptEnded(attempt.number, status, code, hosts, fault, logs, attempt.script_started)
+            )
+        self.attempt = None
+
+    def go_on_despite(self, faults: Sequence[Fault], advice: str = "") -> None:
+        """Warn of `faults`, and tell the candidates that they rule out to leave."""
+        self._roster.resolve(faults)
+        for fault in folded(faults):
+            without = f"Going on without {listed(fault.exclude or fault.hosts)}." if fault.hosts else fault.fix
+            self._cluster.events.warn(replace(fault, fix=advice or without))
+        for node in self._roster.failed:
+            if node.role is Role.CANDIDATE and node.fault and node.fault in faults:
+                self._cluster.connections.send([node], orders.Finish(_rejection(node.fault)))
+        if faults:
+            self.publish_nodes()
+
+    def publish_nodes(self) -> None:
+        nodes = reporting.nodes(self._roster, self._health.measurements, by_rank=not self._health.thorough)
+        if nodes != self._cluster.events.report.nodes:
+            self._cluster.events.emit(NodesChanged(nodes))
+
+    def _grace_s(self) -> float:
+        return self._settings.shutdown_timeout if self.attempt and self.attempt.script_started else 0
+
+    def _can_go_on(self, enough: int) -> bool:
+        standing = len(self._roster.nodes) - len(self._roster.in_state(NodeState.FAILED))
+        return standing >= enough and all(fault.scope is Scope.NODE for fault in self._roster.unresolved)
+
+    async def _pass(self, subject: Subject, nodes: Sequence[Node]) -> bool:
+        faults = await self._health.check_nodes(subject, nodes)
+        self._roster.record(faults)
+        return not faults and all(node.is_usable for node in nodes)
+
+    async def _pass_links(self) -> bool:
+        """A fault that rules out nobody may still be one that only the spares and newcomers bring."""
+        nodes = self._roster.usable()
+        faults = await self._health.check_nodes(Subject.ALL_NODES, nodes)
+        extras = [node.name for node in nodes if node.role is not Role.ACTIVE]
+        if extras and len(nodes) - len(extras) >= self._shape.least:
+            faults = [fault if _is_about_nodes_or_input(fault) else fault.avoided_without(extras) for fault in faults]
+        self._roster.record(faults)
+        return not faults and all(node.is_usable for node in nodes)
+
+    async def _place(self) -> dict[Node, int] | None:
+        """None if something has changed, and the choice has to be made again."""
+        usable = self._roster.usable()
+        # After the first attempt, a newcomer that has yet to import torch does not hold the others up.
+        tried = [node for node in usable if node.last_ready or node.role is not Role.CANDIDATE]
+        if self._attempts and len(tried) >= self._shape.least:
+            usable = tried
+        silent = self._cluster.connections.silent
+        usable.sort(key=lambda node: node.role is Role.SPARE and (node in silent or not node.last_ready))
+        try:
+            return placement.place(self._roster.active, usable, self._shape.most, self._size_of)
+        except Faulted as error:
+            if unknown := [node for node in usable if not node.last_ready]:  # they may be larger than they seem
+                await self._pass(Subject.CHOSEN_NODES, unknown)
+            else:
+                self._roster.record(error.faults)
+        return None
+
+    def _size_of(self, node: Node) -> int:
+        """0 where any size will do."""
+        if self._shape.least < self._shape.most:
+            return 0
+        if known := node.last_ready or node.last_inventory:
+            return known.workers
+        return 0 if self._settings.nproc_per_node else node.host.slots or 0
+
+
+def _is_about_nodes_or_input(fault: Fault) -> bool:
+    return fault.scope is Scope.NODE or fault.kind == FaultKind.INPUT
+
+
+def _rejection(fault: Fault) -> Report:
+    status, code = (Status.FAILED, BAD_INPUT) if fault.kind == FaultKind.INPUT else (Status.UNHEALTHY, UNHEALTHY)
+    return Report(status=status, exit_code=code, fault=fault, faults=(fault,))

@@ -1,0 +1,172 @@
+"""What an ending means, and what happens next. Pure; docs/architecture.md has the state diagram."""
+
+import enum
+from dataclasses import dataclass
+
+from forgelaunch.coordinator.ending import Cause, Ending
+from forgelaunch.diagnosis import failures
+from forgelaunch.diagnosis.fault import Fault, FaultKind, Scope, unique
+from forgelaunch.runs.report import PREEMPTED, Status
+
+
+class Preemption(enum.Enum):
+    NONE = enum.auto()
+    SIGNALLED = enum.auto()
+    """SIGUSR1 or SIGUSR2 came outside a scheduler, where scripts use them for other things."""
+    WARNED = enum.auto()
+    """One came under a scheduler, or with --requeue."""
+    OUT_OF_TIME = enum.auto()
+    """After that warning, the scheduler's time limit has struck."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Members:
+    least: int
+    most: int
+    usable: frozenset[str]
+    """The nodes that have not failed, spares included."""
+    active: frozenset[str]
+    """Those that had the attempt's ranks; none if there were too few for an attempt."""
+    newcomers: frozenset[str] = frozenset()
+    """Those of `active` that an elastic job has just taken in, and on which the script has yet to start."""
+    more_may_come: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Budget:
+    max_restarts: int = 0
+    restarts: int = 0
+    script_starts: int = 0
+    requeue: bool = False
+    max_requeues: int = 0
+    requeues: int | None = None
+    """None outside a scheduler."""
+
+
+@dataclass(frozen=True)
+class Outcome:
+    status: Status
+    exit_code: int
+    faults: tuple[Fault, ...] = ()
+
+
+@dataclass(frozen=True)
+class Finish:
+    outcome: Outcome
+    note: str = ""
+    warning: Fault | None = None
+
+
+@dataclass(frozen=True)
+class Requeue:
+    outcome: Outcome
+    exclude: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Restart:
+    """The same nodes try again, which uses up a restart."""
+
+
+@dataclass(frozen=True)
+class Replace:
+    """Go on without the nodes that `faults` rule out."""
+
+    faults: tuple[Fault, ...]
+    uses_restart: bool = False
+
+
+@dataclass(frozen=True)
+class Regroup:
+    """Start again with a node that has come."""
+
+
+Decision = Finish | Requeue | Restart | Replace | Regroup
+_STATUSES = {
+    Cause.FINISHED: Status.OK,
+    Cause.FAILED: Status.FAILED,
+    Cause.HUNG: Status.HUNG,
+    Cause.UNHEALTHY: Status.UNHEALTHY,
+    Cause.NEW_NODE: Status.INTERRUPTED,
+    Cause.INTERRUPTED: Status.INTERRUPTED,
+}
+
+
+def outcome_of(ending: Ending, budget: Budget, preemption: Preemption) -> Outcome:
+    if _is_preempted(ending, budget, preemption):
+        return Outcome(Status.PREEMPTED, PREEMPTED)
+    return Outcome(_STATUSES[ending.cause], ending.exit_code, ending.faults)
+
+
+def decide(ending: Ending, members: Members, budget: Budget, preemption: Preemption) -> Decision:
+    outcome = outcome_of(ending, budget, preemption)
+    if outcome.status is Status.PREEMPTED:
+        cancelled = ending.stop_signal and preemption is not Preemption.OUT_OF_TIME
+        return _requeue(outcome, budget) if budget.requeue and not cancelled else Finish(outcome)
+    if ending.cause is Cause.FINISHED or ending.stop_signal:
+        return Finish(outcome)
+    if ending.cause is Cause.NEW_NODE:
+        return Regroup()
+
+    may_restart = budget.script_starts > 0 and budget.restarts < budget.max_restarts and bool(members.active)
+    if without_newcomers := _without_newcomers(ending, members):
+        return without_newcomers
+    if ending.unhealable:
+        return Finish(outcome, "not restarting: a restart would fail in the same way" if may_restart else "")
+    if preemption is Preemption.WARNED:
+        return _give_up(outcome, budget, "not restarting: the job is being preempted" if may_restart else "")
+
+    node_faults = tuple(fault for fault in ending.faults if fault.scope is Scope.NODE)
+    remaining = members.usable.difference(_excluded(node_faults))
+    has_bad_nodes = not members.active <= remaining
+    if has_bad_nodes and len(remaining) >= members.least:
+        return Replace(node_faults)
+    if may_restart and members.active <= members.usable:
+        return Restart()
+    if has_bad_nodes and members.more_may_come:
+        fixed_size = members.least == members.most
+        if may_restart or not fixed_size:
+            return Replace(node_faults, uses_restart=fixed_size)
+    return _give_up(outcome, budget)
+
+
+def _is_preempted(ending: Ending, budget: Budget, preemption: Preemption) -> bool:
+    if ending.cause is Cause.NOTICE:
+        return True
+    if preemption is Preemption.NONE or any(map(failures.is_bug, ending.faults)):
+        return False
+    if ending.cause is Cause.INTERRUPTED:
+        return preemption is Preemption.OUT_OF_TIME and budget.requeue
+    return budget.script_starts > 0 and (budget.requeue or ending.exit_code == PREEMPTED)
+
+
+def _without_newcomers(ending: Ending, members: Members) -> Replace | None:
+    """The job ran without them, so a check that fails with them and rules out nobody must not end it."""
+    earlier = (members.active & members.usable) - members.newcomers
+    unexplained = [fault for fault in ending.faults if fault.scope is not Scope.NODE]
+    if not (members.newcomers and unexplained and len(earlier) >= members.least):
+        return None
+    return Replace(tuple(fault.avoided_without(sorted(members.newcomers)) for fault in unexplained))
+
+
+def _give_up(outcome: Outcome, budget: Budget, note: str = "") -> Finish | Requeue:
+    """Another allocation may have better nodes."""
+    exclude = _excluded(outcome.faults)
+    others = (fault for fault in outcome.faults if fault.hosts and not fault.exclude)
+    if budget.requeue and outcome.status is Status.UNHEALTHY and exclude and not any(others):
+        return _requeue(outcome, budget, exclude)
+    return Finish(outcome, note)
+
+
+def _requeue(outcome: Outcome, budget: Budget, exclude: tuple[str, ...] = ()) -> Finish | Requeue:
+    if budget.requeues is None:
+        why = "this is not a SLURM job"
+    elif budget.requeues >= budget.max_requeues:
+        why = f"it has been requeued {budget.requeues} times, and --max-requeues is {budget.max_requeues}"
+    else:
+        return Requeue(Outcome(Status.PREEMPTED, PREEMPTED, outcome.faults), exclude)
+    return Finish(outcome, warning=Fault(FaultKind.REQUEUE, f"The job is not requeued: {why}."))
+
+
+def _excluded(faults: tuple[Fault, ...]) -> tuple[str, ...]:
+    return unique(host for fault in faults for host in fault.exclude)

@@ -1,0 +1,65 @@
+"""The ranks' stacks as text, with each distinct one shown once."""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+
+from forgelaunch.diagnosis.evidence import Frame, Snapshot, Stacks
+from forgelaunch.text import last_lines, ranks_text
+
+_MOST_STACKS = 4
+_STACK_LINES = 16
+_MOST_THREADS = 3
+
+
+def text(stacks: Stacks) -> str:
+    """All threads of one rank."""
+    others = (f"Another thread:\n{_listing(frames)}" for frames in stacks.others)
+    return "\n".join(filter(None, [_main_thread(stacks), *others]))
+
+
+def in_brief(snapshots: Sequence[Snapshot], culprits: Collection[int] = ()) -> str:
+    """For a verdict. The culprits' stacks lead, and then the rarer ones."""
+    parts = _grouped(snapshots, {each.rank: _innermost(each.stacks) for each in snapshots}, culprits)
+    if len(parts) > _MOST_STACKS:
+        more = len(parts) - _MOST_STACKS
+        parts[_MOST_STACKS:] = [f"... and {more} more; `forgelaunch status --stacks` shows all of a live run's."]
+    return "\n".join(parts)
+
+
+def in_full(snapshots: Sequence[Snapshot]) -> str:
+    """For the ranks of a report, whose stacks are text already."""
+    return "\n".join(_grouped(snapshots, {each.rank: each.stack for each in snapshots}, ()))
+
+
+def _grouped(snapshots: Sequence[Snapshot], texts: Mapping[int, str], culprits: Collection[int]) -> list[str]:
+    alike: dict[str, list[int]] = {}
+    for rank, stack in texts.items():
+        if stack:
+            alike.setdefault(stack, []).append(rank)
+    leading = set(culprits)
+    stopped = {each.rank for each in snapshots if each.state == "stopped"}
+    parts = []
+    for stack, ranks in sorted(alike.items(), key=lambda item: (leading.isdisjoint(item[1]), len(item[1]))):
+        when = ", as last seen" if stopped.issuperset(ranks) else ""
+        parts.append(f"Stack of {ranks_text(ranks)}{when}:\n{stack}")
+    return parts
+
+
+def _innermost(stacks: Stacks) -> str:
+    only_joins_threads = not stacks.main or any(frame.function == "_shutdown" for frame in stacks.main)
+    if only_joins_threads and stacks.others:
+        return "\n".join(last_lines(_listing(frames), _STACK_LINES // 2) for frames in stacks.others[:_MOST_THREADS])
+    return last_lines(_main_thread(stacks), _STACK_LINES)
+
+
+def _main_thread(stacks: Stacks) -> str:
+    handling = f"It is handling {stacks.handling}" if stacks.handling else ""
+    return "\n".join(filter(None, [_listing(stacks.main), handling, _listing(stacks.raised_at)]))
+
+
+def _listing(frames: Iterable[Frame]) -> str:
+    lines = []
+    for frame in frames:
+        lines.append(f'  File "{frame.path}", line {frame.line}, in {frame.function}')
+        if frame.source:
+            lines.append(f"    {frame.source}")
+    return "\n".join(lines)

@@ -1,0 +1,40 @@
+"""What a check is given, and where it leaves what it has measured."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from forgelaunch.cluster.cluster import Cluster
+from forgelaunch.cluster.roster import Node
+from forgelaunch.health.gates import Gates
+
+
+@dataclass
+class Measurements:
+    """Each is by host, and is for the report."""
+
+    libraries: dict[str, dict[str, str]] = field(default_factory=dict)
+    transports: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    bandwidths: dict[str, float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Checkup:
+    cluster: Cluster
+    nodes: Sequence[Node]
+    measurements: Measurements
+    thorough: bool
+    """As in a probe."""
+    with_torch: bool = True
+    rehearsal: bool = False
+    """The job is running, and only wants to know whether it could take in a newcomer."""
+    attempt_gates: Gates | None = None
+
+    @property
+    def gates(self) -> Gates:
+        """For the checks that need ranks."""
+        assert self.attempt_gates
+        return self.attempt_gates
+
+    def announce(self, text: str) -> None:
+        if not self.rehearsal:
+            self.cluster.events.phase(text)

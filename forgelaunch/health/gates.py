@@ -1,0 +1,197 @@
+"""The gate's deadlines, and further gates among chosen ranks: trials."""
+
+import asyncio
+import enum
+import itertools
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import cast
+
+from forgelaunch.cluster.attempt import Attempt
+from forgelaunch.cluster.roster import Node
+from forgelaunch.control import orders
+from forgelaunch.diagnosis import gate
+from forgelaunch.diagnosis.evidence import GateStage, GateStep
+from forgelaunch.diagnosis.fault import Fault, Faulted
+from forgelaunch.settings.schema import Settings
+from forgelaunch.worker.protocol import Gate
+
+Steps = dict[int, GateStep]
+_SETTLE_S = 0.5
+# A first all-reduce gets this many times --health-timeout. NCCL connects its peers in it.
+_FIRST_CALL_FACTOR = {"nccl": 6, "gloo": 2}
+_MARGIN = 3  # how many times longer than another trial a stage may take
+
+
+class Patience(enum.Enum):
+    FULL = enum.auto()
+    """The deadlines that the settings give."""
+    MEASURED = enum.auto()
+    """Shorter, once a like gate has shown how long a stage takes. Each round of isolation may run to its deadline."""
+    SHORT = enum.auto()
+    """Short even without a measurement, for trials whose failure blames nobody."""
+
+
+def passed(steps: Steps) -> bool:
+    return all(step.stage == "passed" for step in steps.values())
+
+
+class Deadlines:
+    """How long a gate may take to reach each stage from the one before."""
+
+    def __init__(self, settings: Settings, backend: str) -> None:
+        init, health = settings.init_timeout, settings.health_timeout
+        first_call = max(health, min(init, _FIRST_CALL_FACTOR[backend] * health))
+        self.full: dict[GateStage, float] = {
+            "device-ready": settings.device_timeout or init,
+            "formed": init,
+            "connected": first_call,
+            "verified": health,
+            "passed": first_call + health,  # measuring makes a first call at each size
+        }
+        self._least = 2 * health + 5
+        self._slowest: dict[tuple[GateStage, int], float] = {}
+
+    def record(self, stage: GateStage, span: int, seconds: float) -> None:
+        """Only gates of the same `span` are alike: 0 is one rank, 1 is one host, and 2 is several hosts."""
+        self._slowest[stage, span] = max(seconds, self._slowest.get((stage, span), 0))
+
+    def allowed(self, stage: GateStage, span: int, patience: Patience) -> float:
+        measured = self._slowest.get((stage, span))
+        if patience is Patience.FULL or (patience is Patience.MEASURED and measured is None):
+            return self.full[stage]
+        return min(self.full[stage], max(self._least, _MARGIN * (measured or 0)))
+
+
+class Gates:
+    """An attempt's first gate, and any that follow it."""
+
+    def __init__(self, attempt: Attempt, settings: Settings, *, skipped: bool, measure: bool) -> None:
+        self.attempt, self.measure = attempt, measure
+        self._backend = attempt.nodes[0].ready.backend
+        self._deadlines = Deadlines(settings, self._backend)
+        self._check_arithmetic = "arithmetic" not in settings.skip_check
+        self._numbers = itertools.count()
+        self._waited: dict[str, float] = {}
+        self._had_trials = False
+        self.first = None if skipped else self._new(measure=measure)
+        self.passed: Steps | None = None
+        """The gate that all ranks have passed together."""
+        self.findings: list[Fault] = []
+        """The best account so far of a gate that failed."""
+
+    async def result(self, which: Gate, patience: Patience = Patience.FULL) -> Steps:
+        """How far each rank got by the deadlines. Raises Faulted if the attempt has broken."""
+        attempt, steps = self.attempt, self.attempt.steps[which.name]
+        for stage in self._deadlines.full:
+            if not await self._all_reach(which, stage, patience):
+                for each in (await attempt.inspect(thorough=False)).snapshots:
+                    if each.state == "stopped" and each.rank in steps:
+                        steps[each.rank] = replace(steps[each.rank], problem="stopped")
+                break
+            if self._has_problem(steps):
+                await attempt.cluster.until(lambda: all(map(_has_ended, steps.values())), _SETTLE_S)
+                break
+        self._raise_if_broken()
+        return self.so_far(which)
+
+    def so_far(self, which: Gate) -> Steps:
+        """Each rank's step, with what it has printed."""
+        steps, logs = dict(self.attempt.steps[which.name]), self.attempt.gate_logs[which.name]
+        for rank in logs.keys() & steps.keys():
+            steps[rank] = replace(steps[rank], detail=f"{logs[rank]}\n{steps[rank].detail}".strip())
+        return steps
+
+    def blame(self, steps: Steps) -> list[Fault]:
+        seconds = self._waited.get(next(iter(steps.values())).gate, 0)
+        return gate.blame(steps, self.attempt.hosts, self._backend, self.attempt.nccl_version, seconds)
+
+    async def repeat(self) -> Steps:
+        """The whole job's gate once more, unchanged."""
+        await self._clear()
+        again = self._new(measure=self.measure)
+        self._start(again, sorted(self.attempt.owners), {}, may_release=True)
+        return await self.result(again)
+
+    async def restore_workers(self) -> None:
+        """Start the workers again with no gate, unless they are waiting behind one that they passed."""
+        if self._had_trials or (self.first and not self.passed):
+            await self.attempt.end_gates()
+            self._start(None, sorted(self.attempt.owners), {}, may_release=True)
+
+    async def trials(
+        self,
+        groups: Sequence[Sequence[int]],
+        patience: Patience = Patience.MEASURED,
+        variables: Mapping[str, str] | None = None,
+        *,
+        measure: bool = False,
+    ) -> list[Steps]:
+        """One round: a gate in each group of ranks, all at once. The groups must not overlap."""
+        await self._clear()
+        self._had_trials = True
+        started = [self._new(measure=measure) for _ in groups]
+        for trial, ranks in zip(started, groups, strict=True):
+            self._start(trial, ranks, dict(variables or {}), may_release=False)
+        results = await asyncio.gather(*(self.result(each, patience) for each in started), return_exceptions=True)
+        for result in results:
+            if isinstance(result, BaseException):
+                raise result
+        return cast(list[Steps], results)
+
+    def ranks_by_host(self) -> dict[str, list[int]]:
+        ranks: dict[str, list[int]] = {}
+        for rank, host in sorted(self.attempt.hosts.items()):
+            ranks.setdefault(host, []).append(rank)
+        return ranks
+
+    def _new(self, *, measure: bool) -> Gate:
+        # Its own time-outs are longer than ours, so that a rank that only waits never looks like one that failed.
+        seconds = sum(self._deadlines.full.values()) + 30
+        name = f"{self.attempt.number}-{next(self._numbers)}"
+        return Gate(name, seconds, measure, check_arithmetic=measure and self._check_arithmetic)
+
+    async def _clear(self) -> None:
+        await self.attempt.end_gates()
+        self._raise_if_broken()
+
+    def _raise_if_broken(self) -> None:
+        if self.attempt.is_broken():
+            raise Faulted(*self.attempt.errors)
+
+    def _start(self, which: Gate | None, ranks: Sequence[int], variables: dict[str, str], *, may_release: bool) -> None:
+        if which:
+            self.attempt.expect(which, ranks)
+        positions: dict[Node, dict[str, int]] = {}
+        for position, rank in enumerate(ranks):
+            positions.setdefault(self.attempt.owners[rank], {})[str(rank)] = position
+        for node, own in positions.items():
+            self.attempt.send([node], orders.Trial(which, len(ranks), own, variables, may_release))
+
+    async def _all_reach(self, which: Gate, stage: GateStage, patience: Patience) -> bool:
+        """False if the deadline passes first, and no rank has reported a problem."""
+        steps = self.attempt.steps[which.name]
+        nodes = {self.attempt.owners[rank] for rank in steps}
+        span = 0 if len(steps) == 1 else min(2, len(nodes))
+
+        def settled() -> bool:
+            return all(gate.reached(step, stage) for step in steps.values()) or self._has_problem(steps)
+
+        began, waited = time.monotonic(), 0.0
+        # In steps of a second, since another trial of this round may shorten the deadline.
+        while (left := self._deadlines.allowed(stage, span, patience) - waited) > 0:
+            if await self.attempt.cluster.until(settled, min(1, left), nodes):
+                if not self._has_problem(steps):
+                    self._deadlines.record(stage, span, time.monotonic() - began)
+                return True
+            waited += min(1, left)
+            self._waited[which.name] = waited
+        return False
+
+    def _has_problem(self, steps: Steps) -> bool:
+        return self.attempt.is_broken() or any(step.problem for step in steps.values())
+
+
+def _has_ended(step: GateStep) -> bool:
+    return bool(step.problem) or step.stage == "passed"

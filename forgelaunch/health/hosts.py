@@ -1,0 +1,75 @@
+"""What each host finds out about itself once torch is imported, as faults and warnings."""
+
+import math
+from collections.abc import Sequence
+
+from forgelaunch.cluster.roster import Node, NodeState
+from forgelaunch.control.updates import Ready
+from forgelaunch.diagnosis import gpus, machines
+from forgelaunch.diagnosis.fault import Fault, FaultKind, Finding, folded, has, host_fault
+from forgelaunch.health.checkup import Checkup
+from forgelaunch.node.devices import VISIBILITY
+from forgelaunch.settings.schema import Settings
+
+
+async def check(checkup: Checkup) -> list[Fault]:
+    if not checkup.with_torch:
+        return _judge(checkup, {})
+    if _importing(checkup.nodes):
+        checkup.announce("importing torch")
+    await checkup.cluster.until(lambda: not _importing(checkup.nodes), math.inf)
+    if not all(node.is_usable for node in checkup.nodes):
+        return []
+    return _judge(checkup, {node.name: node.ready for node in checkup.nodes})
+
+
+def deadline_s(settings: Settings) -> float:
+    return settings.join_timeout + settings.init_timeout
+
+
+def overdue(checkup: Checkup, seconds: float) -> list[Fault]:
+    said = has(f"not finished importing torch after {seconds:g} s.")
+    fix = "Check the file system that holds the interpreter, and the GPU driver."
+    return [host_fault(FaultKind.HOST, node.name, said, fix) for node in _importing(checkup.nodes)]
+
+
+def _judge(checkup: Checkup, readies: dict[str, Ready]) -> list[Fault]:
+    """Warn of what might hurt, and return what certainly would."""
+    skipped = checkup.cluster.settings.skip_check
+    inventories = {node.name: node.inventory for node in checkup.nodes}
+    software = {host: each.software for host, each in readies.items()}
+    several_hosts = checkup.thorough or len({each.machine_id for each in inventories.values()}) > 1
+
+    findings: list[Finding] = []
+    for host, each in inventories.items():
+        findings += machines.findings(host, each.machine, readies.get(host, each).workers, several_hosts=several_hosts)
+    findings += gpus.findings(software)
+    faults, warnings = [], []
+    for finding in (each for each in findings if each.check not in skipped):
+        if finding.fatal and (checkup.thorough or _uses_those_gpus(readies[finding.host])):
+            faults.append(finding.fault())
+        else:
+            warnings.append(finding.warning())
+    warnings = folded(warnings)
+    if "mismatch" not in skipped:
+        warnings += machines.odd_ones({host: each.machine for host, each in inventories.items()}, software)
+    for warning in warnings:
+        checkup.cluster.events.warn(warning)
+    return faults + _without_gpus(readies)
+
+
+def _importing(nodes: Sequence[Node]) -> list[Node]:
+    return [node for node in nodes if node.state is NodeState.JOINED]
+
+
+def _uses_those_gpus(ready: Ready) -> bool:
+    """A job on the CPU is not refused for a bad GPU, and nor is one that may choose other GPUs."""
+    return ready.backend == "nccl" and set(VISIBILITY).isdisjoint(ready.uncertain_variables)
+
+
+def _without_gpus(readies: dict[str, Ready]) -> list[Fault]:
+    if len({each.backend for each in readies.values()}) < 2:
+        return []
+    said = has("no GPU that torch sees, unlike the others.")
+    fix = "Check the driver and LD_LIBRARY_PATH there. To run on CPUs, say --backend gloo."
+    return [host_fault(FaultKind.GPU, host, said, fix) for host, each in readies.items() if each.backend == "gloo"]

@@ -1,0 +1,49 @@
+"""What a launcher works with, whether it leads or follows."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from forgelaunch.control.updates import Output
+from forgelaunch.launcher import signals
+from forgelaunch.launcher.console import Console
+from forgelaunch.launcher.invocation import Invocation
+from forgelaunch.launcher.records import Records
+from forgelaunch.runs import folder
+from forgelaunch.runs.events import Started
+from forgelaunch.runs.report import Report
+from forgelaunch.runs.stream import EventStream
+from forgelaunch.waiting import Tasks
+
+
+@dataclass
+class Context:
+    asked: Invocation
+    events: EventStream
+    tasks: Tasks
+    console: Console
+    records: Records
+    show_verdict: Callable[[Report], None]
+    was_signalled: bool = False
+
+    def announce_start(self, run_folder: Path | None) -> None:
+        scheduler = self.asked.plan.scheduler
+        started = Started(
+            run_dir=str(run_folder) if run_folder else None,
+            command=self.asked.command(),
+            slurm_job_id=(scheduler.job_id or None) if scheduler else None,
+            slurm_task_job_id=(scheduler.task_job_id or None) if scheduler else None,
+            launcher=folder.this_process(),
+        )
+        self.events.emit(started)
+
+    def show_output(self, host: str, output: Output, credit: Callable[[int], None]) -> None:
+        self.records.log(output)
+        self.console.take(host, output, credit)
+
+    def handle_signals(self, on_stop: Callable[[int], None], on_notice: Callable[[int], None]) -> None:
+        def stop(number: int) -> None:
+            self.was_signalled = True
+            on_stop(number)
+
+        signals.handle(self.asked.settings, stop, on_notice)

@@ -1,0 +1,185 @@
+"""A launcher that is the job's coordinator."""
+
+import asyncio
+import contextlib
+import os
+import signal
+from collections.abc import Sequence
+from dataclasses import replace
+
+from forgelaunch.cluster.cluster import Cluster
+from forgelaunch.cluster.roster import Role
+from forgelaunch.cluster.start_orders import StartOrders
+from forgelaunch.control import orders
+from forgelaunch.coordinator.job import Job
+from forgelaunch.coordinator.phases import Shape
+from forgelaunch.coordinator.policy import Finish, Requeue
+from forgelaunch.coordinator.probe import Probe
+from forgelaunch.diagnosis.fault import Fault, FaultKind, merged
+from forgelaunch.hosts import nodelist
+from forgelaunch.hosts.hostfile import Host
+from forgelaunch.launcher.context import Context
+from forgelaunch.launcher.invocation import Invocation, terminal
+from forgelaunch.runs import folder
+from forgelaunch.runs.events import Ended
+from forgelaunch.runs.report import Report
+from forgelaunch.schedulers.protocol import Scheduler
+from forgelaunch.starters.protocol import Starter
+
+_GOODBYE_S = 5.0
+_HANG_GRACE_S = 1.0
+_MOST_NODES_SENT, _MOST_ATTEMPTS_SENT = 256, 16
+
+
+async def lead(context: Context, starter: Starter, hosts: Sequence[Host | None]) -> Report:
+    """`hosts` holds those that are expected, with None for one whose name is not known yet."""
+    asked, events, records = context.asked, context.events, context.records
+    if asked.entry or asked.settings.run_dir:  # a probe may run every minute, so it keeps a folder only when asked to
+        await records.open(events.run_id, required=True)
+    records.record_events()
+    context.announce_start(records.folder)
+    for warning in (*asked.plan.notes, *map(_unread_settings, asked.resolved.unread)):
+        events.warn(warning)
+
+    cluster = _cluster(context, hosts)
+    watching = context.tasks.start(records.watch_disk())
+    decision = await (_probe(context, cluster, starter) if asked.bound else _run(context, cluster, starter))
+    watching.cancel()
+    await records.drain()  # so that the report tells of a disk that has failed
+    outcome = decision.outcome
+    events.emit(Ended(outcome.status, outcome.exit_code, merged(outcome.faults), outcome.faults))
+    ended = events.report
+
+    await _dismiss_nodes(asked, cluster, starter, ended)
+    context.show_verdict(ended)
+    if isinstance(decision, Requeue) and asked.plan.scheduler:
+        await _requeue(context, asked.plan.scheduler, decision.exclude)
+    return ended
+
+
+def _cluster(context: Context, hosts: Sequence[Host | None]) -> Cluster:
+    asked, settings, plan = context.asked, context.asked.settings, context.asked.plan
+    if asked.bound:  # one host that never arrives must leave time to check the others
+        settings = replace(settings, join_timeout=min(settings.join_timeout, asked.bound.seconds / 2))
+    cluster = Cluster(settings, context.events, context.tasks, context.show_output, with_torch=not asked.quick)
+    for place, host in enumerate(hosts):
+        cluster.roster.expect(host, Role.ACTIVE if asked.bound or place < plan.most else Role.SPARE)
+    return cluster
+
+
+def _shape(asked: Invocation) -> Shape:
+    plan = asked.plan
+    return Shape(
+        least=plan.least,
+        most=plan.most,
+        ranks_on_arrival=plan.meeting is not None and plan.meeting.rank is None,
+        started_by_hand=plan.meeting is not None and not plan.meeting.names,
+        distinct_machines=plan.way == "ssh",
+    )
+
+
+def _start_orders(context: Context) -> StartOrders:
+    shape, run_id = _shape(context.asked), context.events.run_id
+    return StartOrders(
+        settings=context.asked.settings,
+        run_id=run_id,
+        run_folder=str(context.records.folder or folder.runs_root() / run_id) if context.asked.entry else "",
+        store_port=context.asked.plan.store_port,
+        elastic_rendezvous=shape.ranks_on_arrival and shape.least < shape.most,
+    )
+
+
+async def _probe(context: Context, cluster: Cluster, starter: Starter) -> Finish:
+    assert context.asked.bound
+    probe = Probe(cluster, starter, _shape(context.asked), _start_orders(context), context.asked.bound)
+    context.handle_signals(probe.interruption.receive, lambda number: None)
+    answering = context.tasks.start(context.records.answer_questions(probe.live_report))
+    try:
+        return await probe.run()
+    finally:
+        answering.cancel()
+
+
+async def _run(context: Context, cluster: Cluster, starter: Starter) -> Finish | Requeue:
+    asked, loop = context.asked, asyncio.get_running_loop()
+    # A hung rank rarely acts on SIGTERM, so it gets the usual time only if the user has asked for it.
+    hang_grace_s = asked.settings.shutdown_timeout if "shutdown_timeout" in asked.resolved.origins else _HANG_GRACE_S
+    job = Job(cluster, starter, _shape(asked), _start_orders(context), asked.plan.scheduler, hang_grace_s)
+    context.handle_signals(job.interruption.receive, lambda number: cluster.notice(number, None))
+    loop.add_signal_handler(signal.SIGWINCH, lambda: cluster.connections.send(cluster.roster.active, terminal()))
+    helpers = [context.tasks.start(context.records.answer_questions(job.live_report))]
+    if asked.plan.way in ("ssh", "srun") and os.isatty(0):
+        helpers.append(context.tasks.start(_relay_typing(job)))
+    try:
+        return await job.run()
+    finally:
+        for task in helpers:
+            task.cancel()
+
+
+async def _dismiss_nodes(asked: Invocation, cluster: Cluster, starter: Starter, ended: Report) -> None:
+    connections = cluster.connections
+    connections.send(connections.connected, orders.Finish(_for_followers(ended, asked)))
+    heard = [node for node in cluster.roster.nodes if node in connections.connected and node not in connections.silent]
+    told = [*heard, *(node for node in cluster.roster.failed if node.stop_signal)]
+    seconds = min(_GOODBYE_S, 0.1 * asked.bound.seconds) if asked.bound else _GOODBYE_S
+    await asyncio.gather(
+        starter.close(seconds, {node.place for node in told if node.place is not None}),
+        cluster.until(lambda: not any(node in connections.connected for node in heard), seconds),
+    )
+
+
+def _for_followers(ended: Report, asked: Invocation) -> Report:
+    """Only launchers elsewhere need the report, and a large job's lists are not for each of them."""
+    if asked.plan.way != "self":
+        return Report(status=ended.status)
+    if len(ended.nodes) >= _MOST_NODES_SENT:
+        return replace(ended, nodes=ended.nodes[:_MOST_NODES_SENT], attempts=())
+    return replace(ended, attempts=ended.attempts[-_MOST_ATTEMPTS_SENT:])
+
+
+async def _requeue(context: Context, scheduler: Scheduler, exclude: Sequence[str]) -> None:
+    """The scheduler answers by ending the job, so the report and the verdict are out before that."""
+    at_once = asyncio.Event()
+    at_once.set()
+    await asyncio.gather(context.records.drain(), context.console.flush(at_once))
+    if warning := await scheduler.requeue(exclude):
+        context.events.warn(warning)
+    else:
+        without = f", without {nodelist.compress(exclude)}" if exclude else ""
+        context.events.note(f"job {scheduler.job_id} is requeued{without}")
+
+
+async def _relay_typing(job: Job) -> None:
+    """For a breakpoint on a rank 0 that is on another host. A local one reads the terminal itself."""
+    while True:
+        await _typed()
+        attempt, data = job.attempt, b""
+        if attempt and attempt.script_started and not attempt.owners[0].inventory.reads_stdin and not _in_background():
+            with contextlib.suppress(OSError):
+                data = os.read(0, 4096)
+                attempt.send([attempt.owners[0]], orders.Input(data))
+        if not data:
+            await asyncio.sleep(1)
+
+
+async def _typed() -> None:
+    loop, readable = asyncio.get_running_loop(), asyncio.Event()
+    loop.add_reader(0, readable.set)
+    try:
+        await readable.wait()
+    finally:
+        loop.remove_reader(0)
+
+
+def _in_background() -> bool:
+    """Reading the terminal from there would stop this process."""
+    try:
+        return os.tcgetpgrp(0) != os.getpgrp()
+    except OSError:  # it is not our controlling terminal
+        return False
+
+
+def _unread_settings(path: str) -> Fault:
+    summary = f"The file system of {path} does not answer, so any settings there are not used."
+    return Fault(FaultKind.ENVIRONMENT, summary)

@@ -1,0 +1,133 @@
+"""Looking at a node's ranks on request. Each step has a bound, and together they stay within `orders.INSPECT_S`."""
+
+import asyncio
+import contextlib
+import linecache
+import os
+import re
+import threading
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from forgelaunch import linux
+from forgelaunch.diagnosis.evidence import Frame, RankState, Snapshot, Stacks
+from forgelaunch.node.rank import Rank
+from forgelaunch.waiting import in_thread, wait_event
+from forgelaunch.worker.protocol import PACKAGE, STACK_SIGNAL, WATCH_INTERVAL_S
+
+_WATCH_S = 1.4 * WATCH_INTERVAL_S
+_USAGE_S, _DUMP_S, _SOURCES_S = 0.5, 0.25, 0.5
+_DUMPED_FRAME = re.compile(r'  File "(.*)", line (\d+),? in (.*)')
+_reading_sources = threading.Lock()
+
+
+@dataclass(frozen=True)
+class _Usage:
+    cpu_percent: float = 0.0
+    memory_bytes: int = 0
+
+
+class Inspector:
+    def __init__(self, host: str) -> None:
+        self._host = host
+        self._one_at_a_time = asyncio.Lock()
+        self._flag = linux.anonymous_file()
+        self.detail_flag = f"/proc/{os.getpid()}/fd/{self._flag}"
+
+    async def snapshots(self, ranks: Sequence[Rank], *, thorough: bool) -> tuple[Snapshot, ...]:
+        async with self._one_at_a_time:
+            if thorough:
+                await self._ask_for_detail([rank for rank in ranks if rank.watched and rank.alive and rank.released])
+            found = await asyncio.gather(*(self._snapshot(rank, thorough=thorough) for rank in ranks))
+        if thorough:
+            with contextlib.suppress(TimeoutError):
+                found = await in_thread(lambda: _with_sources(found), _SOURCES_S)
+        return tuple(found)
+
+    async def _ask_for_detail(self, ranks: Sequence[Rank]) -> None:
+        for rank in ranks:
+            rank.inspected.clear()
+        os.ftruncate(self._flag, 1)
+        try:
+            await asyncio.gather(*(wait_event(rank.inspected, _WATCH_S) for rank in ranks))
+        finally:
+            os.ftruncate(self._flag, 0)
+
+    async def _snapshot(self, rank: Rank, *, thorough: bool) -> Snapshot:
+        # These come first, since a brief report may replace the detailed one meanwhile.
+        progress = rank.current_progress()
+        stacks = rank.stacks if thorough and rank.alive else Stacks()
+        pid, usage, stopped = rank.worker.pid if rank.worker else 0, _Usage(), False
+        if rank.alive and pid:
+            with contextlib.suppress(TimeoutError):
+                usage = await in_thread(lambda: _usage(pid), _USAGE_S)
+            family = [pid] if rank.released else [pid, *linux.descendants(pid)]  # the gate is a child
+            stopped = any(map(linux.is_stopped, family))
+        state = _state(rank, stopped=stopped)
+        if thorough and rank.alive and rank.silent and not stopped and (frames := await _forced_stack(rank, pid)):
+            stacks = Stacks(frames)
+        return Snapshot(
+            rank.number, self._host, state, progress, "", pid, usage.cpu_percent, usage.memory_bytes, stacks
+        )
+
+
+def _state(rank: Rank, *, stopped: bool) -> RankState:
+    if rank.worker and not rank.alive:
+        return "ended"
+    if stopped:
+        return "stopped"
+    if not rank.released:
+        return "starting"
+    if rank.script_ended:
+        return "exiting"
+    return "silent" if rank.silent else "running"
+
+
+def _usage(pid: int) -> _Usage:
+    import psutil  # not on the way to a start
+
+    with contextlib.suppress(psutil.Error):
+        process = psutil.Process(pid)
+        process.cpu_percent()
+        time.sleep(0.1)
+        return _Usage(process.cpu_percent(), process.memory_info().rss)
+    return _Usage()
+
+
+async def _forced_stack(rank: Rank, pid: int) -> tuple[Frame, ...]:
+    """From faulthandler, which needs no GIL. It writes to standard error, which is kept off the console."""
+    caught = re.search(r"^SigCgt:\s*(\w+)", linux.read(f"/proc/{pid}/status"), re.M)
+    if not caught or not int(caught[1], 16) >> (STACK_SIGNAL - 1) & 1:
+        return ()  # the signal would kill it
+    with rank.stderr_muted():
+        # Linux prefers the thread that is named, so none of the script's own calls is interrupted.
+        watching = os.path.exists(f"/proc/{pid}/task/{rank.watch_thread}")
+        linux.send(rank.watch_thread if watching else pid, STACK_SIGNAL)
+        await asyncio.sleep(_DUMP_S)
+        dump = rank.stderr_tail().text().rpartition("(most recent call first):")[2]  # the main thread comes last
+    frames = (Frame(path, int(line), function) for path, line, function in reversed(_DUMPED_FRAME.findall(dump)))
+    return tuple(frame for frame in frames if not frame.path.startswith(PACKAGE))
+
+
+def _with_sources(snapshots: list[Snapshot]) -> list[Snapshot]:
+    """While an earlier read is stuck on a disk, no other is tried."""
+    if not _reading_sources.acquire(blocking=False):
+        return snapshots
+    try:
+        return [replace(each, stacks=_stacks_with_sources(each.stacks)) for each in snapshots]
+    finally:
+        linecache.clearcache()
+        _reading_sources.release()
+
+
+def _stacks_with_sources(stacks: Stacks) -> Stacks:
+    others = tuple(map(_frames_with_sources, stacks.others))
+    return Stacks(_frames_with_sources(stacks.main), stacks.handling, _frames_with_sources(stacks.raised_at), others)
+
+
+def _frames_with_sources(frames: tuple[Frame, ...]) -> tuple[Frame, ...]:
+    def source(frame: Frame) -> str:
+        return linecache.getline(frame.path, frame.line).strip()[:200] if os.path.isfile(frame.path) else ""
+
+    return tuple(replace(frame, source=source(frame)) for frame in frames)

@@ -1,0 +1,89 @@
+"""The pipes and terminals to which the node's processes write."""
+
+import asyncio
+import contextlib
+import fcntl
+import os
+import subprocess
+import termios
+import tty
+from collections.abc import Callable
+
+from forgelaunch.control.updates import Output, Stream
+from forgelaunch.node.logs import Tail
+from forgelaunch.node.relay import Relay
+
+_CHUNK_BYTES = 64 * 1024
+_PIPE_BYTES = 1 << 20  # the most that Linux gives a user. A worker can print this much while its node is frozen.
+
+
+class OutputPipe:
+    """It keeps the tail of what is written to `descriptor`, and relays all of it if it has a `source`."""
+
+    def __init__(
+        self,
+        relay: Relay,
+        source: tuple[int, int, Stream] | None,
+        *,
+        terminal: bool = False,
+        on_data: Callable[[bytes], None] = lambda data: None,
+    ) -> None:
+        self._relay, self._source, self._on_data = relay, source, on_data
+        self._reading, self.descriptor = os.openpty() if terminal else os.pipe()
+        os.set_blocking(self._reading, False)
+        self.tail = Tail()
+        self.muted = False
+        if terminal:
+            tty.setraw(self.descriptor, termios.TCSANOW)  # the real terminal will translate line ends
+        if source:
+            relay.switches.add(self._listen)
+        self._listen(relay.is_open or not source)
+
+    def enlarge(self) -> None:
+        with contextlib.suppress(OSError):
+            fcntl.fcntl(self._reading, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
+
+    def drain(self) -> None:
+        """Take what is there now, even if the relay is closed. A pipe holds only so much."""
+        taken = 0
+        while taken < 2 * _PIPE_BYTES and (size := self._read()):
+            taken += size
+
+    def text(self) -> str:
+        self.drain()
+        return self.tail.text()
+
+    def close(self, *, writers_remain: bool = False) -> None:
+        """Writers that remain would die of a broken pipe, so a `cat` discards their output for as long as they live."""
+        self.drain()
+        self._relay.switches.discard(self._listen)
+        self._listen(False)
+        if writers_remain:
+            os.set_blocking(self._reading, True)
+            nowhere = subprocess.DEVNULL
+            subprocess.Popen(
+                "cat", stdin=self._reading, stdout=nowhere, stderr=nowhere, cwd="/", start_new_session=True
+            )
+        os.close(self._reading)
+        os.close(self.descriptor)
+        self._reading = -1
+        if self._source:
+            self._relay.forward(Output(*self._source, b""))
+
+    def _listen(self, on: bool) -> None:
+        loop = asyncio.get_running_loop()
+        if on:
+            loop.add_reader(self._reading, self._read)
+        else:
+            loop.remove_reader(self._reading)
+
+    def _read(self) -> int:
+        data = b""
+        with contextlib.suppress(OSError):
+            data = os.read(self._reading, _CHUNK_BYTES)
+        if data:
+            self.tail.feed(data)
+            self._on_data(data)
+            if self._source and not self.muted:
+                self._relay.forward(Output(*self._source, data))
+        return len(data)

@@ -1,0 +1,96 @@
+"""What a node reads of the user's script before it runs. This can block on a disk, so it is called in a thread."""
+
+import importlib.machinery
+import os
+import shutil
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from forgelaunch.control.orders import NodeConfig
+from forgelaunch.diagnosis.fault import Faulted, has, host_refusal
+from forgelaunch.node import script_variables
+from forgelaunch.node.environment import IFNAME, Environment
+from forgelaunch.node.script_variables import ScriptVariables
+from forgelaunch.worker import import_order
+from forgelaunch.worker.protocol import Entry
+
+_MAX_SOURCE_BYTES = 4 << 20
+
+
+@dataclass(frozen=True)
+class Startup:
+    search_path: str
+    """What sys.path[0] will be."""
+    cold_reason: str = ""
+    """Why the script needs a fresh interpreter, if it does."""
+
+
+def startup(config: NodeConfig, environment: Environment) -> Startup:
+    """Raises Faulted."""
+    check_present(config, environment.variables)
+    entry = config.entry
+    if entry is None:
+        return Startup(config.folder)
+    search_path = import_order.search_path(entry, config.folder)
+    if entry.kind != "program" and config.start == "auto":
+        for source in _entry_sources(entry, config.folder, environment.variables):
+            if why := import_order.reason_for_cold(source):
+                return Startup(search_path, f"{entry.target} {why}")
+    return Startup(search_path)
+
+
+def variables(config: NodeConfig, environment: Environment) -> ScriptVariables:
+    if config.entry is None or config.entry.kind == "program":
+        return ScriptVariables()
+    sources = _entry_sources(config.entry, config.folder, environment.variables)
+    helpers = _helper_sources(sources, import_order.search_path(config.entry, config.folder))
+    request = environment.request
+    exported = {IFNAME: request.value} if request and not request.read_by_nccl and request.value != "none" else {}
+    return script_variables.read(sources, helpers, environment.variables | exported)
+
+
+def check_present(config: NodeConfig, variables: dict[str, str]) -> None:
+    """Refuse a job whose folder, interpreter or program is not on this host."""
+    entry, path = config.entry, variables.get("PATH")
+
+    def executable(name: str) -> bool:
+        return bool(shutil.which(os.path.join(config.folder, name) if "/" in name else name, path=path))
+
+    if not os.path.isdir(config.folder):
+        missing = f"no folder {config.folder}"
+    elif not executable(config.python):
+        missing = f"no interpreter {config.python}"
+    elif entry and entry.kind == "script" and not os.access(os.path.join(config.folder, entry.target), os.R_OK):
+        missing = f"no script {os.path.join(config.folder, entry.target)}, or it is not readable"
+    elif entry and entry.kind == "program" and not executable(entry.target):
+        missing = f"no program {entry.target}, or it is not executable"
+    else:
+        return
+    raise Faulted(host_refusal(config.host, has(f"{missing}.")))
+
+
+def _entry_sources(entry: Entry, folder: str, variables: dict[str, str]) -> list[bytes]:
+    """The text of the script, or of the module and the packages around it."""
+    paths = [os.path.join(folder, entry.target), os.path.join(folder, entry.target, "__main__.py")]
+    if entry.kind == "module":
+        roots = [os.path.join(folder, each) for each in ["", *variables.get("PYTHONPATH", "").split(":")]]
+        paths, places = [], [*roots, *sys.path]
+        for part in [*entry.target.split("."), "__main__"]:
+            spec = importlib.machinery.PathFinder.find_spec(part, places)
+            paths += [spec.origin] if spec and spec.origin else []
+            places = list(spec.submodule_search_locations or ()) if spec else []
+    return _sources(paths)
+
+
+def _helper_sources(sources: list[bytes], search_path: str) -> list[bytes]:
+    """The text of the modules beside the script that it imports at its top level."""
+    statements = (each for tree in map(import_order.parse, sources) if tree for each in tree.body)
+    modules = dict.fromkeys(module for each in statements for module in import_order.imported(each))
+    stems = (os.path.join(search_path, *module.split(".")) for module in modules)
+    return _sources([stem + ending for stem in stems for ending in (".py", "/__init__.py")])
+
+
+def _sources(paths: list[str]) -> list[bytes]:
+    readable = (path for path in paths if os.path.isfile(path) and os.access(path, os.R_OK))
+    return [Path(path).read_bytes() for path in readable if os.path.getsize(path) < _MAX_SOURCE_BYTES]

@@ -1,0 +1,36 @@
+"""Abstract sockets for a node's own processes.
+
+They need no temp folder, which may be emptied in mid-run. Since they have no permissions either, each sender's user is
+checked.
+"""
+
+import os
+import secrets
+import socket
+import struct
+
+_CREDENTIALS = struct.Struct("iII")  # pid, uid, gid
+
+
+def bound(kind: socket.SocketKind) -> tuple[socket.socket, str]:
+    """A new socket, and its name without the leading null byte."""
+    name = f"forgelaunch-{secrets.token_hex(16)}"
+    new = socket.socket(socket.AF_UNIX, kind)
+    if kind == socket.SOCK_DGRAM:
+        new.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, 1)
+    new.bind("\0" + name)
+    new.setblocking(False)
+    return new, name
+
+
+def own_datagram(inbox: socket.socket, most_bytes: int) -> bytes | None:
+    """None if it came from another user. Raises BlockingIOError."""
+    data, ancillary, _, _ = inbox.recvmsg(most_bytes, socket.CMSG_SPACE(_CREDENTIALS.size))
+    senders = (_CREDENTIALS.unpack(value) for _, kind, value in ancillary if kind == socket.SCM_CREDENTIALS)
+    return data if any(uid == os.getuid() for _, uid, _ in senders) else None
+
+
+def own_peer(connection: socket.socket) -> int | None:
+    """The id of the process at the other end; None if it is another user's."""
+    pid, uid, _ = _CREDENTIALS.unpack(connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size))
+    return int(pid) if uid == os.geteuid() else None

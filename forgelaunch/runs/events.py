@@ -1,0 +1,160 @@
+"""What happens in a run. The console, the report and `events.jsonl` all derive from these events."""
+
+import json
+import typing
+from dataclasses import dataclass, replace
+from typing import Any
+
+from forgelaunch import wire
+from forgelaunch.diagnosis.evidence import Link
+from forgelaunch.diagnosis.fault import Fault
+from forgelaunch.runs.report import AttemptReport, Health, NodeReport, ProcessIdentity, Report, Status
+
+SCHEMA = 1
+FILE_NAME = "events.jsonl"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Started:
+    """The launch has begun."""
+
+    name = "started"
+    run_dir: str | None
+    command: tuple[str, ...]
+    slurm_job_id: str | None
+    slurm_task_job_id: str | None
+    launcher: ProcessIdentity
+
+
+@dataclass(frozen=True)
+class Phase:
+    """What the launch is busy with; empty once the script runs."""
+
+    name = "phase"
+    text: str
+
+
+@dataclass(frozen=True)
+class Note:
+    name = "note"
+    text: str
+
+
+@dataclass(frozen=True)
+class Warned:
+    name = "warning"
+    fault: Fault
+
+
+@dataclass(frozen=True)
+class NodesChanged:
+    name = "nodes"
+    nodes: tuple[NodeReport, ...]
+
+
+@dataclass(frozen=True)
+class LinksChecked:
+    name = "links"
+    links_checked: int
+    bad_links: tuple[Link, ...]
+
+
+@dataclass(frozen=True)
+class GatePassed:
+    name = "gate-passed"
+    health: Health
+    ranks: int
+    nodes: int
+    interfaces: tuple[str, ...]
+    transports: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class ScriptStarted:
+    name = "script-started"
+    attempt: int
+
+
+@dataclass(frozen=True)
+class AttemptEnded:
+    name = "attempt-ended"
+    attempt: int
+    status: Status
+    exit_code: int
+    hosts: tuple[str, ...]
+    fault: Fault | None
+    logs: str
+    script_started: bool
+
+
+@dataclass(frozen=True)
+class Restarted:
+    """Another attempt follows."""
+
+    name = "restart"
+    reason: typing.Literal["failure", "bad-node", "new-node"]
+    restarts: int
+    max_restarts: int
+    fault: Fault | None = None
+
+
+@dataclass(frozen=True)
+class Ended:
+    name = "ended"
+    status: Status
+    exit_code: int
+    fault: Fault | None = None
+    faults: tuple[Fault, ...] = ()
+
+
+Event = (
+    Started
+    | Phase
+    | Note
+    | Warned
+    | NodesChanged
+    | LinksChecked
+    | GatePassed
+    | ScriptStarted
+    | AttemptEnded
+    | Restarted
+    | Ended
+)
+KINDS: dict[str, Any] = {kind.name: kind for kind in typing.get_args(Event)}
+
+
+@dataclass(frozen=True)
+class Record:
+    """An event with its time and its run: one line of the file."""
+
+    time: float
+    run_id: str
+    event: Event
+
+    def to_line(self) -> str:
+        head = {"schema": SCHEMA, "time": self.time, "run_id": self.run_id, "event": self.event.name}
+        fields = {name: value for name, value in vars(self.event).items() if name != "fault" or value}
+        return wire.dumps_public(head | fields) + "\n"
+
+    @classmethod
+    def from_line(cls, line: str) -> "Record":
+        fields = json.loads(line)
+        return cls(fields["time"], fields["run_id"], wire.load(KINDS[fields["event"]], {"fault": None} | fields))
+
+
+def report_after(report: Report, record: Record) -> Report:
+    """A run's report is its events, applied in order."""
+    match event := record.event:
+        case Started():
+            return replace(report, run_id=record.run_id, started=record.time, **vars(event))
+        case Warned(fault):
+            return replace(report, warnings=(*report.warnings, fault))
+        case NodesChanged() | LinksChecked():
+            return replace(report, **vars(event))
+        case GatePassed(health):
+            return replace(report, health=health)
+        case AttemptEnded():
+            return replace(report, attempts=(*report.attempts, AttemptReport(**vars(event))))
+        case Ended():
+            return replace(report, ended=record.time, **vars(event))
+    return report

@@ -1,0 +1,1 @@
+"""Batch schedulers, behind one protocol. SLURM is the only one so far."""

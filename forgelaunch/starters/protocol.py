@@ -1,0 +1,80 @@
+"""What a starter does, and what it tells the coordinator. It knows each node by its place in the list of hosts."""
+
+from collections.abc import Awaitable, Callable, Collection
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+from forgelaunch.control.channel import Channel
+from forgelaunch.control.handshake import Claim, Hello, Welcome
+from forgelaunch.control.orders import NodeConfig
+from forgelaunch.diagnosis.fault import Fault
+from forgelaunch.hosts.hostfile import Host
+
+Address = tuple[str, int]
+Way = Literal["local", "ssh", "srun"]
+Configure = Callable[[Host, Way], NodeConfig]
+
+
+@dataclass(frozen=True)
+class Closure:
+    """Why a node's connection closed."""
+
+    how: str
+    detail: str = ""
+
+
+async def _no_more_known(how: str) -> Closure:
+    return Closure(how)
+
+
+@dataclass(frozen=True)
+class Arrived:
+    place: int | None
+    """None for a node of a job that gives out ranks on arrival."""
+    channel: Channel
+    first_words: Hello | Claim
+    greeting: NodeConfig | Welcome
+    """What to send it once it is accepted."""
+    own_name: str = ""
+    """For a node whose host was not known before."""
+    explain_closure: Callable[[str], Awaitable[Closure]] = _no_more_known
+
+
+@dataclass(frozen=True)
+class Failed:
+    place: int | None
+    """None if the whole job cannot be started."""
+    fault: Fault
+
+
+@dataclass(frozen=True)
+class StartingAgain:
+    """The nodes that have arrived are being ended, and will arrive once more."""
+
+
+@dataclass(frozen=True)
+class NoticeReceived:
+    """SIGUSR1 or SIGUSR2 reached a node before it could catch the signal."""
+
+    signal: int
+
+
+News = Arrived | Failed | StartingAgain | NoticeReceived
+Tell = Callable[[News], None]
+
+
+class Starter(Protocol):
+    def start(self, tell: Tell) -> None:
+        """Get a node running on each host, or let in those that start themselves."""
+
+    async def locate(self, place: int) -> Address | None:
+        """Where a host has been called, if it has."""
+
+    async def give_up(self, places: Collection[int]) -> None:
+        """Carry on without these."""
+
+    def end_join(self) -> None:
+        """All nodes that are waited for have arrived."""
+
+    async def close(self, seconds: float, in_touch: Collection[int]) -> None:
+        """The nodes `in_touch` know that the job is over, and get `seconds` to end by themselves."""
