@@ -7,26 +7,33 @@ import itertools
 import multiprocessing
 import resource
 import time
+from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 
 from benchkit import heading, row
 
-from forgelaunch import linux
+from forgelaunch import __version__, linux
 from forgelaunch.cli import drawing, verdict
-from forgelaunch.control import messages as m
-from forgelaunch.control import tcp
+from forgelaunch.cluster.cluster import Cluster
+from forgelaunch.cluster.roster import Role
+from forgelaunch.cluster.start_orders import StartOrders
+from forgelaunch.control import orders, tcp, updates
 from forgelaunch.control.channel import Channel, ChannelClosed
-from forgelaunch.coordinator import reporting
-from forgelaunch.coordinator.attempt import Launch
-from forgelaunch.coordinator.cluster import Cluster
-from forgelaunch.coordinator.job import Coordinator, Shape
+from forgelaunch.control.handshake import PROTOCOL, Hello, Welcome
+from forgelaunch.coordinator.job import Job
+from forgelaunch.coordinator.phases import Shape
 from forgelaunch.diagnosis.evidence import GateStep, Machine, Software
+from forgelaunch.diagnosis.fault import merged
 from forgelaunch.diagnosis.gate import STAGES
 from forgelaunch.hosts.hostfile import Host
 from forgelaunch.network.choice import Offer
 from forgelaunch.network.interfaces import Interface
-from forgelaunch.runs.report import Report
+from forgelaunch.runs.events import Ended
+from forgelaunch.runs.secrets import Secrets
+from forgelaunch.runs.stream import EventStream
 from forgelaunch.settings.schema import Settings
+from forgelaunch.starters.protocol import Arrived, Tell
+from forgelaunch.waiting import Tasks
 
 WORKERS, TOKEN = 8, "benchmark"
 
@@ -36,30 +43,32 @@ async def simulate(index: int, port: int, bad_rank: int, dialling: asyncio.Semap
     async with dialling:
         channel = await tcp.dial([("127.0.0.1", port)], TOKEN)
     offer = Offer((Interface("ib0", True, (f"10.1.{index >> 8}.{index & 255}/16",)),))
-    channel.send(m.Hello(m.PROTOCOL, "", str(index)))
-    channel.send(m.Inventory(f"machine-{index}", offer, 1, "0" * 32, Machine(cpus=64), WORKERS))
-    replies = {
-        m.Prepare: m.Ready(WORKERS, "nccl", True, Software("2.13")),
-        m.Stop: m.Stopped(),
-        m.Close: m.Closed(),
-        m.Pulse: m.Pulse(),
-    }
+    channel.send(Hello(PROTOCOL, __version__, str(index)))
+    channel.send(updates.Inventory(f"machine-{index}", offer, 1, "0" * 32, Machine(cpus=64), WORKERS))
+    ranks = range(index * WORKERS, (index + 1) * WORKERS)
     with contextlib.suppress(ChannelClosed):
         while True:
-            order = await channel.receive()
-            if isinstance(order, m.CheckLinks):
-                channel.send(m.Outcomes(("ok",) * len(order.targets)))
-            elif isinstance(order, m.Start | m.Trial) and order.gate:
-                ranks = range(index * WORKERS, (index + 1) * WORKERS)
-                if isinstance(order, m.Start):
-                    channel.send(m.StoreOpen(1))
-                    for rank in ranks:
-                        channel.send(m.Seated(rank))
-                for rank, stage in itertools.product(ranks, (each for each in STAGES[1:] if each != "verified")):
-                    wrong = (rank, stage) == (bad_rank, "passed")
-                    channel.send(GateStep(order.gate.name, rank, stage, "wrong-sum" if wrong else ""))
-            elif type(order) in replies:
-                channel.send(replies[type(order)])
+            envelope = await channel.receive()
+            for answer in answers(envelope.message, ranks, bad_rank):
+                channel.send(answer, request=envelope.request, attempt=envelope.attempt)
+
+
+def answers(order: object, ranks: range, bad_rank: int) -> Iterator[updates.Update]:
+    match order:
+        case updates.Heartbeat():
+            yield order
+        case orders.Prepare():
+            yield updates.Ready(WORKERS, "nccl", True, Software("2.13"))
+        case orders.CheckLinks(targets):
+            yield updates.Outcomes(("ok",) * len(targets))
+        case orders.EndGates() | orders.Stop() | orders.Close():
+            yield updates.Done()
+        case orders.Start():
+            yield updates.StoreOpen(1)
+            yield from map(updates.RankAssigned, ranks)
+    if isinstance(order, orders.Start | orders.Trial) and order.gate:
+        for rank, stage in itertools.product(ranks, (each for each in STAGES[1:] if each != "verified")):
+            yield GateStep(order.gate.name, rank, stage, "wrong-sum" if (rank, stage) == (bad_rank, "passed") else "")
 
 
 def run_nodes(nodes: int, port: int) -> None:
@@ -71,38 +80,40 @@ def run_nodes(nodes: int, port: int) -> None:
 
 
 class Simulated:
-    """The starter and the view."""
+    """The starter."""
 
-    def __init__(self, nodes: int) -> None:
-        self.cluster = Cluster(self, Settings.heartbeat_timeout)
-        self.members = [self.cluster.add(Host(f"node{index:04}")) for index in range(nodes)]
+    def __init__(self, nodes: int, tasks: Tasks) -> None:
+        self.listener = tcp.Listener(0, TOKEN, self.admit, tasks)
+        self.nodes = multiprocessing.get_context("spawn").Process(target=run_nodes, args=(nodes, self.listener.port))
         self.first_join = 0.0
 
-    async def start(self) -> None:
-        self.listener = tcp.Listener(0, TOKEN, self.admit)
-        self.nodes = multiprocessing.get_context("spawn").Process(
-            target=run_nodes, args=(len(self.members), self.listener.port)
-        )
+    def start(self, tell: Tell) -> None:
+        self.tell = tell
         self.nodes.start()
 
     async def admit(self, channel: Channel) -> None:
         self.first_join = self.first_join or time.monotonic()
-        await self.cluster.serve(self.members[int((await channel.receive_hello()).hostname)], channel)
+        hello = await channel.receive_hello()
+        self.tell(Arrived(int(hello.hostname), channel, hello, Welcome("run")))
 
-    async def locate(self, *_: object) -> None:
+    async def locate(self, place: int) -> None:
         return None
 
-    def say(self, *_: object) -> None:
-        return None
-
-    progress = warn = joined = say
+    def end_join(self) -> None:
+        self.listener.close()
 
 
 def measure(nodes: int) -> tuple[object, ...]:
     async def coordinate() -> tuple[object, ...]:
-        world, before = Simulated(nodes), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-        coordinator = Coordinator(world.cluster, world, Shape(least=nodes, most=nodes), Launch(Settings(), "run", "/"))
-        report = reporting.final(Report(status="running"), coordinator, await coordinator.run())
+        before, events = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, EventStream("run", Secrets({}))
+        cluster = Cluster(Settings(), events, Tasks(events.warn_of_error), print)
+        for index in range(nodes):
+            cluster.roster.expect(Host(f"node{index:04}"), Role.ACTIVE)
+        world = Simulated(nodes, cluster.tasks)
+        starts = StartOrders(settings=cluster.settings, run_id="run", run_folder="")
+        outcome = (await Job(cluster, world, Shape(least=nodes, most=nodes), starts, None, 1).run()).outcome
+        events.emit(Ended(outcome.status, outcome.exit_code, merged(outcome.faults), outcome.faults))
+        report = events.report
         screen = drawing.render(2, *verdict.verdict(report))
         seconds, grown = (
             time.monotonic() - world.first_join,

@@ -22,6 +22,14 @@ def pytest_runtest_makereport(item, call):
     return report
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """The quick tier is every test that starts no process, and the few that are marked."""
+    for item in items:
+        if {"work", "root"}.isdisjoint(item.fixturenames):
+            item.add_marker("quick")
+
+
 @pytest.fixture
 def work(tmp_path):
     workspace = Workspace(tmp_path)

@@ -41,6 +41,17 @@ def step(group=None):
     return int(values[0])
 step()
 """
+# After JOIN. Each step takes 0.05 s or more, and all ranks end at the same one once the file `go` is there.
+TRAINS_UNTIL_GO = """\
+for number in range(10**9):
+    print("step", number, "x" * 100)
+    note("step", number)
+    time.sleep(0.05)
+    go = torch.tensor(int(os.path.exists("go")))
+    dist.all_reduce(go)
+    if go:
+        break
+"""
 # Spoils one function of torch.distributed in every fork of the template, which is where the gate runs.
 SABOTAGE = """\
 import os, signal, sys, time
@@ -174,6 +185,11 @@ class Workspace:
     def await_notes(self, launch, name, count):
         launch.until(lambda: len(self.notes(name)) >= count)
         return self.notes(name)
+
+    def await_steps(self, launch, more):
+        """Until a script with TRAINS_UNTIL_GO has taken `more` steps than it has now."""
+        start = self.notes("step").get(0, 0)
+        launch.until(lambda: self.notes("step").get(0, 0) >= start + more)
 
     def processes(self, word=""):
         found = []

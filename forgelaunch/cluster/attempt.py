@@ -128,7 +128,7 @@ class Attempt:
             for each in (each for each in answer.snapshots if self.owners.get(each.rank) is node):
                 found[each.rank] = replace(each, host=node.name)
                 self._take_progress(each.rank, each.progress.brief())
-        heard = {node for node in self.nodes if node in connections.connected and connections.heard_at(node) > asked_at}
+        heard = {node for node in self.nodes if node in answers or connections.was_heard_since(node, asked_at)}
         for rank, node in self.owners.items():
             if rank not in found and node in heard:
                 found[rank] = self.last_known(rank)

@@ -47,6 +47,9 @@ class Connections:
     def heard_at(self, node: Node) -> float:
         return self._open[node].heard_at
 
+    def was_heard_since(self, node: Node, moment: float) -> bool:
+        return node in self._open and self._open[node].heard_at > moment
+
     def attach(self, node: Node, channel: Channel, on_closed: Callable[[str], Awaitable[None]]) -> None:
         """`on_closed` is told why, unless the closing was our doing. The node counts as connected until it returns."""
         self._open[node] = connection = _Connection(channel)

@@ -15,6 +15,7 @@ from forgelaunch.health.checkup import Checkup
 from forgelaunch.network import choice, pairs
 from forgelaunch.network.choice import Network
 from forgelaunch.network.links import MOST_IN_FLIGHT, Target
+from forgelaunch.network.outcomes import LinkOutcome
 from forgelaunch.runs.events import LinksChecked
 
 Pair = tuple[str, str]
@@ -157,9 +158,10 @@ class _Search:
         began, patience = time.monotonic(), seconds + 1 if quick else batches * 3 * seconds + 20
         answers = await connections.ask(requests, patience, wait_for_silent=not quick)
 
-        def was_awake(node: Node) -> bool:
+        def says_nothing_of_the_link(target: Node, outcome: LinkOutcome) -> bool:
             """A lost host has its own fault, and a node that is frozen echoes nothing."""
-            return node in connections.connected and connections.heard_at(node) > began
+            frozen = outcome == "mute" and not connections.was_heard_since(target, began)
+            return frozen or target not in connections.connected
 
         results: list[list[Link]] = [[] for _ in plans]
         for node, answer in answers.items():
@@ -167,7 +169,7 @@ class _Search:
                 self._cluster.events.warn(answer.fault)
                 continue
             for (index, name, _), outcome in zip(calls[node.name], answer.outcomes, strict=True):
-                if outcome == "ok" or was_awake(hosts[name]):
+                if not says_nothing_of_the_link(hosts[name], outcome):
                     results[index].append(Link(node.name, name, outcome))
         return results
 

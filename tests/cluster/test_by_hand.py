@@ -3,6 +3,7 @@
 import signal
 
 import pytest
+from support import TRAINS_UNTIL_GO
 
 COLD = "--start=cold"
 STATIC = ["--nnodes=2", "--master-addr=node01", "--master-port=29555"]
@@ -68,6 +69,38 @@ def test_two_nodes_that_claim_one_rank_are_named(work, make_lab, ranks, claimant
     lab = make_lab(3)
     launches = on_each(work, lab, COLD, "--nnodes=3", "--master-addr=node01", work.script(""), ranks=ranks)
     assert all(set(launch.ends(2).fault["hosts"]) == claimants for launch in launches)
+
+
+def test_training_goes_on_while_either_launcher_is_stopped(work, make_lab):
+    lab = make_lab(2)
+    script = work.script(TRAINS_UNTIL_GO, join=True)
+    launches = on_each(work, lab, *STATIC, "--heartbeat-timeout=2", script, ranks=[0, 1])
+    work.await_steps(launches[0], 1)
+    for launch in launches:
+        launch.send(signal.SIGSTOP)
+        work.await_steps(launch, 120)
+        launch.send(signal.SIGCONT)
+    work.write("go", "")
+    assert [launch.ends(0).fault for launch in launches] == [None, None]
+
+
+def test_a_follower_that_has_no_run_folder_or_that_leaves_harms_nothing(work, make_lab):
+    lab = make_lab(3)
+    flags = [COLD, "--nnodes=1:3", "--rdzv-backend=c10d", "--rdzv-endpoint=node01", "--rdzv-conf=last_call_timeout=0"]
+    script = work.script('note(f"size{os.environ[\'WORLD_SIZE\']}-{ATTEMPT}"); await_file("go")')
+    leader = work.forgelaunch("run", *flags, script, on=lab.on("node01"))
+    work.await_notes(leader, "size1-0", 1)
+    homeless = work.forgelaunch("run", *flags, "--run-dir=/dev/null/run", script, on=lab.on("node02"))
+    work.await_notes(homeless, "size2-1", 2)
+    leaving = work.forgelaunch("run", *flags, script, on=lab.on("node03"))
+    work.await_notes(leaving, "size3-2", 3)
+    leaving.send(signal.SIGTERM)
+    leaving.ends(143)
+    work.await_notes(leader, "size2-3", 2)
+    assert ": running" in work.forgelaunch("status").ends(0).out
+    work.write("go", "")
+    assert "cannot be written" in homeless.ends(0).err
+    leader.ends(0)
 
 
 def test_when_the_coordinators_host_is_lost_the_rest_end_and_say_why(work, make_lab):

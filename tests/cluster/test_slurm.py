@@ -4,9 +4,10 @@ import json
 import signal
 import time
 
+import psutil
 import pytest
 import torch
-from support import EXAMPLE, FORGELAUNCH, ROOT, wait_for
+from support import EXAMPLE, FORGELAUNCH, ROOT, TRAINS_UNTIL_GO, wait_for
 
 WHERE = """
 import socket
@@ -181,6 +182,24 @@ def test_a_notice_reaches_each_rank_once_however_it_is_sent(work, make_slurm, li
     work.write("go", "")
     slurm.ends(job)
     assert (work.notes("total"), work.notes("child")) == (dict.fromkeys((0, 1), len(ways)), {})
+
+
+@pytest.mark.parametrize("line", ["exec", "srun"])
+def test_nothing_trains_while_the_job_is_suspended_and_it_then_finishes(work, make_slurm, line):
+    slurm = make_slurm(2)
+    script = work.script('note("pid", os.getpid())\n' + TRAINS_UNTIL_GO, join=True)
+    limits = "--heartbeat-timeout=4 --orphan-timeout=8 --hang-timeout=6"
+    job = slurm.batch(["-N2"], f"{line} forgelaunch run {limits} {script}")
+    slurm.until(lambda: len(work.notes("step")) == 2)
+    slurm.do("scontrol", "suspend", job)
+    slurm.until(lambda: all(psutil.Process(pid).status() == "stopped" for pid in work.notes("pid").values()))
+    steps = work.notes("step")
+    time.sleep(12)  # longer than each of the limits
+    assert work.notes("step") == steps
+    slurm.do("scontrol", "resume", job)
+    slurm.until(lambda: work.notes("step")[0] > steps[0] + 100)
+    work.write("go", "")
+    slurm.ends(job)
 
 
 def test_a_time_limit_ends_in_a_checkpoint_a_requeue_and_the_same_weights(work, make_slurm):

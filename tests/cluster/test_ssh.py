@@ -4,7 +4,7 @@ import signal
 
 import pytest
 import torch
-from support import EXAMPLE, ROOT
+from support import EXAMPLE, ROOT, TRAINS_UNTIL_GO
 
 WHERE = """
 hosts = open(os.environ["FORGELAUNCH_HOSTFILE"]).read()
@@ -134,17 +134,58 @@ def test_the_first_failure_stops_every_node(work, make_lab):
 
 def test_a_pause_is_no_death_but_a_killed_node_is_lost(work, make_lab):
     lab = make_lab(2)
-    script = work.script('note("up"); await_file("go"); note("on"); time.sleep(999)')
-    launch = work.forgelaunch("run", COLD, "--hosts=node01,node02", script, on=lab.on("login"))
-    work.await_notes(launch, "up", 2)
+    flags = ["--hosts=node01,node02", "--heartbeat-timeout=3"]
+    launch = work.forgelaunch("run", *flags, work.script(TRAINS_UNTIL_GO, join=True), on=lab.on("login"))
+    work.await_steps(launch, 1)
+    launch.send(signal.SIGSTOP)
+    work.await_steps(launch, 140)
+    launch.send(signal.SIGCONT)
     node = node_process(work, lab, "node02")
-    for pid in (launch.process.pid, node.pid):
-        work.spawn("sh", "-c", f"kill -STOP {pid}; sleep 4; kill -CONT {pid}").ends(0)
-    work.write("go", "")
-    work.await_notes(launch, "on", 2)
+    node.suspend()
+    launch.sees("no word from node02")
+    node.resume()
+    work.await_steps(launch, 40)
     node.kill()
     assert launch.ends(69).blamed == ("lost", ["node02"], [])
     work.await_no_process()
+
+
+def test_a_job_outlasts_a_launcher_that_is_cut_off_and_a_blip_between_its_nodes(work, make_lab):
+    lab = make_lab(2)
+    script = work.script(TRAINS_UNTIL_GO, join=True)
+    launch = work.forgelaunch("run", "--hosts=node01,node02", script, on=lab.on("login"))
+    work.await_steps(launch, 1)
+    lab.isolate("login")
+    launch.sees("no word from node01 and node02")
+    work.await_steps(launch, 20)
+    lab.do("heal")
+    launch.sees(f"step {work.notes('step')[0]} ")
+    lab.isolate("node02")
+    launch.sees("no word from node02 for")
+    lab.do("heal")
+    work.write("go", "")
+    assert [each["hosts"] for each in launch.ends(0).report["warnings"]] == [[], ["node02"]]
+
+
+def test_a_host_that_is_cut_off_is_lost_once_the_job_stands_still(work, make_lab):
+    lab = make_lab(2)
+    flags = ["--hosts=node01,node02", "--heartbeat-timeout=5", "--shutdown-timeout=1"]
+    launch = work.forgelaunch("run", *flags, work.script(TRAINS_UNTIL_GO, join=True), on=lab.on("login"))
+    work.await_steps(launch, 1)
+    lab.isolate("node02")
+    assert launch.ends(69).blamed == ("lost", ["node02"], [])
+
+
+def test_logins_that_hang_do_not_keep_the_other_hosts_from_being_tried(work, make_lab):
+    lab = make_lab(1)
+    ssh = work.write(
+        "bin/ssh", '#!/bin/sh\ncase "$*" in *-G*stuck*) exit 1;; *stuck*) exec sleep 999;; esac\nexec /usr/bin/ssh "$@"'
+    )
+    (work.path / ssh).chmod(0o755)
+    env = {"PATH": f"{work.path}/bin:{work.environ['PATH']}", "FORGELAUNCH_CONNECT_TIMEOUT": "3"}
+    flags = ["--quick", "--hosts=stuck[01-32],node01", "--join-timeout=20"]
+    fault = work.forgelaunch("probe", *flags, on=lab.on("login"), env=env).ends(69).fault
+    assert (len(fault["hosts"]), "node01" in fault["hosts"]) == (32, False)
 
 
 @pytest.mark.parametrize("how", ["killed", "cut off"])
@@ -163,7 +204,7 @@ def test_nodes_end_their_workers_when_the_launcher_is_gone(work, make_lab, how):
         launch.send(signal.SIGKILL)
     else:
         lab.isolate("login")
-        launch.ends(69)
+        assert launch.ends(69).blamed == ("launcher", [], [])
     work.await_no_process()
 
 

@@ -125,7 +125,10 @@ def test_ranks_that_print_their_error_and_exit_alike_are_told_apart():
 
 def test_a_size_mismatch_is_not_called_a_network_fault():
     stderr = "[enforce fail at gloo/transport/tcp/pair.cc:456] op.preamble.length <= op.nbytes. 268 vs 4."
-    assert "different sizes" in failures.blame([RankResult(0, "n", 1, exited=Exited(0, -6, stderr=stderr))], [], "").fault.fix
+    assert (
+        "different sizes"
+        in failures.blame([RankResult(0, "n", 1, exited=Exited(0, -6, stderr=stderr))], [], "").fault.fix
+    )
 
 
 WATCHDOG = "[Rank 0] Watchdog caught collective operation timeout: WorkNCCL(SeqNum=5, OpType=ALLREDUCE)"

@@ -1,10 +1,10 @@
 """The verdict on a gate, its deadlines, and the judging of GPUs and of speeds."""
 
 import pytest
-from forgelaunch.coordinator.gates import Deadlines, Patience
 
 from forgelaunch.diagnosis import gate, gpus, speed
 from forgelaunch.diagnosis.evidence import GateStep, Gpu, Machine, Nvml, Software
+from forgelaunch.health.gates import Deadlines, Patience
 from forgelaunch.settings.schema import CHECKS, Settings
 
 HOSTS = {0: "a", 1: "b", 2: "c"}

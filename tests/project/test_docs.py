@@ -13,8 +13,9 @@ import pytest
 from support import ROOT
 
 from forgelaunch import wire
+from forgelaunch.diagnosis.fault import FaultKind
 from forgelaunch.hosts import hostfile
-from forgelaunch.runs import report
+from forgelaunch.runs import events, report
 from forgelaunch.settings import layers
 from forgelaunch.settings.schema import OPTIONS, Settings
 from forgelaunch.starters import ssh
@@ -95,8 +96,6 @@ def test_every_setting_of_our_own_is_listed_with_its_default():
 
 def test_every_field_and_kind_of_the_report_and_every_forwarded_variable_is_listed():
     shapes = (report.Report, report.NodeReport, report.Health, report.AttemptReport, report.Fault, report.Snapshot)
-    source = "".join(path.read_text() for path in (ROOT / "forgelaunch").rglob("*.py"))
-    kinds = re.findall(r'(?:[Ff]ault|finding|trouble|Remark)\(\s*"([a-z-]+)"', source)
-    fields = [field.name for shape in shapes for field in dataclasses.fields(shape)]
-    assert [name for name in {*kinds, *fields} if f"`{name}`" not in page("report.md")] == []
+    fields = [field.name for shape in shapes for field in dataclasses.fields(shape) if not field.metadata]
+    assert [name for name in {*FaultKind, *fields, *events.KINDS} if f"`{name}`" not in page("report.md")] == []
     assert [name for name in (*ssh.FORWARDED, *ssh.HOSTS_OWN) if f"`{name}`" not in page("hosts.md")] == []

@@ -31,6 +31,10 @@ def test_a_folder_imports_only_from_those_below_it_and_only_cli_draws(folder):
     assert folder == "cli" or {name[0] for name in names}.isdisjoint({"typer", "rich"})
 
 
+def test_the_modules_beside_the_folders_import_none_of_them():
+    assert {name[1] for name in imports("") if name[0] == "forgelaunch"}.intersection(LAYERS) == {"cli"}  # __main__'s
+
+
 def test_the_launcher_and_the_node_never_import_torch(work):
     ours = [path for path in PACKAGE.glob("*/*.py") if path.parent.name not in ("worker", "dist")]
     modules = ", ".join(f"forgelaunch.{path.parent.name}.{path.stem}" for path in ours)

@@ -4,6 +4,7 @@ import os
 import signal
 
 import pytest
+from support import wait_for
 
 COLD = "--start=cold"
 STUBBORN = """
@@ -33,11 +34,16 @@ def test_workers_get_the_signal_and_their_time_to_save(work, number):
 
 
 def test_workers_that_will_not_stop_are_killed_after_the_shutdown_timeout(work):
-    launch = work.run(2, COLD, "--shutdown-timeout=1", work.script(STUBBORN))
+    script = work.script("""
+        signal.signal(signal.SIGTERM, lambda *_: (note("got"), time.sleep(20), note("outlived")))
+        note("up")
+        time.sleep(999)
+    """)
+    launch = work.run(2, COLD, "--shutdown-timeout=3", script)
     work.await_notes(launch, "up", 2)
     launch.send(signal.SIGTERM)
     launch.ends(143)
-    assert work.processes() == []
+    assert (len(work.notes("got")), work.notes("outlived"), work.processes()) == (2, {}, [])
 
 
 def test_a_second_ctrl_c_forces(work):
@@ -60,6 +66,58 @@ def test_nothing_outlives_a_killed_launcher_or_node(work, victims):
     work.await_no_process()
     work.forgelaunch("probe", "--quick").ends(0)  # sweeps what a killed node left
     assert os.listdir(work.path / f"tmp/forgelaunch-{os.getuid()}") == []
+
+
+@pytest.mark.parametrize("entry", [["train.py"], ["--no-python", "python", "train.py"]])
+def test_no_worker_outlives_a_node_and_a_template_that_are_killed_together(work, entry):
+    work.script('signal.signal(signal.SIGTERM, signal.SIG_IGN); note("up"); time.sleep(999)')
+    launch = work.run(2, COLD, *entry)
+    work.await_notes(launch, "up", 2)
+    (node,) = work.processes("forgelaunch.node")
+    both = [node, *node.children()]
+    for number in (signal.SIGSTOP, signal.SIGKILL):
+        for process in both:
+            process.send_signal(number)
+    launch.ends(69)
+    work.await_no_process()
+
+
+@pytest.mark.parametrize(("flags", "code"), [([], 0), (["--leave-running"], 1)])
+def test_a_leftover_that_we_end_is_named_and_a_scripts_own_helpers_are_not(work, flags, code):
+    script = work.script(f"""
+        import multiprocessing.resource_tracker, subprocess
+        multiprocessing.resource_tracker.ensure_running()
+        note("left", subprocess.Popen(["sleep", "999"], start_new_session=True).pid)
+        sys.exit({code})
+    """)
+    (warning,) = work.run(1, COLD, *flags, script).ends(code).report["warnings"]
+    assert warning["summary"].endswith(f"ended: sleep (pid {work.notes('left')[0]}).")
+    assert (warning["kind"], work.processes()) == ("leftover", [])
+
+
+def test_leave_running_spares_what_a_finished_script_left_even_if_that_prints(work):
+    work.write("upload.sh", "until [ -e go ]; do sleep 0.1; done; echo still here && touch uploaded")
+    script = work.script('import subprocess; subprocess.Popen(["sh", "upload.sh"], start_new_session=True)')
+    assert work.run(1, COLD, "--leave-running", script).ends(0).report["warnings"] == []
+    work.write("go", "")
+    wait_for((work.path / "uploaded").exists)
+    work.await_no_process()
+
+
+@pytest.mark.quick
+def test_ctrl_c_after_a_crash_keeps_the_cause(work):
+    script = work.script("""
+        signal.signal(signal.SIGTERM, lambda *_: note("saving"))
+        note("up")
+        await_file("up.0")
+        1 / 0 if RANK else await_file("go")
+    """)
+    launch = work.run(2, COLD, script)
+    work.await_notes(launch, "saving", 1)
+    launch.send(signal.SIGINT)
+    launch.sees("SIGINT: stopping")
+    work.write("go", "")
+    assert launch.ends(1).blamed[::2] == ("error", [1])
 
 
 def test_ctrl_c_while_torch_is_importing(work):

@@ -82,7 +82,7 @@ def test_a_rank_that_leaves_before_joining_is_named_though_nobody_else_fails(wor
 
 def test_an_error_is_the_verdict_even_if_its_rank_cannot_exit(work):
     action = "import threading; threading.Thread(target=time.sleep, args=[999]).start(); 1 / 0"
-    assert work.run(2, one_bad_rank(work, action)).ends(1).blamed[::2] == ("error", [1])
+    assert work.run(2, "--shutdown-timeout=2", one_bad_rank(work, action)).ends(1).blamed[::2] == ("error", [1])
 
 
 @pytest.mark.parametrize(

@@ -45,6 +45,14 @@ def test_with_two_ranks_both_are_named_and_a_remedy_is_only_a_diagnosis(work):
     assert work.notes("ran") == {}
 
 
+def test_a_torchrun_that_dies_during_a_trial_is_named_and_no_rank_is(work):
+    work.sabotage("True", "args[0].add_(RANK) if SIZE > 1 else (open('alone', 'w'), time.sleep(999))")
+    launch = work.run(2, "--start=cold", work.script(""))
+    launch.until((work.path / "alone").exists)
+    work.processes("standin.py")[0].parent().kill()
+    assert launch.ends(69).blamed[::2] == ("torchrun", [])
+
+
 def test_an_error_is_told_by_its_first_line(work):
     work.sabotage("True", "raise RuntimeError('CUDA error: misaligned address\\nCompile with `TORCH_USE_CUDA_DSA`')")
     summary = work.run(1, work.script("")).ends(69).fault["summary"]
@@ -66,6 +74,7 @@ def test_the_gate_can_be_skipped(work, flag):
 
 
 @pytest.mark.core
+@pytest.mark.quick
 def test_a_probe_measures_as_nccl_tests_does(work):
     report = work.forgelaunch("probe", "--nproc-per-node=3", "--json").ends(0)
     assert report.out == report.report_path.read_text()
@@ -77,9 +86,10 @@ def test_a_probe_measures_as_nccl_tests_does(work):
 
 
 def test_a_probe_ends_at_its_bound_whatever_is_wedged(work):
-    work.write("site/torch.py", "import time\ntime.sleep(999)")
+    work.write("site/torch.py", "import time\ntime.sleep(60)\nopen('outlived', 'w')")
     launch = work.forgelaunch("probe", "--timeout=6").ends(69)
-    assert "has not finished importing torch" in launch.err
+    assert "has not finished importing torch after 6 s" in launch.err
+    assert not (work.path / "outlived").exists()
     work.forgelaunch("probe", "--quick").ends(0)
     assert work.processes() == []
 
@@ -88,5 +98,5 @@ def test_a_run_can_demand_bandwidth(work):
     script = work.script('note("ran", ATTEMPT)')
     assert work.run(2, "--start=cold", "--min-bandwidth=100000", script).ends(69).fault["kind"] == "slow"
     assert work.notes("ran") == {}
-    work.run(2, "--start=cold", "--min-bandwidth=0.000001", script).ends(0)
+    assert len(work.run(2, "--start=cold", "--min-bandwidth=0.000001", script).ends(0).report["attempts"]) == 1
     assert work.notes("ran") == {0: 0, 1: 0}

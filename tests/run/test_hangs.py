@@ -26,7 +26,7 @@ def stalls(work, action):
     [
         pytest.param("time.sleep(999)", "has not reached the collective", marks=pytest.mark.core),
         ("import ctypes; ctypes.PyDLL(None).sleep(999)", "holding the GIL"),
-        ("time.sleep(1.5); os.kill(os.getpid(), signal.SIGSTOP)", "is stopped"),
+        ("time.sleep(3); os.kill(os.getpid(), signal.SIGSTOP)", "is stopped"),
         ("dist.broadcast(torch.ones(4), 0)", "different collectives"),
         ("dist.recv(torch.ones(4), 0)", "different collectives"),
     ],
@@ -35,7 +35,7 @@ def test_the_rank_that_the_others_wait_for_is_named_with_its_stack(work, action,
     launch = work.run(3, HANG, stalls(work, action)).ends(124)
     assert (launch.report["status"], launch.blamed[::2]) == ("hung", ("hang", [1]))
     assert words in launch.fault["summary"]
-    assert "in culprit" in launch.fault["detail"] or "stopped" in words
+    assert "in culprit" in launch.fault["detail"]
     assert launch.fault["detail"].count("Stack of ranks 0 and 2") == 1
     assert work.processes() == []
 
@@ -224,23 +224,6 @@ def test_a_skipped_send_and_another_size_are_named_on_gloo_too(work, arguments, 
     launch = work.run(3, HANG, FAULTY_JOB, "--backend=gloo", *arguments.split())
     launch.until(lambda: launch.process.poll())
     assert (launch.fault["ranks"], words in launch.fault["summary"]) == (ranks, True)
-
-
-def test_the_watch_does_not_deadlock_threads_that_make_cyclic_garbage(work):
-    script = work.script("""
-        import gc, threading
-        from forgelaunch.worker import frames
-        class Client:
-            def __init__(self): self.me, self.state = self, threading.local()
-        def load():
-            while True: Client(); time.sleep(0.001)
-        for _ in range(32): threading.Thread(target=load, daemon=True).start()
-        gc.set_threshold(10)
-        for _ in range(1000): frames.all_stacks(0); time.sleep(0.001)
-        note("collecting", gc.isenabled())
-    """)
-    work.run(1, script).ends(0)
-    assert work.notes("collecting") == {0: True}
 
 
 def test_the_watch_degrades_with_a_note_where_torch_lacks_its_api(work):

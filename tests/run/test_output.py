@@ -82,11 +82,17 @@ def test_a_closed_pipe_and_a_full_disk_cost_only_the_output(work, root):
 
 
 def test_a_reader_that_stalls_does_not_keep_a_signal_from_the_workers(work):
-    script = work.script('note("up")\nwhile True: print("x" * 1000)')
+    script = work.script("""
+        signal.signal(signal.SIGTERM, lambda *_: (os.write(1, b"y" * 2_000_000), note("saved"), os._exit(0)))
+        note("up")
+        while True:
+            os.write(1, b"x" * 1000 + b"\\n")
+    """)
     launch = work.run(2, COLD, script, stdout=subprocess.PIPE)
     work.await_notes(launch, "up", 2)
     launch.send(15)
     launch.ends(143)
+    assert len(work.notes("saved")) == 2
 
 
 def test_on_a_terminal_rank_0_has_one_and_a_breakpoint_works(work):

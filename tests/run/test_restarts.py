@@ -122,13 +122,17 @@ def test_notices_reach_each_rank_once_and_start_no_countdown(work):
 
 
 @pytest.mark.parametrize(
-    ("flags", "ending", "code"),
-    [([], "sys.exit(3)", 3), (["--requeue"], "sys.exit(3)", 75), (["--requeue"], "1 / 0", 1)],
+    ("flags", "ending", "code", "saved"),
+    [
+        ([], "sys.exit(75)", 75, [0, 1]),
+        (["--requeue"], "sys.exit(3)", 75, [0, 1]),
+        (["--requeue"], "1 / 0", 1, [1]),
+    ],
 )
-def test_a_warned_job_is_not_restarted_and_a_bug_is_not_preemption(work, flags, ending, code):
+def test_a_warned_job_is_not_restarted_and_a_bug_is_not_preemption(work, flags, ending, code, saved):
     script = work.script(f"""
         def warned(*_):
-            time.sleep(2 * (RANK == 0))
+            RANK or time.sleep({3 if 0 in saved else 999})
             note("saved")
             {ending}
         signal.signal(signal.SIGUSR1, warned)
@@ -139,4 +143,23 @@ def test_a_warned_job_is_not_restarted_and_a_bug_is_not_preemption(work, flags, 
     work.await_notes(launch, "up", 2)
     launch.send(signal.SIGUSR1)
     assert len(launch.ends(code).report["attempts"]) == 1
-    assert code == 1 or len(work.notes("saved")) == 2
+    assert sorted(work.notes("saved")) == saved
+
+
+def test_a_lone_notice_outside_a_scheduler_is_no_preemption(work):
+    script = work.script("""
+        signal.signal(signal.SIGUSR1, lambda *_: sys.exit(3))
+        note("up")
+        ATTEMPT or time.sleep(999)
+    """)
+    launch = work.run(1, "--start=cold", "--max-restarts=1", script)
+    work.await_notes(launch, "up", 1)
+    launch.send(signal.SIGUSR1)
+    assert len(launch.ends(0).report["attempts"]) == 2
+
+
+def test_the_last_screen_keeps_the_first_cause_when_a_restarts_gate_fails_too(work):
+    work.sabotage("os.path.exists('crashed.0')", "os.abort()")
+    launch = work.run(1, "--start=cold", "--max-restarts=2", work.script('note("crashed"); 1 / 0')).ends(69)
+    assert [each["status"] for each in launch.report["attempts"]] == ["failed", "unhealthy", "unhealthy"]
+    assert "ZeroDivisionError" in launch.err.rpartition("forgelaunch: unhealthy")[2]

@@ -1,0 +1,49 @@
+"""`events.jsonl`, and the stream behind it."""
+
+import functools
+import json
+from pathlib import Path
+
+import pytest
+
+from forgelaunch.diagnosis.fault import Fault, FaultKind, folded, has, host_fault
+from forgelaunch.runs import report
+from forgelaunch.runs.events import Record, report_after
+from forgelaunch.runs.report import Report, Status
+from forgelaunch.runs.secrets import Secrets
+from forgelaunch.runs.stream import EventStream
+
+
+@pytest.mark.quick
+def test_the_stored_events_give_the_stored_report(work):
+    script = work.script('ATTEMPT or sys.exit(os.environ["MY_TOKEN"])')
+    launch = work.run(1, "--max-restarts=1", script, env={"MY_TOKEN": "hunter2secret"}).ends(0)
+    folder = Path(launch.report["run_dir"])
+    text = (folder / "events.jsonl").read_text()
+    events = [json.loads(line) for line in text.splitlines()]
+    assert {(each["schema"], each["run_id"]) for each in events} == {(1, launch.report["run_id"])}
+    main = [each for each in events if each["event"] in ("started", "restart", "ended")]
+    assert [(each["event"], "fault" in each) for each in main] == [
+        ("started", False),
+        ("restart", True),
+        ("ended", False),
+    ]
+    assert (events[0], events[-1]) == (main[0], main[-1])
+    assert "hunter2secret" not in text
+    replayed = functools.reduce(report_after, map(Record.from_line, text.splitlines()), Report(status=Status.RUNNING))
+    assert report.to_json(replayed) == (folder / "report.json").read_text()
+
+
+def test_a_consumer_that_fails_costs_one_warning_and_the_others_nothing():
+    stream, seen = EventStream("run", Secrets({})), []
+    stream.subscribe(lambda record: 1 / 0)
+    stream.subscribe(lambda record: seen.append(record.event.name))
+    for text in ("one", "two"):
+        stream.note(text)
+    assert sorted(seen) == ["note", "note", "warning"]
+
+
+def test_faults_are_said_once_for_many_hosts_unless_one_was_added_to():
+    a, b, c = (host_fault(FaultKind.GPU, host, has("no GPU.")) for host in "abc")
+    c = Fault(**vars(c) | {"summary": f"{c.summary} It had one."})
+    assert [each.summary for each in folded([a, b, c])] == ["a and b have no GPU.", "c has no GPU. It had one."]
