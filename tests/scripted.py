@@ -57,10 +57,10 @@ class Node:
     def __init__(self, world, number):
         self.world, self.number, self.name = world, number, f"n{number}"
         self.link, self.refusal, self.gate_failures = "ok", None, 0
-        self.prepare_s = self.inspect_s = self.stop_s = 0
+        self.link_s = self.prepare_s = self.inspect_s = self.stop_s = 0
         self.starts_workers = True
         self.attempt = self.rank = self.channel = None
-        self.running = self.stalled = self.down = self.reader_paused = False
+        self.running = self.stalled = self.down = self.reader_paused = self.echoes = False
         self.awake = asyncio.Event()
         self.awake.set()
         self.orders, self.ticks, self._held = [], 1, []
@@ -161,8 +161,10 @@ class Node:
         match request:
             case orders.Prepare():
                 await asyncio.sleep(self.prepare_s)
-                return updates.Refused(self.refusal) if self.refusal else updates.Ready(1, "gloo", True, Software("2"))
+                refusal, self.refusal = self.refusal, None
+                return updates.Refused(refusal) if refusal else updates.Ready(1, "gloo", True, Software("2"))
             case orders.CheckLinks(targets):
+                await asyncio.sleep(self.link_s)
                 peers = (self.world.nodes[int(target.address.split(".")[-1]) - 1] for target in targets)
                 return updates.Outcomes(tuple(map(self._link_to, peers)))
             case orders.Inspect():
@@ -175,7 +177,7 @@ class Node:
         return updates.Done()
 
     def _link_to(self, peer):
-        if not peer.awake.is_set() or peer.down:
+        if not (peer.awake.is_set() or peer.echoes) or peer.down:
             return "mute"
         return peer.link if self.link == "ok" else self.link
 

@@ -18,7 +18,7 @@ from forgelaunch.diagnosis.fault import Fault, FaultKind, has, host_fault, invar
 from forgelaunch.node.children import KILL_S
 from forgelaunch.worker.protocol import Gate
 
-_CLEAN_UP_S = 2 * KILL_S + 10  # more than a node's own bounds on killing and sweeping
+_CLEAN_UP_S = 2 * KILL_S + 40  # more than a node's own bounds on killing, sweeping and moving logs
 
 
 class Phase(enum.Enum):
@@ -144,17 +144,17 @@ class Attempt:
         return Snapshot(rank, result.host, "exiting" if result.script_ended else "running", progress)
 
     async def end_gates(self) -> None:
-        await self._have_all(orders.EndGates(), _CLEAN_UP_S)
+        await self._request_of_all(orders.EndGates(), _CLEAN_UP_S)
 
     async def stop(self, number: int, seconds: float) -> None:
         self.phase = Phase.STOPPING
-        await self._have_all(orders.Stop(number, seconds), seconds + _CLEAN_UP_S)
+        await self._request_of_all(orders.Stop(number, seconds), seconds + _CLEAN_UP_S)
 
     async def close(self, *, spare_leftovers: bool) -> None:
         self.phase = Phase.STOPPING
-        await self._have_all(orders.Close(spare_leftovers), _CLEAN_UP_S)
+        await self._request_of_all(orders.Close(spare_leftovers), _CLEAN_UP_S)
 
-    async def _have_all(self, request: orders.Request[updates.Done], seconds: float) -> None:
+    async def _request_of_all(self, request: orders.Request[updates.Done], seconds: float) -> None:
         """A node that cannot end its workers is of no further use. Disconnected, it tries once more and leaves."""
         connections = self.cluster.connections
         answers = await connections.ask(dict.fromkeys(self.nodes, request), seconds, wait_for_silent=True)

@@ -1,6 +1,5 @@
 """The roster and the connections together: it accepts nodes, and passes on what they say."""
 
-import time
 from collections.abc import Callable, Collection
 from functools import partial
 
@@ -10,7 +9,7 @@ from forgelaunch.cluster.roster import Node, NodeState, Roster
 from forgelaunch.cluster.silence import SilenceWatch
 from forgelaunch.control import handshake, orders, updates
 from forgelaunch.control.envelope import Envelope
-from forgelaunch.diagnosis.fault import Fault, launcher_was_silent, lost
+from forgelaunch.diagnosis.fault import Fault, Scope, launcher_was_silent, lost
 from forgelaunch.runs.stream import EventStream
 from forgelaunch.settings.schema import Settings
 from forgelaunch.starters.protocol import Arrived, Failed, News, NoticeReceived, StartingAgain
@@ -70,14 +69,17 @@ class Cluster:
         self.connections.disconnect(node)
         self.roster.mark_failed(node, fault)
 
-    def prepare(self, node: Node, workers: int = 0) -> None:
-        """Only the answer to the latest such request counts."""
+    def prepare(self, node: Node, workers: int = 0, *, is_retry: bool = False) -> None:
+        """Only the answer to the latest such request counts. A node that has been ready before gets a second try."""
 
         def take(answer: updates.Ready | updates.Refused) -> None:
-            if isinstance(answer, updates.Refused):
-                self.roster.mark_failed(node, answer.fault)
-            else:
+            if isinstance(answer, updates.Ready):
                 self.roster.mark_ready(node, answer)
+            elif node.last_ready and answer.fault.scope is Scope.ATTEMPT and not is_retry:
+                self.events.warn(answer.fault)
+                self.prepare(node, workers, is_retry=True)
+            else:
+                self.roster.mark_failed(node, answer.fault)
 
         self.roster.mark_preparing(node)
         self.connections.forget(node, self._preparations.get(node, 0))
@@ -109,7 +111,7 @@ class Cluster:
 
     async def _closed(self, node: Node, arrived: Arrived, how: str) -> None:
         own_fault = self.silence.explain_closure(node)
-        closed_at = self.connections.heard_at(node) if node in self.connections.silent else time.monotonic()
+        closed_at = self.silence.time_of_loss(node)
         closure = await arrived.explain_closure(how)
         if self.connections.is_attached(node, arrived.channel):
             self.roster.mark_failed(node, own_fault or lost(node.name, closure.how, closure.detail), at=closed_at)

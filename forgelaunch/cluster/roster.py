@@ -9,6 +9,7 @@ from forgelaunch.control.updates import Inventory, Ready
 from forgelaunch.diagnosis.fault import Fault, Scope
 from forgelaunch.hosts.hostfile import Host
 from forgelaunch.network.choice import Endpoint
+from forgelaunch.network.links import Target
 from forgelaunch.waiting import Changes
 
 
@@ -71,6 +72,10 @@ class Node:
     @property
     def is_usable(self) -> bool:
         return self.state in (NodeState.JOINED, NodeState.READY)
+
+    def link_target(self, endpoint: Endpoint) -> Target:
+        """Where a link check finds it on that network."""
+        return Target(endpoint.address, self.inventory.link_port, self.inventory.link_key)
 
 
 class Roster:
@@ -162,10 +167,9 @@ class Roster:
         """Also marks as failed the hosts whose absence would avoid them."""
         by_host: dict[str, Fault] = {}
         for fault in faults:
-            if fault not in self._unresolved:
+            if fault not in self._unresolved:  # else a host that has come back would get its predecessor's fault
                 self._unresolved.append(fault)
-            for host in fault.exclude:
-                by_host.setdefault(host, fault)
+                by_host = dict.fromkeys(fault.exclude, fault) | by_host
         for node in self._nodes:
             if node.name in by_host and node.state is not NodeState.FAILED:
                 self._fail(node, by_host[node.name], None)

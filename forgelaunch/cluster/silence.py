@@ -8,14 +8,17 @@ from dataclasses import dataclass
 from forgelaunch import linux
 from forgelaunch.cluster.connections import Connections
 from forgelaunch.cluster.roster import Node, Roster
-from forgelaunch.control import heartbeat
+from forgelaunch.control import heartbeat, orders, updates
 from forgelaunch.diagnosis.fault import Fault, FaultKind, Scope, launcher_was_silent, lost, unique
 from forgelaunch.runs.stream import EventStream
 from forgelaunch.settings.schema import Settings
 from forgelaunch.text import listed
 
-_IMPATIENT_S = 5.0
+_ENDING_S = 5.0
 _RECENT_S = 30.0
+_LAG_S = 5.0  # counters go on arriving for a moment after the job has stopped
+_TCP_BACKOFF_S = 125.0
+_WITNESS_S = 1.5
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,9 @@ class Standstill:
     """For how long it has provably stood still."""
     quiet_s: float
     """For how long it has shown no progress, though it may have made some."""
+
+    def one_beat_later(self) -> "Standstill":
+        return Standstill(self.stalled_s + heartbeat.HEARTBEAT_S, self.quiet_s + heartbeat.HEARTBEAT_S)
 
 
 class Judgement(enum.Enum):
@@ -52,22 +58,44 @@ class SilenceWatch:
         self._roster, self._connections, self._events, self._settings = roster, connections, events, settings
         self._beat_at = time.monotonic()
         self._paused_too_long_until = 0.0
-        self._impatient = False
+        self._job_is_ending = False
+        self._witness: Node | None = None  # the node that is trying to reach the silent ones
+        self._unreachable: set[Node] = set()
+        self._outlived: set[Node] = set()  # silent nodes without which the job has been seen to advance
 
     async def run(self, standstill: Callable[[], Standstill | None]) -> None:
         """`standstill` gives None while no script trains. The job then waits for its nodes, which is a stall too."""
         job = Standstill(0, 0)
         async for _ in heartbeat.beats():
-            self._note_own_pause()
             self._connections.beat()
-            waited_s = job.stalled_s + heartbeat.HEARTBEAT_S
-            job = standstill() or Standstill(waited_s, waited_s)
-            if self._connections.silent:
-                self._look(job)
+            try:
+                self._note_own_pause()
+                job = standstill() or job.one_beat_later()
+                self._unreachable &= self._connections.silent
+                self._outlived &= self._connections.silent
+                if self._connections.silent:
+                    self._look(job)
+            except Exception as error:  # without the heartbeat, the nodes would give up
+                self._events.warn_of_error(error)
 
     def stop_waiting(self) -> None:
         """The job is being ended, so a silent node is now merely disconnected. It stops its workers when it notices."""
-        self._impatient = True
+        self._job_is_ending = True
+
+    def time_of_loss(self, node: Node) -> float:
+        """When its silence began, unless the job got on during that silence, which then caused nothing."""
+        if node in self._connections.silent and node not in self._outlived:
+            return self._connections.heard_at(node)
+        return time.monotonic()
+
+    def blame(self, silent: list[Node], how: str) -> list[Fault]:
+        """One fault for each. If several hosts are silent and only the launcher's is heard, the fault is there."""
+        unheard = self._connections.silent.union(silent)
+        heard = [node for node in self._connections.connected if node not in unheard]
+        several = len({node.host.name for node in unheard}) > 1
+        if several and heard and all(map(_is_here, heard)):
+            return [_own_host_cut_off(heard[0])] * len(silent)
+        return [lost(node.name, how) for node in silent]
 
     def explain_closure(self, node: Node) -> Fault | None:
         """The launcher's own fault, if that is why the node's connection has closed."""
@@ -92,33 +120,46 @@ class SilenceWatch:
 
     def _look(self, job: Standstill) -> None:
         connections, heard = self._connections, self._anybody_heard()
-        if self._impatient:
-            for node in [node for node in connections.silent if connections.silent_s(node) >= _IMPATIENT_S]:
+        if self._job_is_ending:
+            for node in [node for node in connections.silent if connections.silent_s(node) >= _ENDING_S]:
                 connections.disconnect(node)
             return
-        silent = [node for node in connections.connected if node in connections.silent]
-        silent = [node for node in silent if node not in connections.suspended]
+        unexplained = connections.silent - connections.suspended
+        silent = [node for node in self._roster.nodes if node in unexplained]
+        self._outlived.update(node for node in silent if connections.silent_s(node) > job.quiet_s + _LAG_S)
         if any(connections.silent_s(node) == heartbeat.WARNING_S for node in silent):
             self._events.warn(self._warning(silent, others_heard=heard))
         judgements = {node: judge(connections.silent_s(node), heard, job, self._settings) for node in silent}
         if Judgement.CUT_OFF in judgements.values():
-            self._give_up(silent, lambda _: _cut_off(self._settings.orphan_timeout))
-        elif Judgement.LOST in judgements.values() and (here := self._only_own_host_heard(silent)):
-            self._give_up(silent, lambda _: _own_host_cut_off(here))
-        else:
+            self._give_up(silent, [_cut_off(self._settings.orphan_timeout)] * len(silent))
+        elif overdue := self._beyond_reach([node for node in silent if judgements[node] is Judgement.LOST]):
             how = f"it has been silent for over {self._settings.heartbeat_timeout:g} s, and the job stands still"
-            overdue = [node for node, judgement in judgements.items() if judgement is Judgement.LOST]
-            self._give_up(overdue, lambda node: lost(node.name, how))
+            self._give_up(overdue, self.blame(overdue, how))
 
-    def _only_own_host_heard(self, silent: list[Node]) -> Node | None:
-        """If several hosts fall silent and no other is heard, the likelier fault is on the launcher's."""
-        heard = [node for node in self._connections.connected if node not in self._connections.silent]
-        several = len({node.host.name for node in silent}) > 1
-        return heard[0] if several and all(map(_is_here, heard)) else None
+    def _beyond_reach(self, overdue: list[Node]) -> list[Node]:
+        """After a cut has healed, TCP may not try again for two minutes. A new connection tells that from a loss."""
+        connections, longest_s = self._connections, self._settings.heartbeat_timeout + _TCP_BACKOFF_S
+        heard = [node for node in connections.connected if node.route and node not in connections.silent]
+        doubtful = [node for node in overdue if node.route and connections.silent_s(node) < longest_s]
+        doubtful = [node for node in doubtful if heard and node not in self._unreachable]
+        if doubtful and self._witness not in heard:
+            self._ask_witness(heard[0], doubtful)
+        return [node for node in overdue if node not in doubtful]
 
-    def _give_up(self, nodes: list[Node], fault_of: Callable[[Node], Fault]) -> None:
-        for node in nodes:
-            self._roster.mark_failed(node, fault_of(node), at=self._connections.heard_at(node))
+    def _ask_witness(self, witness: Node, nodes: list[Node]) -> None:
+        def take(answer: updates.Outcomes | updates.Refused) -> None:
+            outcomes = answer.outcomes if isinstance(answer, updates.Outcomes) else ()
+            reached = {node for node, outcome in zip(nodes, outcomes, strict=False) if outcome == "ok"}
+            self._unreachable.update(set(nodes) - reached)
+            self._witness = None
+
+        self._witness = witness
+        targets = tuple(node.link_target(node.route.endpoint) for node in nodes if node.route)
+        self._connections.request(witness, orders.CheckLinks(targets, _WITNESS_S), take)
+
+    def _give_up(self, nodes: list[Node], faults: list[Fault]) -> None:
+        for node, fault in zip(nodes, faults, strict=True):
+            self._roster.mark_failed(node, fault, at=self.time_of_loss(node))
             self._connections.disconnect(node)
 
     def _warning(self, silent: list[Node], *, others_heard: bool) -> Fault:

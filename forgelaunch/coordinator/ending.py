@@ -64,7 +64,7 @@ def unhealthy(at: float, faults: Sequence[Fault]) -> Incident:
 
 def conclude(incidents: Iterable[Incident], signal: StopSignal | None) -> Ending:
     """The first incident is the cause. Nothing that came later erases it, and nothing that it found is lost."""
-    found = sorted(incidents, key=lambda each: (each.cause is not Cause.FINISHED, not _is_refusal(each), each.at))
+    found = sorted(incidents, key=_precedence)
     number = signal.number if signal else 0
     if signal:
         cutoff = signal.at - _SAME_MOMENT_S if signal.reached_nodes else signal.at
@@ -87,6 +87,13 @@ def conclude(incidents: Iterable[Incident], signal: StopSignal | None) -> Ending
         unhealable=first.unhealable,
         stop_signal=number,
     )
+
+
+def _precedence(incident: Incident) -> tuple[int, float]:
+    """A job whose ranks have all finished has succeeded. Bad input explains whatever else failed. Then time decides."""
+    if incident.cause is Cause.FINISHED:
+        return 0, incident.at
+    return 1 if _is_refusal(incident) else 2, incident.at
 
 
 def _is_refusal(incident: Incident) -> bool:

@@ -8,7 +8,7 @@ from typing import TypeVar
 from forgelaunch.cluster.attempt import Attempt
 from forgelaunch.cluster.roster import Node
 from forgelaunch.diagnosis.evidence import Snapshot
-from forgelaunch.diagnosis.fault import Fault, lost
+from forgelaunch.diagnosis.fault import Fault
 from forgelaunch.health import links
 from forgelaunch.waiting import in_thread
 
@@ -21,10 +21,12 @@ class Examination:
     snapshots: list[Snapshot] = field(default_factory=list)
     bad_links: list[Fault] = field(default_factory=list)
     unheard: list[Node] = field(default_factory=list)
+    silence: list[Fault] = field(default_factory=list)
+    """What it means that those are unheard."""
 
     def outside_faults(self) -> list[Fault]:
         """Those that lie outside the ranks."""
-        return [lost(node.name, "it has stopped answering") for node in self.unheard] or self.bad_links
+        return self.silence or self.bad_links
 
 
 async def examine(attempt: Attempt) -> Examination:
@@ -34,7 +36,8 @@ async def examine(attempt: Attempt) -> Examination:
     # A rank that waits for nobody explains the stall already, so a bad link must fail twice to overrule that.
     if bad_links and any(each.state == "running" and not each.progress.waiting for each in found.snapshots):
         bad_links = await links.recheck(attempt.cluster, attempt.nodes)
-    return Examination(found.snapshots, bad_links, found.unheard)
+    silence = attempt.cluster.silence.blame(found.unheard, "it has stopped answering")
+    return Examination(found.snapshots, bad_links, found.unheard, silence)
 
 
 async def reason(diagnosis: Callable[[], T]) -> T:

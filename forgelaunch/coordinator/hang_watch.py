@@ -54,6 +54,8 @@ class HangWatch:
         self.stalls.look()
         if len(found.unheard) == len(self._attempt.nodes):  # the silence may be the launcher's own
             return found, None
+        if self.stalls.has_own_explanation():  # a node that is silent is then a bystander
+            found = replace(found, unheard=[], silence=[])
         snapshots, seconds = found.snapshots, self.stalls.seconds
         if among:
             still = {rank: since for rank in among if (since := self.stalls.of_rank(rank))}

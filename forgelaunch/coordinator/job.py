@@ -69,7 +69,10 @@ class Job:
                 if isinstance(decision, Finish | Requeue):
                     return self._finish(decision)
                 self._prepare_next_attempt(decision, ended)
+                starts, before = self._budget.script_starts, ended
                 ended = await self._run_attempt(first=False)
+                if ended.cause is Cause.INTERRUPTED and self._budget.script_starts == starts:
+                    ended = replace(ended, faults=before.faults)  # the job had not yet recovered from these
         finally:
             heartbeat.cancel()
 
@@ -118,14 +121,16 @@ class Job:
         return await self._training.run(will_restart=self._budget.restarts < self._budget.max_restarts)
 
     def _members(self) -> Members:
-        connected = self._cluster.connections.connected
-        active = frozenset(node.name for node in self.attempt.nodes) if self.attempt else frozenset()
+        usable = set(self._cluster.roster.usable()).intersection(self._cluster.connections.connected)
+        nodes = self.attempt.nodes if self.attempt else ()
+        active = frozenset(node.name for node in nodes)
         could_shrink = self._shape.ranks_on_arrival and bool(self._trained_on)
         return Members(
             least=self._shape.least,
             most=self._shape.most,
-            usable=frozenset(node.name for node in self._cluster.roster.usable() if node in connected),
             active=active,
+            lost=frozenset(node.name for node in nodes if node not in usable),
+            spares=len(usable.difference(nodes)),
             newcomers=active - self._trained_on if could_shrink else frozenset(),
             more_may_come=self._shape.ranks_on_arrival,
         )

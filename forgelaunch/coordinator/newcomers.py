@@ -1,5 +1,6 @@
 """The nodes that have no ranks while the job trains. A newcomer is checked before the job is stopped for it."""
 
+import asyncio
 import math
 from collections.abc import Callable
 from dataclasses import replace
@@ -10,6 +11,8 @@ from forgelaunch.coordinator.phases import Phases, Shape
 from forgelaunch.coordinator.policy import Preemption
 from forgelaunch.diagnosis.fault import Fault, merged
 from forgelaunch.health.checks import Health
+
+_RETRY_S = 60.0
 
 
 class Newcomers:
@@ -43,6 +46,11 @@ class Newcomers:
         return [fault for fault in self._roster.unresolved if fault not in own]
 
     async def _is_fit(self, node: Node) -> bool:
-        if fault := merged(await self._health.rehearse([*self._attempt.nodes, node])):
-            self._roster.mark_failed(node, replace(fault, exclude=(node.name,)))
-        return node.is_usable
+        faults = await self._health.dry_run([*self._attempt.nodes, node])
+        if own := merged([fault for fault in faults if node.name in fault.hosts]):
+            self._roster.mark_failed(node, replace(own, exclude=(node.name,)))
+        elif faults:  # they are the running nodes', and would keep the job from starting again
+            for fault in faults:
+                self._cluster.events.warn(replace(fault, fix=f"The job goes on, and {node.name} has to wait."))
+            await asyncio.sleep(_RETRY_S)
+        return not faults and node.is_usable

@@ -76,26 +76,14 @@ class Phases:
 
     async def choose(self) -> bool:
         """Settle on the nodes of the next attempt. False if there are not enough good ones."""
-        shape, roster = self._shape, self._roster
+        shape = self._shape
         while True:
-            if shape.ranks_on_arrival and self._can_go_on(0):
+            if shape.ranks_on_arrival and self._only_nodes_are_ruled_out():
                 await join.await_any(self._cluster, shape.least, shape.most, self._settings.join_timeout, 0)
             if not self._can_go_on(shape.least):
                 return False
-            if not await self._pass_links():
-                continue
-            sizes = await self._place()
-            if sizes is None or not await self._pass(Subject.CHOSEN_NODES, list(sizes)):
-                continue
-            # Only now is each node's size certain. A spare that is too large is prepared again.
-            if sizes != await self._place():
-                continue
-            too_large = [node for node, size in sizes.items() if size != self._size_of(node)]
-            for node in too_large:
-                self._cluster.prepare(node, sizes[node])
-            if not too_large:
-                roster.assign(list(sizes))
-                self.go_on_despite(roster.unresolved)
+            if await self._pass_links() and await self._try_placement():
+                self.go_on_despite(self._roster.unresolved)
                 return True
 
     async def check_ranks(self, starts: StartOrders, *, then_train: bool) -> list[Fault]:
@@ -151,7 +139,10 @@ class Phases:
 
     def _can_go_on(self, enough: int) -> bool:
         standing = len(self._roster.nodes) - len(self._roster.in_state(NodeState.FAILED))
-        return standing >= enough and all(fault.scope is Scope.NODE for fault in self._roster.unresolved)
+        return standing >= enough and self._only_nodes_are_ruled_out()
+
+    def _only_nodes_are_ruled_out(self) -> bool:
+        return all(fault.scope is Scope.NODE for fault in self._roster.unresolved)
 
     async def _pass(self, subject: Subject, nodes: Sequence[Node]) -> bool:
         faults = await self._health.check_nodes(subject, nodes)
@@ -168,23 +159,43 @@ class Phases:
         self._roster.record(faults)
         return not faults and all(node.is_usable for node in nodes)
 
-    async def _place(self) -> dict[Node, int] | None:
-        """None if something has changed, and the choice has to be made again."""
-        usable = self._roster.usable()
-        # After the first attempt, a newcomer that has yet to import torch does not hold the others up.
-        tried = [node for node in usable if node.last_ready or node.role is not Role.CANDIDATE]
-        if self._attempts and len(tried) >= self._shape.least:
-            usable = tried
-        silent = self._cluster.connections.silent
-        usable.sort(key=lambda node: node.role is Role.SPARE and (node in silent or not node.last_ready))
+    async def _try_placement(self) -> bool:
+        """False if a node has failed or has changed meanwhile, so that the choice has to be made again."""
+        eligible = self._eligible()
         try:
-            return placement.place(self._roster.active, usable, self._shape.most, self._size_of)
+            sizes = self._place(eligible)
+            if not await self._pass(Subject.CHOSEN_NODES, list(sizes)):
+                return False
+            if sizes != self._place(eligible):  # a node's size is certain only once it has imported torch
+                return False
         except Faulted as error:
-            if unknown := [node for node in usable if not node.last_ready]:  # they may be larger than they seem
-                await self._pass(Subject.CHOSEN_NODES, unknown)
+            if unknown := [node for node in eligible if node.is_usable and not node.last_ready]:
+                await self._pass(Subject.CHOSEN_NODES, unknown)  # these spares may be larger than they seem
             else:
                 self._roster.record(error.faults)
-        return None
+            return False
+        too_large = [node for node, size in sizes.items() if size != self._size_of(node)]
+        for node in too_large:
+            self._cluster.prepare(node, sizes[node])
+        if too_large or len(sizes) < self._shape.least:
+            return False
+        self._roster.assign(list(sizes))
+        return True
+
+    def _eligible(self) -> list[Node]:
+        """The nodes whose links are proven, with the spares that are likeliest to be of use first."""
+        nodes = [node for node in self._roster.usable() if node.route]
+        # After the first attempt, a newcomer that has yet to import torch does not hold the others up.
+        tried = [node for node in nodes if node.last_ready or node.role is not Role.CANDIDATE]
+        if self._attempts and len(tried) >= self._shape.least:
+            nodes = tried
+        silent = self._cluster.connections.silent
+        return sorted(nodes, key=lambda node: node.role is Role.SPARE and (node in silent or not node.last_ready))
+
+    def _place(self, eligible: Sequence[Node]) -> dict[Node, int]:
+        """Raises Faulted."""
+        usable = [node for node in eligible if node.is_usable]
+        return placement.place(self._roster.active, usable, self._shape.most, self._size_of)
 
     def _size_of(self, node: Node) -> int:
         """0 where any size will do."""

@@ -16,17 +16,19 @@ class Preemption(enum.Enum):
     WARNED = enum.auto()
     """One came under a scheduler, or with --requeue."""
     OUT_OF_TIME = enum.auto()
-    """After that warning, the scheduler's time limit has struck."""
+    """After that warning, the scheduler's time limit has struck a job that has --requeue."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Members:
     least: int
     most: int
-    usable: frozenset[str]
-    """The nodes that have not failed, spares included."""
     active: frozenset[str]
-    """Those that had the attempt's ranks; none if there were too few for an attempt."""
+    """The nodes that had the attempt's ranks; none if there were too few for an attempt."""
+    lost: frozenset[str] = frozenset()
+    """Those of them that can take no part in another."""
+    spares: int = 0
+    """How many other nodes are usable."""
     newcomers: frozenset[str] = frozenset()
     """Those of `active` that an elastic job has just taken in, and on which the script has yet to start."""
     more_may_come: bool = False
@@ -108,25 +110,24 @@ def decide(ending: Ending, members: Members, budget: Budget, preemption: Preempt
     if ending.cause is Cause.NEW_NODE:
         return Regroup()
 
-    may_restart = budget.script_starts > 0 and budget.restarts < budget.max_restarts and bool(members.active)
+    has_restart = budget.script_starts > 0 and budget.restarts < budget.max_restarts and bool(members.active)
     if without_newcomers := _without_newcomers(ending, members):
         return without_newcomers
     if ending.unhealable:
-        return Finish(outcome, "not restarting: a restart would fail in the same way" if may_restart else "")
+        return Finish(outcome, "not restarting: a restart would fail in the same way" if has_restart else "")
     if preemption is Preemption.WARNED:
-        return _give_up(outcome, budget, "not restarting: the job is being preempted" if may_restart else "")
+        return _give_up(outcome, budget, "not restarting: the job is being preempted" if has_restart else "")
 
     node_faults = tuple(fault for fault in ending.faults if fault.scope is Scope.NODE)
-    remaining = members.usable.difference(_excluded(node_faults))
-    has_bad_nodes = not members.active <= remaining
-    if has_bad_nodes and len(remaining) >= members.least:
+    bad_nodes = members.lost | members.active.intersection(_excluded(node_faults))
+    enough_remain = len(members.active - bad_nodes) + members.spares >= members.least
+    is_elastic = members.least < members.most
+    if bad_nodes and enough_remain:
         return Replace(node_faults)
-    if may_restart and members.active <= members.usable:
+    if has_restart and not members.lost:
         return Restart()
-    if has_bad_nodes and members.more_may_come:
-        fixed_size = members.least == members.most
-        if may_restart or not fixed_size:
-            return Replace(node_faults, uses_restart=fixed_size)
+    if bad_nodes and members.more_may_come and (is_elastic or has_restart):
+        return Replace(node_faults, uses_restart=not is_elastic)
     return _give_up(outcome, budget)
 
 
@@ -135,14 +136,17 @@ def _is_preempted(ending: Ending, budget: Budget, preemption: Preemption) -> boo
         return True
     if preemption is Preemption.NONE or any(map(failures.is_bug, ending.faults)):
         return False
-    if ending.cause is Cause.INTERRUPTED:
-        return preemption is Preemption.OUT_OF_TIME and budget.requeue
-    return budget.script_starts > 0 and (budget.requeue or ending.exit_code == PREEMPTED)
+    if ending.cause is Cause.INTERRUPTED:  # scancel also interrupts, and is no preemption
+        return preemption is Preemption.OUT_OF_TIME
+    if not budget.script_starts:
+        return False
+    script_says_so = ending.exit_code == PREEMPTED
+    return script_says_so or budget.requeue
 
 
 def _without_newcomers(ending: Ending, members: Members) -> Replace | None:
     """The job ran without them, so a check that fails with them and rules out nobody must not end it."""
-    earlier = (members.active & members.usable) - members.newcomers
+    earlier = members.active - members.lost - members.newcomers
     unexplained = [fault for fault in ending.faults if fault.scope is not Scope.NODE]
     if not (members.newcomers and unexplained and len(earlier) >= members.least):
         return None

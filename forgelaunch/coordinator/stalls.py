@@ -1,11 +1,22 @@
 """How long a job, and each of its ranks, has stood still, by the word of the nodes that are heard."""
 
 import time
+from typing import NamedTuple
 
 from forgelaunch.cluster.attempt import Attempt
 from forgelaunch.diagnosis.evidence import Progress
 
 _LONGEST_GAP_S = 3.0  # a longer one between two looks was a pause of our own
+_NOT_COUNTED = -1
+
+
+class Counters(NamedTuple):
+    """Sums over the ranks."""
+
+    ticks: int
+    joined: int
+    waiting_to_join: int
+    endings: int
 
 
 class Stalls:
@@ -16,9 +27,10 @@ class Stalls:
         self._ticks = _Unchanged()
         self._activity = _Unchanged()
         self._counted_s = 0.0
-        self.state: object = None
+        self.state: Counters | None = None
         """Changes whenever the job's counters move."""
         self.seconds = 0.0
+        """For how long the job has stood still when it should have moved."""
         self.quiet_s = 0.0
         """For how long the counters have not moved. Unlike a stall, that may be quite in order."""
 
@@ -33,7 +45,7 @@ class Stalls:
         # What a rank runs once its script has ended does not advance the job.
         ended = {rank for rank, result in attempt.results.items() if result.script_ended}
         self._activity.update(
-            {rank: -1 if rank in ended else each.activity for rank, each in self._progress.items()}, gap
+            {rank: _NOT_COUNTED if rank in ended else each.activity for rank, each in self._progress.items()}, gap
         )
 
         state, before = self._summary(), self.state
@@ -49,6 +61,12 @@ class Stalls:
         results = self._attempt.results
         return any(each.waiting and not results[rank].exited for rank, each in self._progress.items())
 
+    def has_own_explanation(self) -> bool:
+        """Whether ranks wait while another that we hear of is busy elsewhere, as with a checkpoint."""
+        results = self._attempt.results
+        elsewhere = (not each.waiting and not results[rank].exited for rank, each in self._progress.items())
+        return self.someone_waits() and any(elsewhere)
+
     def still_ranks(self, seconds: float) -> dict[int, int]:
         """The ranks whose ticks have not changed for `seconds`, if they make up a whole group in which one waits."""
         progress = self._progress
@@ -58,9 +76,9 @@ class Stalls:
         working = (group for rank, each in progress.items() if rank not in still for group in each.groups)
         return still if waiting and len(still) < len(progress) and waiting.difference(working) else {}
 
-    def _summary(self) -> tuple[int, ...]:
+    def _summary(self) -> Counters:
         progress, results = self._attempt.progress.values(), self._attempt.results.values()
-        return (
+        return Counters(
             sum(each.ticks for each in progress),
             sum(each.joined for each in progress),
             sum(bool(each.waiting) for each in progress if not each.ticks),

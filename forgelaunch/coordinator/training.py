@@ -1,10 +1,11 @@
 """An attempt whose script runs: waiting for it to end, stopping its workers, and saying what happened."""
 
 import asyncio
+import contextlib
 import math
 import signal
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from forgelaunch.cluster.attempt import Attempt
 from forgelaunch.cluster.silence import Standstill
@@ -17,7 +18,7 @@ from forgelaunch.coordinator.policy import Preemption
 from forgelaunch.coordinator.signals import Interruption
 from forgelaunch.diagnosis import failures
 from forgelaunch.diagnosis.failures import Failure
-from forgelaunch.diagnosis.fault import FaultKind, merged
+from forgelaunch.diagnosis.fault import Fault, FaultKind, merged
 from forgelaunch.runs.report import PREEMPTED
 
 _OTHERS_S = 1.0  # for the other ranks to raise the same error, before they are stopped
@@ -39,7 +40,9 @@ class Training:
         self.hang_watch = HangWatch(attempt, preemption)
 
     def standstill(self) -> Standstill:
-        return Standstill(self.hang_watch.stalls.seconds, self.hang_watch.stalls.quiet_s)
+        """A stall that the ranks we hear of explain is not held against a silent node."""
+        stalls = self.hang_watch.stalls
+        return Standstill(0 if stalls.has_own_explanation() else stalls.seconds, stalls.quiet_s)
 
     async def run(self, *, will_restart: bool) -> list[Incident]:
         """Returns with the workers ended. The nodes' own faults are in the roster."""
@@ -54,8 +57,11 @@ class Training:
             if not attempt.failing:
                 return await self._stop_healthy_ranks()
             examination = discovery.examination if discovery else await self._gather_evidence(will_restart)
-            if incidents := await self._stop_after_failure(examination):
-                return incidents
+            cause = await self._likely_cause(examination)
+            with self._announcing_slow_stop(cause):
+                await self._wait(lambda: not self._exit_handlers_run(), self._shutdown_s)
+                if attempt.failing:  # an exit handler can overrule the script's status
+                    return await self._stop_after_failure(examination, cause)
 
     def _has_news(self) -> bool:
         attempt = self._attempt
@@ -110,28 +116,28 @@ class Training:
         expected = self._preemption() is Preemption.WARNED or failure.exit_code == PREEMPTED
         return expected and not failures.is_bug(failure.fault)
 
-    async def _stop_after_failure(self, examination: Examination) -> list[Incident]:
-        """Returns no incident if the failure has come to nothing, and the attempt goes on."""
-        attempt = self._attempt
+    async def _likely_cause(self, examination: Examination) -> Fault | None:
         failure = await self._blame(examination)
-        cause = merged(examination.outside_faults()) or (failure.fault if failure else None)
-        # Ranks that can save may take long over it, and the cause is known already.
+        return merged(examination.outside_faults()) or (failure.fault if failure else None)
+
+    @contextlib.contextmanager
+    def _announcing_slow_stop(self, cause: Fault | None) -> Iterator[None]:
+        """Ranks that can save may take long over it, and the cause is known already."""
         text = "stopping: " + cause.summary.partition("\n")[0] if cause else "stopping"
         note = asyncio.get_running_loop().call_later(_SLOW_STOP_S, self._cluster.events.note, text)
         try:
-            await self._wait(lambda: not self._exit_handlers_run(), self._shutdown_s)
-            if not attempt.failing:
-                return []
-            errors, culprits = list(attempt.errors), cause.ranks if cause and cause.kind == FaultKind.HANG else ()
-            hung = [each for each in examination.snapshots if each.rank in culprits]
-            await shutdown.stop(attempt, self._interruption.number or signal.SIGTERM, self._shutdown_s, hung)
+            yield
         finally:
             note.cancel()
-        incidents = [ending.unhealthy(time.monotonic(), errors)] if errors else []
-        if self._has_own_failure():
-            return incidents + await self._own_failures()
-        if attempt.is_broken():
-            return incidents or [ending.unhealthy(time.monotonic(), ())]
+
+    async def _stop_after_failure(self, examination: Examination, cause: Fault | None) -> list[Incident]:
+        attempt = self._attempt
+        culprits = cause.ranks if cause and cause.kind == FaultKind.HANG else ()
+        hung = [each for each in examination.snapshots if each.rank in culprits]
+        await shutdown.stop(attempt, self._interruption.number or signal.SIGTERM, self._shutdown_s, hung)
+        broken = [ending.unhealthy(time.monotonic(), attempt.errors)] if attempt.is_broken() else []
+        if self._has_own_failure() or broken:
+            return broken + await self._own_failures()
         if examination.bad_links:
             return [ending.unhealthy(attempt.failed_at, examination.bad_links)]
         return await self._failure_incident(examination)

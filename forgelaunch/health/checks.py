@@ -37,7 +37,7 @@ class Check:
     run: Callable[[Checkup], Awaitable[list[Fault]]]
     """It may raise Faulted as well."""
     deadline_s: Callable[[Settings], float] = lambda settings: math.inf
-    """None is needed where each of its steps has one."""
+    """A check whose steps each have a deadline needs none for the whole."""
     overdue: Callable[[Checkup, float], list[Fault]] = lambda checkup, seconds: []
     """Whom it was waiting for when its time, or a probe's, was up."""
 
@@ -62,9 +62,9 @@ class Health:
     async def check_nodes(self, subject: Subject, nodes: Sequence[Node]) -> list[Fault]:
         return await self._run(subject, self._checkup(nodes))
 
-    async def rehearse(self, nodes: Sequence[Node]) -> list[Fault]:
+    async def dry_run(self, nodes: Sequence[Node]) -> list[Fault]:
         """The checks that need no ranks, with nothing changed by them."""
-        checkup = self._checkup(nodes, rehearsal=True)
+        checkup = self._checkup(nodes, dry_run=True)
         return await self._run(Subject.ALL_NODES, checkup) or await self._run(Subject.CHOSEN_NODES, checkup)
 
     async def check_ranks(self, attempt: Attempt, starts: StartOrders, *, then_train: bool) -> list[Fault]:
@@ -93,14 +93,14 @@ class Health:
         gates = self._under_way[1].attempt_gates if self._under_way else None
         return gates.findings if gates and not gates.passed else []
 
-    def _checkup(self, nodes: Sequence[Node], *, rehearsal: bool = False, gates: Gates | None = None) -> Checkup:
+    def _checkup(self, nodes: Sequence[Node], *, dry_run: bool = False, gates: Gates | None = None) -> Checkup:
         return Checkup(
             cluster=self._cluster,
             nodes=nodes,
             measurements=self.measurements,
             thorough=self.thorough,
             with_torch=self._cluster.with_torch,
-            rehearsal=rehearsal,
+            dry_run=dry_run,
             attempt_gates=gates,
         )
 
@@ -112,14 +112,14 @@ class Health:
         for check in CHECKS:
             if check.subject is not subject or not self._is_due(check, checkup.nodes):
                 continue
-            if not checkup.rehearsal:
+            if not checkup.dry_run:
                 self._under_way = check, checkup
             faults = await self._run_one(check, checkup)
             self._under_way = None
             intact = all(node.is_usable for node in checkup.nodes)
-            if intact and not checkup.rehearsal and all(fault.scope is Scope.NODE for fault in faults):
+            if intact and not checkup.dry_run and all(fault.scope is Scope.NODE for fault in faults):
                 blamed = {host for fault in faults for host in fault.exclude}
-                self._passed[check].update(node for node in checkup.nodes if node.name not in blamed)
+                self._passed[check].update(node for node in checkup.nodes if node.route and node.name not in blamed)
             if faults or not intact:
                 return faults
         return []

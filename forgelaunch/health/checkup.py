@@ -25,7 +25,7 @@ class Checkup:
     thorough: bool
     """As in a probe."""
     with_torch: bool = True
-    rehearsal: bool = False
+    dry_run: bool = False
     """The job is running, and only wants to know whether it could take in a newcomer."""
     attempt_gates: Gates | None = None
 
@@ -36,5 +36,5 @@ class Checkup:
         return self.attempt_gates
 
     def announce(self, text: str) -> None:
-        if not self.rehearsal:
+        if not self.dry_run:
             self.cluster.events.phase(text)

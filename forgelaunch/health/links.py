@@ -28,7 +28,7 @@ async def check(checkup: Checkup) -> list[Fault]:
         checkup.announce(f"checking the links between {len(checkup.nodes)} nodes")
     search = _Search(checkup.cluster, checkup.nodes, every_pair=checkup.thorough)
     faults = await search.choose()
-    if not checkup.rehearsal:
+    if not checkup.dry_run:
         checkup.cluster.roster.set_routes(search.routes)
         bad = tuple(link for link in search.links if link.outcome != "ok")
         checkup.cluster.events.emit(LinksChecked(len(search.links), bad))
@@ -147,9 +147,7 @@ class _Search:
         calls: dict[str, list[tuple[int, str, Target]]] = {}
         for index, (network, chosen) in enumerate(plans):
             for source, name in chosen:
-                known = hosts[name].inventory
-                target = Target(network[name].address, known.link_port, known.link_key)
-                calls.setdefault(source, []).append((index, name, target))
+                calls.setdefault(source, []).append((index, name, hosts[name].link_target(network[name])))
         requests = {
             hosts[source]: orders.CheckLinks(tuple(target for _, _, target in each), seconds)
             for source, each in calls.items()

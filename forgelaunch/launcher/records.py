@@ -97,14 +97,12 @@ class Records:
             for _ in range(int(folder.REFRESH_S / STALLED_S)):
                 await asyncio.sleep(STALLED_S)
                 if self._writer.busy_s > STALLED_S:
-                    await self.drain()
+                    self._complain(TimeoutError("the disk does not answer"))
 
-    async def drain(self) -> bool:
-        """False if a disk has stalled."""
+    async def drain(self) -> None:
         drained = all(await asyncio.gather(self._writer.drained(), self._report_writer.drained()))
         if not drained:
-            self._complain(TimeoutError("the disk does not answer"))
-        return drained
+            self._complain(TimeoutError("the disk is too slow, or does not answer"))
 
     async def close(self) -> None:
         if self.folder and self._owns_folder:

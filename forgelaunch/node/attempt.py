@@ -15,7 +15,7 @@ from forgelaunch.control.updates import TORCHRUN_RANK, Ready, Stream
 from forgelaunch.diagnosis import signatures
 from forgelaunch.diagnosis.evidence import Exited, GateStep, Logged, Progress, ScriptEnded, Snapshot
 from forgelaunch.diagnosis.fault import Fault, FaultKind, about_host, host_refusal, invariant
-from forgelaunch.node import environment, inventory, leftovers
+from forgelaunch.node import attempt_files, environment, inventory, leftovers
 from forgelaunch.node.attempt_files import AttemptFiles
 from forgelaunch.node.children import KILL_S, Children
 from forgelaunch.node.environment import Environment
@@ -68,7 +68,7 @@ class LocalAttempt:
         self, context: NodeContext, number: int, start: Start, ready: Ready, files: AttemptFiles, terminal: Terminal
     ) -> None:
         self._context, self._config, self.number = context, context.config, number
-        self._start, self._ready, self._terminal = start, ready, terminal
+        self._start, self._ready, self._files, self._terminal = start, ready, files, terminal
         self._state = _State.RUNNING
         self._stopping: asyncio.Future[list[None]] | None = None
         self._ranks: dict[int, Rank] = {}
@@ -103,12 +103,17 @@ class LocalAttempt:
                     self._send(updates.Heartbeat(self.progress()))
             case ScriptEnded(number) if rank := self._ranks.get(number):
                 rank.take_ending(report)
+                if report.code:
+                    self._context.relay.workers_are_stopping()
                 self._send_logged(rank)
                 self._send(report)
 
     def fail(self, fault: Fault) -> None:
         if self._state is _State.RUNNING:
             self._send(updates.AttemptError(fault))
+
+    def all_exited(self) -> bool:
+        return bool(self._ranks) and all(rank.released and not rank.alive for rank in self._ranks.values())
 
     def progress(self) -> dict[str, Progress]:
         return {str(number): rank.current_progress().brief() for number, rank in self._ranks.items() if rank.released}
@@ -188,6 +193,8 @@ class LocalAttempt:
         for pipe in (*self._console, self._log):
             pipe.close()
         self.type_in(b"")
+        if self._logs_for_user and (warning := await attempt_files.keep_torchrun_logs(self._files, self._config.host)):
+            self._context.channel.send(updates.NodeWarning(warning))
 
     async def _end_leftovers(self, ours: set[int], *, politely: bool) -> None:
         """The helpers of a worker that failed or was stopped end with it, so there only the detached ones are named."""
@@ -220,8 +227,7 @@ class LocalAttempt:
     def _torchrun_order(self, files: AttemptFiles) -> ForkTorchrun:
         start = self._start
         # Left alone, torchrun would leave a folder in /tmp at every start.
-        logs = (files.lasting if self._logs_for_user else files.temporary) / "torchrun"
-        own = [f"--nproc-per-node={self._ready.workers}", f"--log-dir={logs}"]
+        own = [f"--nproc-per-node={self._ready.workers}", f"--log-dir={files.torchrun_logs}"]
         if not self._logs_for_user:  # nothing then waits for torchrun to notice a worker's end
             own.append("--monitor-interval=5")
         flags = (*own, *start.rendezvous_flags, *self._config.torchrun_flags)

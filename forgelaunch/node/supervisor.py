@@ -33,6 +33,8 @@ from forgelaunch.node.template import Template
 from forgelaunch.waiting import Tasks, in_thread
 from forgelaunch.worker.protocol import Surveyed, WorkerReport, WorkerWarning
 
+_RESULT_KEPT_S = 24 * 3600.0
+
 
 class CannotObey(Exception):
     """An order does not fit the node's state."""
@@ -144,9 +146,15 @@ class Supervisor:
             beat = updates.Heartbeat(attempt.progress() if attempt else {}, self._relay.reader_has_paused())
             self._channel.beat(Envelope(beat, attempt=attempt.number if attempt else None).encode())
             self._relay.launcher_is_silent(self._channel.is_silent)
-            if self._channel.silent_s > self._config.orphan_timeout and not self._leave_on.done():
+            if self._channel.silent_s > self._patience_s() and not self._leave_on.done():
                 self._channel.send(updates.Orphaned())
                 self._leave(signal.SIGTERM)
+
+    def _patience_s(self) -> float:
+        """Once the workers have exited the node holds no GPU, only the job's result, which is worth a longer wait."""
+        if self._attempt and self._attempt.all_exited():
+            return max(self._config.orphan_timeout, _RESULT_KEPT_S)
+        return self._config.orphan_timeout
 
     async def _obey(self, envelope: Envelope) -> None:
         """The orders that act on ranks have nothing to do while there are none."""

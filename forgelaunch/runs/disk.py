@@ -10,6 +10,7 @@ from functools import partial
 from forgelaunch.waiting import call_from_thread, wait_event
 
 STALLED_S = 5.0
+_DRAIN_S = 10
 
 
 class DiskWriter:
@@ -19,7 +20,8 @@ class DiskWriter:
         self._on_error, self._loop = on_error, asyncio.get_running_loop()
         self._writes: queue.SimpleQueue[tuple[Callable[[], object], int]] = queue.SimpleQueue()
         # Each of these is changed by one thread only.
-        self._queued_bytes = self._written_bytes = self._finished = 0
+        self._queued_bytes = self._written_bytes = 0
+        self._skips_bulk = False
         self._busy_since: float | None = None
         threading.Thread(target=self._work, daemon=True).start()
 
@@ -34,28 +36,31 @@ class DiskWriter:
         return 0.0 if since is None else time.monotonic() - since
 
     def submit(self, write: Callable[[], object], size: int = 0) -> None:
+        """A write with a `size` is bulk, such as a piece of a log."""
         self._queued_bytes += size
         self._writes.put((write, size))
 
     async def drained(self) -> bool:
-        """Wait for all writes so far, for as long as they keep finishing. False if the disk has stalled."""
+        """Wait for all writes so far. False if the disk is too slow for that, and the bulk writes are then given up."""
         done = asyncio.Event()
         self.submit(lambda: call_from_thread(self._loop, done.set))
-        while True:
-            before = self._finished
-            if await wait_event(done, max(STALLED_S - self.busy_s, 0.5)):
+        for _ in range(_DRAIN_S):
+            if await wait_event(done, 1):
                 return True
-            if self._finished == before:
+            if self.busy_s > STALLED_S:
                 return False
+        self._skips_bulk = True
+        await wait_event(done, STALLED_S)
+        return False
 
     def _work(self) -> None:
         while True:
             write, size = self._writes.get()
             self._busy_since = time.monotonic()
             try:
-                write()
+                if not (size and self._skips_bulk):
+                    write()
             except Exception as error:
                 call_from_thread(self._loop, partial(self._on_error, error))
             self._busy_since = None
             self._written_bytes += size
-            self._finished += 1

@@ -14,6 +14,7 @@ import threading
 import traceback
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from datetime import timedelta
 from types import CodeType, FrameType
 from typing import Any
 
@@ -29,6 +30,7 @@ _LIBRARY = PACKAGE + "dist/"
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 _READS_THE_GPU = {"item", "cpu", "cuda", "to", "tolist", "numpy", "synchronize", "wait", "nonzero"}
 _READS_THE_GPU |= {"float", "int", "bool", "print"}
+_SHORT_WAIT = timedelta(minutes=2)
 _DEEPEST = 60
 _MOST_THREADS = 16  # with half that depth, they fit one datagram
 Thread = Sequence[FrameType]  # innermost first
@@ -68,7 +70,7 @@ def position(main: int, rank: int, world_size: int) -> Position:
     return Position(
         stack=_stack(frames, _DEEPEST),
         call=call,
-        awaits_every_rank=call == "init_process_group" and _asked_world(frames) == (rank, world_size),
+        awaits_every_rank=call == "init_process_group" and _awaits_every_rank(frames, rank, world_size),
         transfer=_transfer(frames[0]),
         in_c10d=path.endswith(_C10D),
         in_bounded_call=bounded,
@@ -149,19 +151,22 @@ def _call(frames: Thread, *, bounded: bool) -> str:
     return {"<module>": "", "destroy_process_group": "", "dist_init": "init_process_group"}.get(name, name)
 
 
-def _asked_world(frames: Thread) -> tuple[object, object]:
-    """The rank and the size with which the script called init_process_group."""
+def _awaits_every_rank(frames: Thread, rank: int, world_size: int) -> bool:
+    """Whether the script called init_process_group with the job's own rank and size, and means to wait."""
     calls = (each for each in frames if each.f_code.co_name == "init_process_group")
     arguments = next((each.f_locals for each in calls if each.f_code.co_filename.endswith(_C10D)), {})
     # An address can hold the two numbers itself.
     if "?" in str(arguments.get("init_method")) and arguments.get("world_size") == -1:
-        return None, None
+        return False
+    timeout = arguments.get("timeout")
+    if isinstance(timeout, timedelta) and timeout <= _SHORT_WAIT:  # the script may catch that, and go on alone
+        return False
 
     def asked(name: str) -> object:
         given, text = arguments.get(name, -1), os.environ.get(name.upper(), "")
         return int(text) if given == -1 and text.isdecimal() else given
 
-    return asked("rank"), asked("world_size")
+    return (asked("rank"), asked("world_size")) == (rank, world_size)
 
 
 def _transfer(frame: FrameType) -> Transfer | None:

@@ -227,3 +227,37 @@ def test_an_error_in_a_diagnosis_costs_only_that(world, monkeypatch):
     job.trains()
     assert job.report.attempts[0].fault.ranks == (1,)
     assert {each.kind for each in job.report.warnings} == {"internal"}
+
+
+def test_a_node_that_comes_during_the_link_check_is_checked_too(world):
+    job = world(2, least=2, most=3, elastic=True)
+    job.nodes[0].link_s = 2
+    job.launch().wait(1).newcomer()
+    job.until(lambda: len(job.training) == 3)
+    assert job.wait(2).finishes().outcome.exit_code == 0
+
+
+@pytest.mark.parametrize("least", [1, 2])
+def test_a_host_that_comes_back_at_once_does_not_inherit_its_predecessors_fault(world, least):
+    job = world(2, least=least, most=2, elastic=True).launch().trains()
+    job.until(lambda: len(job.training) == 2)
+    job.nodes[0].stop_s = 10
+    job.nodes[1].is_killed()
+    job.wait(2).newcomer(name="n1")
+    job.trains().finishes()
+    assert attempts(job)[-1] == ("ok", "n0 n1")
+
+
+def test_a_template_that_dies_before_a_restart_is_started_once_more(world):
+    job = world(1, max_restarts=1).launch().trains()
+    job.nodes[0].refusal = about_host(FaultKind.TEMPLATE, "n0", has("no template."))
+    job.nodes[0].raises()
+    assert job.trains().finishes().outcome.exit_code == 0
+
+
+def test_ctrl_c_during_a_restarts_checks_keeps_the_cause(world):
+    job = world(1, max_restarts=1).launch().trains()
+    job.nodes[0].prepare_s = 20
+    job.nodes[0].raises()
+    job.wait(10).signal(signal.SIGINT)
+    assert (job.ends().outcome.exit_code, blamed(job.ends())) == (130, [("error", ("n0",))])

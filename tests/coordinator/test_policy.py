@@ -27,11 +27,11 @@ def situations():
     endings += [Ending(**each, stop_signal=15) for each in ENDINGS if each["cause"] is not Cause.NEW_NODE]
     endings.append(Ending(cause=Cause.INTERRUPTED, exit_code=143, stop_signal=15))
     for ending, spares, restarts, requeue, requeues, preemption in itertools.product(
-        endings, ["", "c"], [0, 2], [False, True], [None, 0, 10], Preemption
+        endings, [0, 1], [0, 2], [False, True], [None, 0, 10], Preemption
     ):
         if preemption is not Preemption.OUT_OF_TIME or (ending.stop_signal and requeue):
-            usable = frozenset("b" + spares if LOST in ending.faults else "ab" + spares)
-            members = Members(least=2, most=2, usable=usable, active=frozenset("ab"))
+            gone = frozenset("a" if LOST in ending.faults else "")
+            members = Members(least=2, most=2, active=frozenset("ab"), lost=gone, spares=spares)
             budget = Budget(
                 max_restarts=2, restarts=restarts, script_starts=1, requeue=requeue, max_requeues=10, requeues=requeues
             )
@@ -56,7 +56,7 @@ def test_a_spare_or_a_restart_is_used_whenever_it_would_help_and_only_then():
         wanted = preemption is Preemption.NONE or (preemption is Preemption.SIGNALLED and not budget.requeue)
         if curable and wanted and (preemption is Preemption.NONE or ending.exit_code != 75):
             if LOST in ending.faults:
-                assert isinstance(decision, Replace) == ("c" in members.usable)
+                assert isinstance(decision, Replace) == bool(members.spares)
             else:
                 assert isinstance(decision, Restart) == (budget.restarts < budget.max_restarts)
 

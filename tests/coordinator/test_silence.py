@@ -37,6 +37,19 @@ def test_a_blip_of_40_seconds_passes(world):
     assert job.wait(100).finishes().outcome.exit_code == 0
 
 
+@pytest.mark.parametrize(("resumes_after_s", "code"), [(100, 0), (300, 69)])
+def test_a_host_that_can_be_reached_again_gets_the_time_that_tcp_needs(world, resumes_after_s, code):
+    job = world(2).launch().trains()
+    node = job.nodes[1]
+    node.goes_dark()
+    job.wait(50)
+    node.down, node.stalled, node.echoes = False, True, True
+    job.wait(resumes_after_s - 50)
+    node.stalled = False
+    node.thaws()
+    assert job.wait(5).finishes().outcome.exit_code == code
+
+
 @pytest.mark.parametrize("size", [1, 3])
 def test_a_launcher_that_hears_no_node_waits_and_then_blames_none(world, size):
     job = world(size, hang_timeout=2, orphan_timeout=300).launch().trains()
@@ -88,3 +101,29 @@ def test_a_reader_that_pauses_is_no_hang(world):
     assert (job.wait(200).is_over, warned(job)) == (False, [])
     job.nodes[0].reader_paused = False
     assert job.ends().outcome.status == "hung"
+
+
+def test_a_silence_that_the_job_outlived_does_not_displace_a_later_crash(world):
+    job = world(2).launch().trains()
+    job.nodes[1].freezes()
+    job.wait(100).nodes[0].raises()
+    outcome = job.ends().outcome
+    assert (outcome.exit_code, [fault.kind for fault in outcome.faults]) == (1, ["error", "lost"])
+
+
+def test_a_checkpoint_on_a_host_that_is_heard_is_not_held_against_a_silent_one(world):
+    job = world(3).launch().trains()
+    job.nodes[2].freezes()
+    job.nodes[0].stalled = True
+    job.wait(100).nodes[0].stalled = False
+    job.nodes[2].thaws()
+    assert job.finishes().outcome.exit_code == 0
+
+
+@pytest.mark.parametrize(("dark", "kind", "host"), [(False, "hang", "n0"), (True, "lost", "n2")])
+def test_at_the_hang_timeout_a_silent_node_is_named_only_if_nothing_else_explains_it(world, dark, kind, host):
+    job = world(3, hang_timeout=5).launch().trains()
+    job.nodes[2].freezes()
+    job.nodes[2].down, job.nodes[0].stalled = dark, not dark
+    job.wait(15).nodes[2].thaws()
+    assert [(fault.kind, fault.hosts) for fault in job.ends().outcome.faults] == [(kind, (host,))]

@@ -8,7 +8,7 @@ import pytest
 from support import ROOT
 
 PACKAGE = ROOT / "forgelaunch"
-LAYERS = re.findall(r"^\| `(\w+)` \|", (ROOT / "docs/architecture.md").read_text(), re.M)
+LAYERS = re.findall(r"^\| `([a-z]+)` \|", (ROOT / "docs/architecture.md").read_text(), re.M)
 
 
 def imports(folder):

@@ -94,6 +94,18 @@ def test_a_launcher_that_is_stopped_for_too_long_takes_the_blame_itself(work):
     assert (launch.ends(69).blamed, launch.fault["exclude"]) == (("launcher", [], []), [])
 
 
+def test_a_job_that_finishes_while_its_launcher_is_stopped_keeps_its_result(work):
+    script = work.script('note("up"); await_file("go"); print("x" * 1_000_000); note("done")')
+    launch = work.run(1, COLD, "--orphan-timeout=8", script)
+    work.await_notes(launch, "up", 1)
+    launch.send(signal.SIGSTOP)
+    work.write("go", "")
+    work.await_notes(launch, "done", 1)
+    time.sleep(10)  # past the time-out
+    launch.send(signal.SIGCONT)
+    assert len(launch.ends(0).raw) == 1_000_001
+
+
 def test_a_reader_that_pauses_gets_all_output_and_the_verdict(work):
     script = work.script(
         """
@@ -142,6 +154,14 @@ def test_a_run_folder_that_stalls_costs_the_logs_and_not_the_job(work):
     assert [each["kind"] for each in launch.report["warnings"]] == ["logs"]
 
 
+def test_a_run_folder_that_is_merely_slow_does_not_hold_the_verdict_back(work):
+    os.makedirs(work.path / "run/attempt-0")
+    os.mkfifo(work.path / "run/attempt-0/rank-0.log")
+    work.spawn("sh", "-c", "exec <run/attempt-0/rank-0.log; while sleep 1; do head -c 65536 >/dev/null; done")
+    launch = work.run(1, COLD, "--run-dir=run", work.script('print("x" * 15_000_000)')).ends(0)
+    assert [each["kind"] for each in launch.report["warnings"]] == ["logs"]
+
+
 @pytest.mark.parametrize("damage", ["emptied", "read-only"])
 def test_a_crash_is_seen_and_restarted_whatever_became_of_the_temp_folder(work, root, damage):
     script = work.script("""
@@ -167,16 +187,16 @@ def test_a_crash_is_seen_and_restarted_whatever_became_of_the_temp_folder(work, 
     [
         'dist.init_process_group("gloo", rank=RANK, world_size=2)',
         'os.environ["WORLD_SIZE"] = "2"; dist.init_process_group("gloo")',
+        'with contextlib.suppress(Exception): dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=7))',
     ],
-    ids=["by argument", "by variable"],
+    ids=["by argument", "by variable", "or give up on it"],
 )
 def test_a_rank_may_leave_while_the_others_form_a_smaller_world(work, join):
     script = work.script(f"""
-        import torch.distributed as dist
+        import contextlib, datetime, torch.distributed as dist
         if RANK < 2:
             time.sleep(8 * RANK)
             {join}
-            dist.barrier()
     """)
     work.run(3, script).ends(0)
 

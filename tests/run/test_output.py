@@ -71,14 +71,15 @@ def test_a_huge_line_is_relayed_and_its_log_is_capped(work):
     assert (logs(launch) / "rank-1.log").read_bytes().endswith(b"end")
 
 
-def test_a_closed_pipe_and_a_full_disk_cost_only_the_output(work, root):
+@pytest.mark.parametrize("flags", [[], ["--redirects=3"]])
+def test_a_closed_pipe_and_a_full_disk_cost_only_the_output(work, root, flags):
     script = work.script('print("x" * 1_000_000); print("y" * 1_000_000, file=sys.stderr); note("done")')
     shell = 'mount -t tmpfs -o size=16k tmpfs home && set -o pipefail && "$@" 2>/dev/full | true'
     launch = work.spawn(
-        "unshare", "--mount", "bash", "-c", shell, "-", FORGELAUNCH, "run", COLD, "--nproc-per-node=2", script
+        "unshare", "--mount", "bash", "-c", shell, "-", FORGELAUNCH, "run", COLD, "--nproc-per-node=2", *flags, script
     ).ends(0)
     assert len(work.notes("done")) == 2
-    assert [each["kind"] for each in launch.report["warnings"]] == ["logs"]
+    assert {each["kind"] for each in launch.report["warnings"]} == {"logs"}
 
 
 def test_a_reader_that_stalls_does_not_keep_a_signal_from_the_workers(work):
