@@ -15,8 +15,9 @@ from forgelaunch.control.updates import TORCHRUN_RANK, Ready, Stream
 from forgelaunch.diagnosis import signatures
 from forgelaunch.diagnosis.evidence import Exited, GateStep, Logged, Progress, ScriptEnded, Snapshot
 from forgelaunch.diagnosis.fault import Fault, FaultKind, about_host, host_refusal, invariant
-from forgelaunch.node import attempt_files, environment, inventory, leftovers
+from forgelaunch.node import attempt_files, inventory, leftovers
 from forgelaunch.node.attempt_files import AttemptFiles
+from forgelaunch.node.attempt_setup import AttemptSetup
 from forgelaunch.node.children import KILL_S, Children
 from forgelaunch.node.environment import Environment
 from forgelaunch.node.inspection import Inspector
@@ -30,7 +31,6 @@ from forgelaunch.text import ending_text, last_lines, signal_name
 from forgelaunch.waiting import wait_event
 from forgelaunch.worker.protocol import (
     Entry,
-    ForkTorchrun,
     ForkWorker,
     Gate,
     GatePlace,
@@ -40,7 +40,6 @@ from forgelaunch.worker.protocol import (
 )
 
 _STREAMS: dict[int, Stream] = {1: "out", 2: "err"}
-_LOGGING_FLAGS = ("--tee", "--redirects", "--logs-specs", "--event-log-handler")
 
 
 @dataclass(frozen=True)
@@ -75,14 +74,14 @@ class LocalAttempt:
         self._forks = 0
         self._input: int | None = None
         self._oom_kills = inventory.out_of_memory_kills()
-        self._logs_for_user = any(flag.startswith(_LOGGING_FLAGS) for flag in self._config.torchrun_flags)
-        self._variables, self._gate_variables = self._added_variables(files)
+        self._setup = AttemptSetup(self._config, context.environment, context.template.script, start, ready, files)
 
         self._listener = StandInListener(self._assign_rank)
         self._console = [OutputPipe(context.relay, (number, TORCHRUN_RANK, stream)) for stream in _STREAMS.values()]
         self._log = OutputPipe(context.relay, None)
         descriptors = [pipe.descriptor for pipe in (*self._console, self._log)]
-        self._torchrun = context.template.fork(self._torchrun_order(files), descriptors, self._torchrun_ended)
+        order = self._setup.torchrun_order(number, self._listener.name)
+        self._torchrun = context.template.fork(order, descriptors, self._torchrun_ended)
 
     def take(self, report: WorkerReport) -> None:
         """A report from one of the attempt's processes."""
@@ -179,7 +178,7 @@ class LocalAttempt:
         self._listener.close()
         for rank in self._ranks.values():
             rank.dismiss_stand_in()
-        if politely and self._logs_for_user and self._ranks:
+        if politely and self._setup.logs_for_user and self._ranks:
             self._context.relay.workers_are_stopping()
             await wait_event(self._torchrun.ended, 3)  # it still has files to copy to the console
         self._torchrun.signal(signal.SIGKILL, group=True)
@@ -193,7 +192,9 @@ class LocalAttempt:
         for pipe in (*self._console, self._log):
             pipe.close()
         self.type_in(b"")
-        if self._logs_for_user and (warning := await attempt_files.keep_torchrun_logs(self._files, self._config.host)):
+        if self._setup.logs_for_user and (
+            warning := await attempt_files.keep_torchrun_logs(self._files, self._config.host)
+        ):
             self._context.channel.send(updates.NodeWarning(warning))
 
     async def _end_leftovers(self, ours: set[int], *, politely: bool) -> None:
@@ -210,36 +211,12 @@ class LocalAttempt:
     def _send(self, update: updates.AttemptUpdate) -> None:
         self._context.channel.send(update, attempt=self.number)
 
-    def _added_variables(self, files: AttemptFiles) -> tuple[dict[str, str], dict[str, str | None]]:
-        """Those that the attempt adds for the workers, and those for the gate alone."""
-        built, script = self._context.environment, self._context.template.script
-        software, network = self._ready.software, built.with_network(self._start.variables)
-        variables = {
-            **{name: value for name, value in built.variables.items() if name.startswith("PET_")},
-            **environment.flight_recorder({*built.variables, *script.touched}, str(files.lasting), software.torch),
-            **network,
-            **self._config.task_variables,
-            "FORGELAUNCH_HOSTFILE": str(files.hostfile),
-        }
-        withheld = built.withheld(network, script.touched, has_gpus=software.gpu_count > 0)
-        return variables, {**{name: variables.pop(name) for name in withheld}, **script.constants}
-
-    def _torchrun_order(self, files: AttemptFiles) -> ForkTorchrun:
-        start = self._start
-        # Left alone, torchrun would leave a folder in /tmp at every start.
-        own = [f"--nproc-per-node={self._ready.workers}", f"--log-dir={files.torchrun_logs}"]
-        if not self._logs_for_user:  # nothing then waits for torchrun to notice a worker's end
-            own.append("--monitor-interval=5")
-        flags = (*own, *start.rendezvous_flags, *self._config.torchrun_flags)
-        name = f"torchrun-{self.number}"
-        return ForkTorchrun(name, flags, start.address, start.port, start.serves_store, self._listener.name)
-
     def _assign_rank(self, stand_in: StandIn) -> None:
         if self._state is not _State.RUNNING or not stand_in.environment:  # it has none once it is dead
             stand_in.reject()
             return
         number, size = (int(stand_in.environment[name]) for name in ("RANK", "WORLD_SIZE"))
-        variables, streams = stand_in.environment | self._variables, [self._stdin(number), *stand_in.outputs]
+        variables, streams = stand_in.environment | self._setup.variables, [self._stdin(number), *stand_in.outputs]
         entry = self._config.entry
         rank = self._ranks[number] = Rank(number, stand_in, variables, streams, entry)
         self._pipe_streams(rank)
@@ -253,7 +230,7 @@ class LocalAttempt:
         if gate is None:
             return None
         own = self._context.environment.for_gate(whole_job=size == int(rank.environment["WORLD_SIZE"]))
-        return GatePlace(gate, self._ready.backend, position, size, {**self._gate_variables, **own, **extra})
+        return GatePlace(gate, self._ready.backend, position, size, {**self._setup.gate_variables, **own, **extra})
 
     def _stdin(self, rank: int) -> int:
         if self._config.stdin == "relayed" and rank == 0:

@@ -4,12 +4,13 @@ import asyncio
 import contextlib
 import os
 import signal
+import textwrap
 from collections.abc import Collection
 
 from forgelaunch import linux
 from forgelaunch.diagnosis.fault import Fault, FaultKind, about_host, has
 from forgelaunch.node.children import KILL_S
-from forgelaunch.text import count, listed
+from forgelaunch.text import count, listed, masked_arguments
 
 _POLL_S = 0.01  # they are not our children, so nothing tells us when they end
 _OWN_END_S = 3.0  # torch's shared-memory manager outlives its script by two seconds
@@ -37,11 +38,17 @@ def outside_sessions(pids: Collection[int], leaders: Collection[int]) -> list[in
 
 
 def warning(host: str, pids: Collection[int]) -> Fault:
-    """Only their names are given, since a command line can hold secrets."""
-    names = listed(f"{linux.read(f'/proc/{pid}/comm')} (pid {pid})" for pid in pids)
+    names = listed(f"{_command(pid)} (pid {pid})" for pid in pids)
     summary = f"The script left {count(len(pids), 'program')} running on {host}, which forgelaunch ended: {names}."
     fix = "With --leave-running, what a finished script leaves behind lives on."
     return Fault(FaultKind.LEFTOVER, summary, fix, hosts=(host,))
+
+
+def _command(pid: int) -> str:
+    program, *arguments = linux.read(f"/proc/{pid}/cmdline").rstrip("\0").split("\0")
+    return textwrap.shorten(
+        " ".join([os.path.basename(program), *masked_arguments(arguments)]), 160, placeholder=" ..."
+    )
 
 
 async def end_all(host: str, ignored: Collection[int], polite_s: float) -> Fault | None:

@@ -119,15 +119,21 @@ def prune(keep: int) -> None:
     """Remove the runs that are not worth keeping. A folder that the user chose only loses its link."""
     if len(paths := _paths()) <= keep:
         return
-    kept = {run.path for run in worth_keeping(map(_stored, paths), keep)}
-    for path in paths:
+    runs = list(map(_stored, paths))
+    kept = {run.path for run in worth_keeping(runs, keep)}
+    for run in runs:
         with contextlib.suppress(OSError):
-            if path in kept:
-                continue
-            if path.is_symlink():
-                path.unlink()
-            else:
-                shutil.rmtree(path)
+            if run.alive:  # should it be killed, it is then known to have outlived this run
+                os.utime(run.path / REPORT)
+            elif run.path not in kept:
+                _remove(run.path)
+
+
+def _remove(path: Path) -> None:
+    if path.is_symlink():
+        path.unlink()
+    else:
+        shutil.rmtree(path)
 
 
 def _names(run: Report) -> tuple[str | None, ...]:

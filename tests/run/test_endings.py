@@ -91,7 +91,7 @@ def test_a_leftover_that_we_end_is_named_and_a_scripts_own_helpers_are_not(work,
         sys.exit({code})
     """)
     (warning,) = work.run(1, COLD, *flags, script).ends(code).report["warnings"]
-    assert warning["summary"].endswith(f"ended: sleep (pid {work.notes('left')[0]}).")
+    assert warning["summary"].endswith(f"ended: sleep 999 (pid {work.notes('left')[0]}).")
     assert (warning["kind"], work.processes()) == ("leftover", [])
 
 

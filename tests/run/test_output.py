@@ -63,6 +63,11 @@ def test_console_modes(work, console, copies):
     assert (logs(launch) / "rank-1.log").read_bytes() == bytes(range(256))
 
 
+def test_redirected_streams_end_up_in_the_runs_folder(work):
+    launch = work.run(1, COLD, "--redirects=1", work.script('print("kept")')).ends(0)
+    assert [path.read_text() for path in logs(launch).glob("torchrun/**/stdout.log")] == ["kept\n"]
+
+
 def test_a_huge_line_is_relayed_and_its_log_is_capped(work):
     script = work.script('sys.stdout.write("x" * 30_000_000 + "end")')
     launch = work.run(2, COLD, script, env={"FORGELAUNCH_LOG_LIMIT_MB": "1"}).ends(0)

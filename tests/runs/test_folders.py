@@ -1,8 +1,10 @@
 """Which run folders are kept and shown, and how large their logs may grow."""
 
 import os
+import subprocess
 import time
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 from hypothesis import given
@@ -50,6 +52,16 @@ def test_a_run_that_was_killed_counts_as_ending_when_it_last_wrote(store):
     store(1, launcher=dead, written_ago=500)
     store(2, ended_ago=50)
     assert kept_after_pruning(2) == [0, 2]
+
+
+def test_a_run_that_was_seen_alive_outlived_those_that_had_ended(store):
+    with subprocess.Popen(["sleep", "999"]) as process:
+        ticks = Path(f"/proc/{process.pid}/stat").read_text().split()[21]
+        store(0, launcher=replace(folder.this_process(), pid=process.pid, start_ticks=ticks), written_ago=50)
+        store(1, ended_ago=5)
+        assert kept_after_pruning(1) == [0, 1]
+        process.kill()
+    assert kept_after_pruning(1) == [0]
 
 
 def test_launches_that_never_trained_push_out_only_each_other(store):
