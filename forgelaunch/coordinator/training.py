@@ -144,12 +144,14 @@ class Training:
 
     def _exit_handlers_run(self) -> bool:
         """The other ranks are left alone meanwhile, as under torchrun, since a save in the background may need them."""
-        attempt, connected = self._attempt, self._cluster.connections.connected
-        running = (rank for rank in attempt.failing if not attempt.results[rank].exited)
-        ending_by_itself = (rank for rank in running if not attempt.results[rank].abort_due)
-        return any(
-            attempt.owners[rank] in connected and not attempt.progress[rank].blocked for rank in ending_by_itself
-        )
+        attempt = self._attempt
+        for rank in attempt.failing:
+            result = attempt.results[rank]
+            is_running = not result.exited and attempt.owners[rank] in self._cluster.connections.connected
+            has_work = result.script_ended is not None and result.script_ended.has_exit_work
+            if is_running and has_work and not result.abort_due and not attempt.progress[rank].blocked:
+                return True
+        return False
 
     async def _own_failures(self) -> list[Incident]:
         return await self._failure_incident(Examination()) if self._has_own_failure() else []

@@ -169,6 +169,8 @@ class ScriptEnded:
     progress: Progress = Progress()
     unhealable: bool = False
     """A syntax or import error, which a restart would only repeat."""
+    has_exit_work: bool = True
+    """It has exit handlers, threads or child processes that the interpreter will wait for."""
 
 
 @dataclass(frozen=True)

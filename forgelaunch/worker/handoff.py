@@ -1,5 +1,6 @@
 """Becoming the user's script, as `python -u SCRIPT` or `python -u -m MODULE` would run it."""
 
+import atexit
 import builtins
 import contextlib
 import importlib
@@ -7,8 +8,10 @@ import importlib.machinery
 import os
 import runpy
 import sys
+import threading
 import traceback
 import types
+from dataclasses import replace
 from typing import Any
 
 from forgelaunch.diagnosis.evidence import ScriptEnded
@@ -29,11 +32,13 @@ def run(order: ForkWorker) -> None:
     if order.warm:
         import_order.watch_first_import(order.inbox)
     watch.start()
+    own_handlers = atexit._ncallbacks()
 
     def leave(code: int, error: BaseException | None) -> None:
         if os.getpid() == pid:  # and not a child that the script forked
             with contextlib.suppress(Exception):
-                tell_node(order.inbox, _ending(order.rank, code, error, watch), _TELL_S)
+                ending = replace(_ending(order.rank, code, error, watch), has_exit_work=_has_exit_work(own_handlers))
+                tell_node(order.inbox, ending, _TELL_S)
 
     try:
         _execute(entry, main)
@@ -116,6 +121,13 @@ def _ending(rank: int, code: int, error: BaseException | None, watch: Watch) -> 
     messages = tuple(_clipped("".join(traceback.format_exception_only(each)), 1000) for each in chain[-4:])
     text = _clipped("".join(traceback.format_exception(error)), 10_000)
     return ScriptEnded(rank, code, messages, text, watch.last_progress(error), _is_in_the_code(chain[-1]))
+
+
+def _has_exit_work(own_handlers: int) -> bool:
+    threads = [each for each in threading.enumerate() if not each.daemon]
+    multiprocessing = sys.modules.get("multiprocessing")
+    children = [each for each in multiprocessing.active_children() if not each.daemon] if multiprocessing else []
+    return atexit._ncallbacks() > own_handlers or len(threads) > 1 or bool(children)
 
 
 def _is_in_the_code(error: BaseException) -> bool:
