@@ -79,7 +79,8 @@ def test_links_lead_somewhere_and_named_scripts_exist():
             linked = (path.parent / target).resolve() if target else path
             assert linked.exists(), (path, target)
             headings = re.findall(r"^#+ (.*)", PAGES[linked], re.M) if anchor else []
-            assert not anchor or anchor in [each.lower().replace(" ", "-") for each in headings], (path, anchor)
+            anchors = [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings]
+            assert not anchor or anchor in anchors, (path, anchor)
         for script in re.findall(r"scripts/[\w.-]*\w", text):
             assert os.access(ROOT / script, os.R_OK if "." in script else os.X_OK), (path, script)
 
