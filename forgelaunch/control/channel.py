@@ -24,7 +24,6 @@ class Channel:
         self._writer = writer
         self.silent_s = 0.0
         """How long the peer has said nothing, as counted by `beat`."""
-        self.received = 0
 
     @property
     def is_silent(self) -> bool:
@@ -85,7 +84,6 @@ class Channel:
         except asyncio.LimitOverrunError:
             raise ChannelClosed(f"a message was over {MAX_MESSAGE_BYTES >> 20} MiB") from None
         self.silent_s = 0.0
-        self.received += 1
         return line
 
     def _decode(self, line: bytes) -> Envelope:

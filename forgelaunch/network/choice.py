@@ -11,7 +11,7 @@ from forgelaunch.network.interfaces import Interface, IpInterface
 MOST_CANDIDATES = grammar.NCCL_LIMIT
 # For an interface that does not state its speed. The first is what NCCL assumes.
 _ASSUMED_MBPS, _ASSUMED_INFINIBAND_MBPS = 10_000, 100_000
-_VIRTUAL = ("docker", "virbr", "br-", "veth", "cni", "flannel", "cali", "tun", "pipe", "wg", "tailscale", "zt")
+_VIRTUAL = ("docker", "virbr", "br-", "veth", "cni", "flannel", "cali", "tun", "tap", "wg", "tailscale", "zt")
 
 
 @dataclass(frozen=True)

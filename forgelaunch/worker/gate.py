@@ -48,7 +48,7 @@ def run(order: ForkWorker, release: int) -> NoReturn:
             # CUDA's errors end in lines of general advice, so the first line is the one that matters.
             headline = f"{type(error).__name__}: {error}".partition("\n")[0][:300]
             tell(problem="error", error=headline, detail=traceback.format_exc()[-8000:], libraries=_libraries())
-        # ScriptEnded now would fail the ranks that are still receiving.
+        # Leaving now would fail the ranks that are still receiving.
         os._exit(0 if os.read(release, 1) else 1)
     finally:
         os._exit(1)

@@ -51,7 +51,7 @@ def reason_for_cold(source: bytes) -> str:
 
 
 def watch_first_import(inbox: str) -> None:
-    """NodeWarning if other code than the entry script does one of these things before its first `import torch`."""
+    """Warn if other code than the entry script does one of these things before its first `import torch`."""
     original, before = builtins.__import__, _import_time_variables()
 
     def importing(name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0) -> Any:
