@@ -8,12 +8,35 @@ import signal
 import tempfile
 import time
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 NOTICE_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)
 _PR_SET_CHILD_SUBREAPER = 36
 _MFD_CLOEXEC = 1
+
+
+@dataclass(frozen=True)
+class ProcessStatus:
+    state: str
+    """The kernel's letter."""
+    parent: int
+    group: int
+    has_terminal: bool
+    threads: int
+    start_ticks: str
+
+    @property
+    def is_alive(self) -> bool:
+        return self.state != "Z" or self.threads > 1
+
+
+def process_status(pid: int) -> ProcessStatus | None:
+    """None if the process has gone, or is hidden. Its state is that of its main thread."""
+    if not (fields := read(f"/proc/{pid}/stat").rpartition(")")[2].split()):
+        return None
+    return ProcessStatus(fields[0], int(fields[1]), int(fields[2]), fields[4] != "0", int(fields[17]), fields[19])
 
 
 def adopt_orphans() -> None:
@@ -46,11 +69,9 @@ def namespace_id(kind: str) -> str:
 def descendants(root: int) -> list[int]:
     """The living processes below `root`."""
     children: dict[int, list[int]] = {}
-    for name in filter(str.isdigit, os.listdir("/proc")):
-        fields = read(f"/proc/{name}/stat").rpartition(")")[2].split()
-        # A zombie with threads left is still alive.
-        if fields and (fields[0] != "Z" or fields[17] != "1"):
-            children.setdefault(int(fields[1]), []).append(int(name))
+    for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
+        if (status := process_status(pid)) and status.is_alive:
+            children.setdefault(status.parent, []).append(pid)
     found = list(children.pop(root, ()))
     for pid in found:
         found.extend(children.pop(pid, ()))
@@ -83,7 +104,8 @@ def stop_descendants() -> set[int]:
 
 def is_stopped(pid: int) -> bool:
     """By a signal or by a debugger."""
-    return read(f"/proc/{pid}/stat").rpartition(")")[2].split()[:1] in (["T"], ["t"])
+    status = process_status(pid)
+    return status is not None and status.state in ("T", "t")
 
 
 def reap() -> Iterator[tuple[int, int]]:

@@ -221,7 +221,7 @@ def false_alarms(probes: int) -> None:
 
 def sixteen_hosts() -> None:
     heading("16 hosts, one worker each", "exit status", "warnings", "seconds")
-    with Lab(16, slurm=True) as lab:
+    with Lab(16, slurm="24.11") as lab:
         ways = {"ssh": [FORGELAUNCH, "run", "--hosts=node[01-16]"], "SLURM": ["salloc", "-N16", FORGELAUNCH, "run"]}
         for name, command in ways.items():
             began = time.time()

@@ -9,7 +9,8 @@ import subprocess
 from pathlib import Path
 
 LAB = str(Path(__file__).with_name("lab"))
-_PROGRAMS = ("ip", "nft", "tc", "nsenter", "unshare", "ssh", "sshd", "slurmd", "slurmctld", "munged")
+_PROGRAMS = ("ip", "nft", "tc", "nsenter", "unshare", "ssh", "sshd", "slurmd", "slurmctld", "munged", "patchelf")
+_SLURM_FLAGS = {"24.11": "--slurm-24", "22.05": "--slurm"}
 
 
 def why_unavailable() -> str:
@@ -22,10 +23,11 @@ def why_unavailable() -> str:
 class Lab:
     """Hosts node01..N and login, in namespaces of this machine. Use it in a `with`."""
 
-    def __init__(self, nodes: int, *, slurm: bool = False) -> None:
+    def __init__(self, nodes: int, *, slurm: str = "") -> None:
+        """`slurm` is a version: 24.11 or 22.05."""
         self.name = f"fl-{secrets.token_hex(4)}"
         self.nodes = [f"node{number:02}" for number in range(1, nodes + 1)]
-        self._services = ["--ssh", *(["--slurm"] if slurm else [])]
+        self._services = ["--ssh", *([_SLURM_FLAGS[slurm]] if slurm else [])]
 
     def __enter__(self) -> "Lab":
         subprocess.run([LAB, "up", self.name, str(len(self.nodes)), *self._services], check=True)

@@ -4,6 +4,7 @@ import os
 import hypothesis
 import labkit
 import pytest
+from slurmkit import Slurm
 from support import Workspace
 
 # Seeded, so that a failure repeats. HYPOTHESIS_PROFILE=fuzz explores instead.
@@ -47,3 +48,8 @@ def root():
 def make_lab(root):
     with contextlib.ExitStack() as labs:
         yield lambda nodes, **options: labs.enter_context(labkit.Lab(nodes, **options))
+
+
+@pytest.fixture
+def make_slurm(work, make_lab):
+    return lambda nodes, version="24.11": Slurm(work, make_lab(nodes, slurm=version))

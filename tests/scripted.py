@@ -305,6 +305,9 @@ class Starter:
     async def locate(self, place):
         return None
 
+    def last_words(self):
+        return ""
+
     async def give_up(self, places):
         pass
 

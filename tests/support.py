@@ -15,6 +15,7 @@ import psutil
 
 ROOT = Path(__file__).parents[1]
 BIN = Path(sys.executable).parent
+QUICK_PROBE = "forgelaunch probe --quick --report=r.json"  # it counts the workers, and imports no torch
 FORGELAUNCH = str(BIN / "forgelaunch")
 EXAMPLE = str(ROOT / "scripts/train_example.py")
 PATIENCE_S = 150
@@ -177,6 +178,10 @@ class Workspace:
 
     def run(self, workers, *arguments, **options):
         return self.forgelaunch("run", f"--nproc-per-node={workers}", *arguments, **options)
+
+    def program(self, name, text):
+        (self.path / self.write(name, text)).chmod(0o755)
+        return name
 
     def notes(self, name):
         """What each rank has noted under `name`, by rank."""

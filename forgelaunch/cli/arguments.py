@@ -1,13 +1,18 @@
 """Where our options end and the script's arguments begin, read as torchrun reads its own."""
 
+import os
+import shlex
+import shutil
 from dataclasses import dataclass, field
 from typing import Any
 
+from forgelaunch.cli import foreign_flags
 from forgelaunch.errors import BadInput
 from forgelaunch.settings.kinds import SWITCH
 from forgelaunch.settings.schema import OPTIONS, flag
+from forgelaunch.text import masked_arguments
 
-_SHORT = {option.short: name for name, option in OPTIONS.items() if option.short}
+_SHORT = {option.short: name for name, option in OPTIONS.items() if option.short} | foreign_flags.SHORT_ALIASES
 _RUN_SWITCHES = {"dry_run", *(name for name, option in OPTIONS.items() if option.kind is SWITCH)}
 _RUN_VALUES = {"config", *(name for name, option in OPTIONS.items() if option.group)} - _RUN_SWITCHES
 _TYPERS_VALUES = {"timeout", "write_hostfile", "print_completion"}
@@ -32,6 +37,10 @@ def split(words: list[str]) -> Line:
             break
         spelling, equals, value = word.partition("=")
         name = _name(spelling)
+        if name in foreign_flags.ALWAYS_SO:
+            continue
+        if name not in OPTIONS and (advice := foreign_flags.advice(name)):
+            raise BadInput(f"forgelaunch has no {spelling}; {advice}")
         if name in _RUN_VALUES | _TYPERS_VALUES and not equals and line.rest:
             equals, value = "=", line.rest.pop(0)
         line.options.append(flag(name) + equals + value if name else word)
@@ -45,11 +54,33 @@ def split(words: list[str]) -> Line:
     return line
 
 
+def refuse_without_command(words: list[str]) -> None:
+    if _lacks_command(words):
+        meant = shlex.join(masked_arguments(words[1:] if words[0] == "launch" else words))
+        raise BadInput(f"a command comes first; to start a job, type: forgelaunch run {meant}")
+
+
+def _lacks_command(words: list[str]) -> bool:
+    """Whether `words` are those of a launch, with `run` left out."""
+    if not words or words[0] in ("run", "probe", "status", "config"):
+        return False
+    if words[0].startswith("-"):
+        return _name(words[0].partition("=")[0]) in (*OPTIONS, *foreign_flags.ALWAYS_SO)
+    return (
+        words[0] == "launch"
+        or "/" in words[0]
+        or "." in words[0]
+        or os.path.exists(words[0])
+        or bool(shutil.which(words[0]))
+    )
+
+
 def _name(spelling: str) -> str:
     """As argparse does for torchrun: either spelling, or any start that fits only one of its flags."""
     if not spelling.startswith("--"):
         return _SHORT.get(spelling, "")
     name = spelling[2:].replace("-", "_")
+    name = foreign_flags.ALIASES.get(name, name)
     fitting = [each for each, option in OPTIONS.items() if option.torchrun and each.startswith(name)]
     if name in OPTIONS or not fitting:
         return name

@@ -12,7 +12,7 @@ from forgelaunch.coordinator.probe import Bound
 from forgelaunch.errors import BadInput
 from forgelaunch.hosts import hostfile, nodelist
 from forgelaunch.hosts.hostfile import Host
-from forgelaunch.launcher import invocation, launch, plan, records
+from forgelaunch.launcher import invocation, launch, records
 from forgelaunch.launcher.console import Console
 from forgelaunch.launcher.invocation import Invocation
 from forgelaunch.runs import report
@@ -26,7 +26,7 @@ def run(flags: Mapping[str, Any], config: str | None, script: list[str], *, dry_
     """Only a dry run returns. A launch ends the process."""
     resolved = _resolve(flags, config)
     entry = invocation.entry(resolved.settings, script)
-    asked = Invocation(resolved, plan.make(resolved.settings, os.environ), entry)
+    asked = invocation.make(resolved, entry)
     if dry_run:
         return _dry_run(asked, as_json=False)
     return _launch(asked, _verdict)
@@ -49,7 +49,7 @@ def probe(
     seconds, on_gpus = _PROBE_S, _PROBE_ON_GPUS_S
     if timeout is not None:
         seconds = on_gpus = layers.convert(kinds.SECONDS, timeout, "--timeout")
-    asked = Invocation(resolved, plan.make(resolved.settings, os.environ), None, quick, Bound(seconds, on_gpus))
+    asked = invocation.make(resolved, None, quick=quick, bound=Bound(seconds, on_gpus))
     if dry_run:
         return _dry_run(asked, as_json=as_json)
 

@@ -46,5 +46,7 @@ def show(asked: Invocation, *, as_json: bool) -> int:
     if len(rows) > _MOST_ROWS:
         parts.append(drawing.plain(f"... and {count(len(rows) - _MOST_ROWS, 'more host')}; --report has them all"))
     parts += ["", drawing.table(["variable", "value"], found.variables.items())]
+    if found.also_sent:
+        parts += ["", drawing.plain(f"Also sent over ssh: {' '.join(found.also_sent)}")]
     drawing.show(1, *parts, *(["", configuration.settings_table(given)] if given else []))
     return 0

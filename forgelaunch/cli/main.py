@@ -32,6 +32,7 @@ def main() -> None:
 def _dispatch(words: list[str]) -> None:
     from forgelaunch.cli import arguments
 
+    arguments.refuse_without_command(words)
     script: list[str] = []
     if words[:1] in (["run"], ["probe"], ["config"]):
         line = arguments.split(words[1:])

@@ -12,7 +12,7 @@ _MOST_FAULTS = 5
 def verdict(report: Report) -> list[RenderableType]:
     """Nothing for a run that went well."""
     parts: list[RenderableType] = []
-    label = "error: " if report.exit_code == BAD_INPUT and not report.attempts else f"{report.status}: "
+    label = _label(report)
     for fault in report.faults[:_MOST_FAULTS]:
         parts += drawing.fault(fault, label, "bold red", advise=False)
     if len(report.faults) > _MOST_FAULTS:
@@ -28,6 +28,13 @@ def verdict(report: Report) -> list[RenderableType]:
     if parts and report.run_dir and report.attempts:
         parts.append(drawing.verbatim(f"Logs: {report.run_dir}/{report.attempts[-1].logs}", "dim", 2))
     return parts
+
+
+def _label(report: Report) -> str:
+    if report.exit_code == BAD_INPUT and not report.attempts:
+        return "error: "
+    # A job that is requeued for a fault has the status of a preempted one.
+    return f"{Status.UNHEALTHY if report.status is Status.PREEMPTED else report.status}: "
 
 
 def _first_failure(report: Report) -> str:

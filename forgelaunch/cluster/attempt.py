@@ -91,12 +91,13 @@ class Attempt:
         if first_gate:
             self.expect(first_gate, list(self.owners))
         common = starts.common(self.nodes, first_gate)
-        self.send([first], starts.for_node(common, self.nodes, 0, self.number))
+        self.send([first], next(starts.for_nodes(common, self.nodes, self.number)))
         await self.cluster.until(lambda: self._store_port is not None or self.is_broken(), seconds, [first])
         if self._store_port is not None:
             common = replace(common, port=self._store_port, serves_store=False)
-            for index, node in enumerate(self.nodes[1:], 1):
-                self.send([node], starts.for_node(common, self.nodes, index, self.number))
+            for node, order in zip(self.nodes, starts.for_nodes(common, self.nodes, self.number), strict=True):
+                if node is not first:
+                    self.send([node], order)
         elif not self.is_broken():
             said = has(f"a torchrun that opened no store in {seconds:g} s.")
             self.errors.append(host_fault(FaultKind.TORCHRUN, first.name, said))

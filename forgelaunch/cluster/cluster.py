@@ -12,7 +12,7 @@ from forgelaunch.control.envelope import Envelope
 from forgelaunch.diagnosis.fault import Fault, Scope, launcher_was_silent, lost
 from forgelaunch.runs.stream import EventStream
 from forgelaunch.settings.schema import Settings
-from forgelaunch.starters.protocol import Arrived, Failed, News, NoticeReceived, StartingAgain
+from forgelaunch.starters.protocol import Arrived, Failed, News, NoticeReceived, StartingAgain, Warned
 from forgelaunch.text import signal_name
 from forgelaunch.waiting import Changes, Tasks
 
@@ -40,6 +40,7 @@ class Cluster:
         self.silence = SilenceWatch(self.roster, self.connections, events, settings)
         self._attempts: dict[int, AttemptListener] = {}
         self._preparations: dict[Node, int] = {}
+        self._arrivals: dict[Node, Arrived] = {}
 
     def hear(self, news: News) -> None:
         """What the starter tells."""
@@ -50,6 +51,8 @@ class Cluster:
                 self.roster.record([fault])
             case Failed(int(place), fault):
                 self.lose(self.roster.nodes[place], fault)
+            case Warned(warning):
+                self.events.warn(warning)
             case StartingAgain():
                 for node in self.roster.nodes:
                     self.connections.disconnect(node)
@@ -104,17 +107,29 @@ class Cluster:
         if node.state is NodeState.FAILED:
             arrived.channel.abort()
             return
-        if not node.is_named:
-            self.roster.identify(node, arrived.own_name)
+        if arrived.own_name and arrived.place is not None:
+            self.roster.identify(node, arrived.own_name, numbered=not arrived.shares_name)
+        self._arrivals[node] = arrived
         arrived.channel.send(arrived.greeting)
         self.connections.attach(node, arrived.channel, partial(self._closed, node, arrived))
 
     async def _closed(self, node: Node, arrived: Arrived, how: str) -> None:
+        if self._expect_again(node):
+            return
         own_fault = self.silence.explain_closure(node)
         closed_at = self.silence.time_of_loss(node)
         closure = await arrived.explain_closure(how)
         if self.connections.is_attached(node, arrived.channel):
             self.roster.mark_failed(node, own_fault or lost(node.name, closure.how, closure.detail), at=closed_at)
+
+    def _expect_again(self, node: Node) -> bool:
+        """A node that leaves during the join may be restarted, as a pod is."""
+        if node.state is NodeState.FAILED or not self._arrivals[node].vacate():
+            return False
+        self.connections.disconnect(node)
+        self.roster.vacate(node)
+        self.events.note(f"{node.name} has left; waiting for it to be started again")
+        return True
 
     def _take(self, node: Node, envelope: Envelope) -> None:
         match message := envelope.message:
@@ -133,6 +148,8 @@ class Cluster:
             case updates.Signalled(number) if number in linux.NOTICE_SIGNALS:
                 self.notice(number, node)
             case updates.Signalled(number):
+                if self._expect_again(node):
+                    return
                 self.roster.mark_signalled(node, number)
                 self.roster.mark_failed(node, lost(node.name, f"its forgelaunch was stopped by {signal_name(number)}"))
             case _ if envelope.attempt in self._attempts and isinstance(message, updates.AttemptUpdate):

@@ -2,7 +2,6 @@
 
 import asyncio
 import itertools
-import time
 from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
@@ -23,7 +22,6 @@ _HEARTBEAT = Envelope(updates.Heartbeat()).encode()
 @dataclass
 class _Connection:
     channel: Channel
-    heard_at: float = field(default_factory=time.monotonic)
     pending: dict[int, tuple[type, Callable[[Reply | Refused], None]]] = field(default_factory=dict)
     """By the request's id: the type of its reply, and who takes that."""
 
@@ -45,10 +43,10 @@ class Connections:
         return self._open[node].channel.silent_s
 
     def heard_at(self, node: Node) -> float:
-        return self._open[node].heard_at
+        return self._open[node].channel.heard_at
 
     def was_heard_since(self, node: Node, moment: float) -> bool:
-        return node in self._open and self._open[node].heard_at > moment
+        return node in self._open and self.heard_at(node) > moment
 
     def attach(self, node: Node, channel: Channel, on_closed: Callable[[str], Awaitable[None]]) -> None:
         """`on_closed` is told why, unless the closing was our doing. The node counts as connected until it returns."""
@@ -129,7 +127,6 @@ class Connections:
                 self.disconnect(node)
 
     def _take(self, node: Node, connection: _Connection, envelope: Envelope) -> None:
-        connection.heard_at = time.monotonic()
         self.silent.discard(node)
         message = envelope.message
         if isinstance(message, updates.Suspended):

@@ -56,13 +56,14 @@ class ListedJoin:
                 return
             if waited >= seconds:
                 for node in (late := awaited()):
-                    cluster.lose(node, _absent(node, seconds))
+                    cluster.lose(node, _absent(node, seconds, self._starter.last_words()))
                 self._examined.update(late)
                 await self._give_up(late)
                 waited = 0
             if not awaited():
                 return
-            cluster.events.note(f"waiting for {listed(node.name for node in awaited())} ({waited:.0f} s)")
+            waiting = f"waiting for {listed(node.name for node in awaited())} ({waited:.0f} s)"
+            cluster.events.note(": ".join(filter(None, [waiting, self._starter.last_words()])))
             pause = min(2 * pause, _LONGEST_PAUSE_S) if self._can_go_on() else _FIRST_LOOK_S
 
     async def _find_unreachable(self, missing: list[Node]) -> list[Node]:
@@ -111,7 +112,7 @@ def _is_refused(cluster: Cluster) -> bool:
     return any(fault.scope is Scope.JOB for fault in cluster.roster.unresolved)
 
 
-def _absent(node: Node, seconds: float) -> Fault:
+def _absent(node: Node, seconds: float, detail: str) -> Fault:
     fix = "Check that it was started and can reach this host. --join-timeout sets how long to wait."
-    fault = host_fault(FaultKind.ABSENT, node.name, invariant(f" did not arrive within {seconds:g} s."), fix)
+    fault = host_fault(FaultKind.ABSENT, node.name, invariant(f" did not arrive within {seconds:g} s."), fix, detail)
     return fault if node.is_named else replace(fault, exclude=())

@@ -129,8 +129,22 @@ class Roster:
         self._vacancies -= 1
         return self._add(Node(Host(host_name), self._unique(host_name), role, None))
 
-    def identify(self, node: Node, host_name: str) -> None:
-        self._update(node, host=Host(host_name), name=self._unique(host_name), is_named=True)
+    def vacate(self, node: Node) -> None:
+        """It has left, with no fault of its own, and its place is open again."""
+        if node.place is not None:
+            self.mark_expected(node)
+            return
+        self._nodes.remove(node)
+        self._vacancies += 1
+        if node in self._active:
+            self._active.remove(node)
+        self._changes.notify()
+
+    def identify(self, node: Node, host_name: str, *, numbered: bool) -> None:
+        """If `numbered`, a second node of one host gets a number after its name."""
+        if not (node.is_named and node.host.name == host_name):
+            name = self._unique(host_name) if numbered else host_name
+            self._update(node, host=Host(host_name), name=name, is_named=True)
 
     def mark_joined(self, node: Node, inventory: Inventory) -> None:
         self._move(node, NodeState.JOINED, last_inventory=inventory)

@@ -1,11 +1,12 @@
 """The order that starts an attempt on each node: torchrun's flags, and the workers' variables."""
 
 import collections
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from forgelaunch.cluster.roster import Node
 from forgelaunch.control.orders import Start
+from forgelaunch.diagnosis.fault import unique
 from forgelaunch.hosts import hostfile
 from forgelaunch.hosts.hostfile import Host
 from forgelaunch.network import choice
@@ -49,17 +50,20 @@ class StartOrders:
             gate=gate,
         )
 
-    def for_node(self, common: Start, nodes: Sequence[Node], index: int, attempt: int) -> Start:
-        node = nodes[index]
-        assert node.route
-        endpoint = node.route.endpoint
-        flags = (
-            *self._rendezvous(common, index, attempt),
-            f"--nnodes={len(nodes)}",
-            f"--local-addr={endpoint.address}",
-        )
-        variables = common.variables | choice.exports(node.inventory.offer, endpoint, node.route.rails)
-        return replace(common, rendezvous_flags=flags, variables=variables)
+    def for_nodes(self, common: Start, nodes: Sequence[Node], attempt: int) -> Iterator[Start]:
+        hosts = {name: index for index, name in enumerate(unique(node.name for node in nodes))}
+        for index, node in enumerate(nodes):
+            assert node.route
+            endpoint = node.route.endpoint
+            flags = (
+                *self._rendezvous(common, index, attempt),
+                f"--nnodes={len(nodes)}",
+                f"--local-addr={endpoint.address}",
+            )
+            variables = common.variables | choice.exports(node.inventory.offer, endpoint, node.route.rails)
+            if len(hosts) < len(nodes):  # each task of a host has a torchrun, and the script means hosts by these
+                variables |= {"GROUP_RANK": str(hosts[node.name]), "GROUP_WORLD_SIZE": str(len(hosts))}
+            yield replace(common, rendezvous_flags=flags, variables=variables)
 
     def _rendezvous(self, common: Start, index: int, attempt: int) -> list[str]:
         settings = self.settings

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import socket
+import time
 
 from forgelaunch.control.envelope import Envelope, Message, decode
 from forgelaunch.control.handshake import Hello
@@ -24,6 +25,7 @@ class Channel:
         self._writer = writer
         self.silent_s = 0.0
         """How long the peer has said nothing, as counted by `beat`."""
+        self.heard_at = time.monotonic()
 
     @property
     def is_silent(self) -> bool:
@@ -83,7 +85,7 @@ class Channel:
             raise ChannelClosed("the connection closed") from None
         except asyncio.LimitOverrunError:
             raise ChannelClosed(f"a message was over {MAX_MESSAGE_BYTES >> 20} MiB") from None
-        self.silent_s = 0.0
+        self.silent_s, self.heard_at = 0.0, time.monotonic()
         return line
 
     def _decode(self, line: bytes) -> Envelope:

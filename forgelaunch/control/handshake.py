@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from forgelaunch import __version__
 from forgelaunch.diagnosis.fault import Fault, FaultKind, has, host_fault
 
-PROTOCOL = 3
+PROTOCOL = 4
 
 
 @dataclass(frozen=True)

@@ -31,6 +31,15 @@ class Terminal:
     columns: int = 80
 
 
+@dataclass(frozen=True)
+class GpuGrant:
+    """How many GPUs the scheduler has given the job on one host."""
+
+    count: int = 0
+    is_claimed: bool = False
+    """We asked for them all for this node, so it is no choice of the user's if it sees fewer."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class NodeConfig:
     """One host's share of the job."""
@@ -38,9 +47,13 @@ class NodeConfig:
     host: str
     folder: str
     python: str
+    launchers_path: str | None = None
+    """The launcher's PATH, if the node may be in an image, whose own interpreter is then preferred to `python`."""
     entry: Entry | None
     forwarded: dict[str, str] = field(default_factory=dict)
     """The launcher's own variables, where the starter does not carry them."""
+    defaults: dict[str, str] = field(default_factory=dict)
+    """As `forwarded`, but an image's own values win."""
     variables: dict[str, str] = field(default_factory=dict)
     origins: dict[str, Origin] = field(default_factory=dict)
     """Where each of `variables`, and the interface, came from."""
@@ -49,15 +62,17 @@ class NodeConfig:
     local_addr: str | None = None
     backend: str = "auto"
     workers: str | None = None
+    grant: GpuGrant = GpuGrant()
     devices: tuple[int, ...] = ()
     skipped_devices: tuple[int, ...] = ()
     task_variables: dict[str, str] = field(default_factory=dict)
-    """Overrides for torchrun's variables, where srun runs one task for each GPU."""
+    """Overrides for torchrun's variables, where srun or mpirun runs one task for each GPU."""
     start: str = "auto"
     preload: tuple[str, ...] = ()
     torchrun_flags: tuple[str, ...] = ()
     shutdown_timeout: float = 30.0
     orphan_timeout: float = 1800.0
+    has_hang_timeout: bool = False
     terminal: Terminal = Terminal()
     raw_console: bool = False
     stdin: Literal["inherited", "relayed", "none"] = "none"

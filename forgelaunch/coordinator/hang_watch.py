@@ -9,7 +9,7 @@ from forgelaunch.coordinator.ending import Cause, Incident
 from forgelaunch.coordinator.examination import Examination, examine, reason
 from forgelaunch.coordinator.policy import Preemption
 from forgelaunch.coordinator.stalls import Stalls
-from forgelaunch.diagnosis import failures, hangs
+from forgelaunch.diagnosis import failures, hangs, joining
 from forgelaunch.diagnosis.fault import Fault, FaultKind, merged
 from forgelaunch.runs.report import HUNG
 from forgelaunch.text import ranks_text
@@ -18,6 +18,7 @@ _LOOK_S = 0.5
 _SAMPLING_S = 2.0  # counters this old may just not have arrived yet
 _ALARM_PAUSE_S = 60.0  # a script that keeps printing the watchdog's words is looked into only so often
 _AFTER_ERROR_S = 10.0
+_JOINING_S = 8.0  # longer than it takes a node to open a store that the script waits for, and torch to call again
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,7 @@ class HangWatch:
         self._attempt, self._preemption = attempt, preemption
         self._cluster, self._settings = attempt.cluster, attempt.cluster.settings
         self.stalls = Stalls(attempt)
-        self._warned_of_stall = self._warned_of_abort = False
+        self._warned_of_stall = self._warned_of_abort = self._warned_of_join = False
         self._next_alarm_at = 0.0
         self._state_checked_for_exits: object = None
         self._examined: dict[float, dict[int, int]] = {}
@@ -73,6 +74,8 @@ class HangWatch:
         if ranks := await self._early_exits():
             fault = failures.left_early(ranks, list(self._attempt.results.values()))
             return Discovery(Incident(time.monotonic(), Cause.FAILED, 1, (fault,)))
+        if hopeless := self._check_joining():
+            return Discovery(Incident(time.monotonic(), Cause.HUNG, HUNG, (hopeless,), unhealable=True))
         if self._settings.hang_timeout:
             saving_s = 0 if self._preemption() is Preemption.NONE else self._settings.shutdown_timeout
             found, hang = await self._stall(self._settings.hang_timeout + saving_s)
@@ -80,6 +83,19 @@ class HangWatch:
                 return Discovery(Incident(time.monotonic(), Cause.HUNG, HUNG, (hang,)), found)
         if not self._warned_of_stall:
             await self._warn_of_stall()
+        return None
+
+    def _check_joining(self) -> Fault | None:
+        """With a fault if the ranks cannot meet at the address that the script has set. A mere suspicion is told."""
+        attempt = self._attempt
+        if self.stalls.quiet_s < _JOINING_S:
+            return None
+        machines = {rank: node.inventory.machine_id for rank, node in attempt.owners.items()}
+        if fault := joining.hopeless(attempt.progress, machines):
+            return fault
+        if not self._warned_of_join and (warning := joining.suspicion(attempt.progress)):
+            self._warned_of_join = True
+            self._cluster.events.warn(warning)
         return None
 
     async def _warn_of_stall(self) -> None:

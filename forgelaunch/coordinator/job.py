@@ -1,5 +1,6 @@
 """A run from its first node to its verdict: attempts, each followed by what the policy decides."""
 
+import contextlib
 import time
 from dataclasses import replace
 
@@ -18,11 +19,15 @@ from forgelaunch.coordinator.signals import CutShort, Interruption, Notices
 from forgelaunch.coordinator.training import Training
 from forgelaunch.diagnosis.fault import internal_error, merged
 from forgelaunch.health.checks import Health
+from forgelaunch.runs import folder
 from forgelaunch.runs.events import Restarted, ScriptStarted
 from forgelaunch.runs.report import Report
 from forgelaunch.schedulers.protocol import Scheduler
 from forgelaunch.starters.protocol import Starter
 from forgelaunch.text import signal_name
+from forgelaunch.waiting import in_thread
+
+_RECALL_S = 5.0
 
 
 class Job:
@@ -62,6 +67,8 @@ class Job:
         heartbeat = self._cluster.tasks.start(self._cluster.silence.run(self._standstill))
         try:
             ended = await self._run_attempt(first=True)
+            if not self._budget.script_starts:
+                await self._recall_requeue()
             while True:
                 preemption = await self._final_preemption(ended)
                 decision = policy.decide(ended, self._members(), self._budget, preemption)
@@ -101,11 +108,24 @@ class Job:
         if first:
             await self._phases.join(enough=self._shape.least)
         if not await self._phases.choose():
+            await self._hear_every_node()
             return [ending.unhealthy(time.monotonic(), self._cluster.roster.unresolved)]
         starts = replace(self._starts, script_starts=self._budget.script_starts)
         faults = await self._phases.check_ranks(starts, then_train=True)
         assert self.attempt
         return [ending.unhealthy(time.monotonic(), faults)] if faults or self.attempt.is_broken() else []
+
+    async def _hear_every_node(self) -> None:
+        """A requeue would exclude the first nodes to fail, though the others may be about to fail alike."""
+        roster = self._cluster.roster
+        if self._settings.requeue and self._scheduler:
+            await self._cluster.until(lambda: not roster.in_state(NodeState.JOINED), self._settings.init_timeout)
+
+    async def _recall_requeue(self) -> None:
+        if self._settings.requeue and (scheduler := self._scheduler) and scheduler.requeues:
+            with contextlib.suppress(TimeoutError):
+                faults = await in_thread(lambda: folder.faults_before_requeue(scheduler.job_id), _RECALL_S)
+                self._budget = replace(self._budget, requeued_for=faults)
 
     async def _train(self) -> list[Incident]:
         attempt, events = self.attempt, self._cluster.events
@@ -133,6 +153,7 @@ class Job:
             spares=len(usable.difference(nodes)),
             newcomers=active - self._trained_on if could_shrink else frozenset(),
             more_may_come=self._shape.ranks_on_arrival,
+            hosts=frozenset(node.name for node in self._cluster.roster.nodes),
         )
 
     def _prepare_next_attempt(self, decision: Restart | Replace | Regroup, ended: Ending) -> None:

@@ -5,7 +5,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from forgelaunch.cluster import join, placement
+from forgelaunch.cluster import join, mpi_tasks, placement
 from forgelaunch.cluster.attempt import Attempt, Phase
 from forgelaunch.cluster.cluster import Cluster
 from forgelaunch.cluster.roster import Node, NodeState, Role
@@ -17,7 +17,7 @@ from forgelaunch.coordinator.policy import Outcome
 from forgelaunch.diagnosis.fault import Fault, Faulted, FaultKind, Scope, folded, merged, unique
 from forgelaunch.health.checks import Health, Subject
 from forgelaunch.runs.events import AttemptEnded, NodesChanged
-from forgelaunch.runs.report import BAD_INPUT, UNHEALTHY, Report, Status
+from forgelaunch.runs.report import Report, Status
 from forgelaunch.starters.protocol import Starter
 from forgelaunch.text import listed
 
@@ -34,6 +34,7 @@ class Shape:
     ranks_on_arrival: bool = False
     """Nodes arrive with no rank, and may go on arriving while the job runs."""
     started_by_hand: bool = False
+    started_by_mpi: bool = False
     distinct_machines: bool = False
     """Two names for one machine are a mistake."""
 
@@ -62,6 +63,8 @@ class Phases:
             )
         if shape.distinct_machines:
             join.refuse_duplicate_hosts(cluster)
+        if shape.started_by_mpi:
+            mpi_tasks.settle(cluster)
         self._starter.end_join()
         self.publish_nodes()
 
@@ -125,7 +128,9 @@ class Phases:
             self._cluster.events.warn(replace(fault, fix=advice or without))
         for node in self._roster.failed:
             if node.role is Role.CANDIDATE and node.fault and node.fault in faults:
-                self._cluster.connections.send([node], orders.Finish(_rejection(node.fault)))
+                self._cluster.connections.send(
+                    [node], orders.Finish(Report(status=Status.RUNNING).ended_by(node.fault))
+                )
         if faults:
             self.publish_nodes()
 
@@ -208,8 +213,3 @@ class Phases:
 
 def _is_about_nodes_or_input(fault: Fault) -> bool:
     return fault.scope is Scope.NODE or fault.kind == FaultKind.INPUT
-
-
-def _rejection(fault: Fault) -> Report:
-    status, code = (Status.FAILED, BAD_INPUT) if fault.kind == FaultKind.INPUT else (Status.UNHEALTHY, UNHEALTHY)
-    return Report(status=status, exit_code=code, fault=fault, faults=(fault,))

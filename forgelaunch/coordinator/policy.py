@@ -1,12 +1,15 @@
 """What an ending means, and what happens next. Pure; docs/architecture.md has the state diagram."""
 
 import enum
+import re
 from dataclasses import dataclass
 
 from forgelaunch.coordinator.ending import Cause, Ending
 from forgelaunch.diagnosis import failures
 from forgelaunch.diagnosis.fault import Fault, FaultKind, Scope, unique
 from forgelaunch.runs.report import PREEMPTED, Status
+
+NOT_IN_SLURM = Fault(FaultKind.REQUEUE, "The job cannot be requeued: this is not a SLURM job.")
 
 
 class Preemption(enum.Enum):
@@ -32,6 +35,8 @@ class Members:
     newcomers: frozenset[str] = frozenset()
     """Those of `active` that an elastic job has just taken in, and on which the script has yet to start."""
     more_may_come: bool = False
+    hosts: frozenset[str] = frozenset()
+    """All that the job has had, whether or not they took part."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,6 +48,8 @@ class Budget:
     max_requeues: int = 0
     requeues: int | None = None
     """None outside a scheduler."""
+    requeued_for: tuple[Fault, ...] = ()
+    """The faults of the job's last run, if that was requeued before its script had started."""
 
 
 @dataclass(frozen=True)
@@ -116,7 +123,7 @@ def decide(ending: Ending, members: Members, budget: Budget, preemption: Preempt
     if ending.unhealable:
         return Finish(outcome, "not restarting: a restart would fail in the same way" if has_restart else "")
     if preemption is Preemption.WARNED:
-        return _give_up(outcome, budget, "not restarting: the job is being preempted" if has_restart else "")
+        return _give_up(outcome, members, budget, "not restarting: the job is being preempted" if has_restart else "")
 
     node_faults = tuple(fault for fault in ending.faults if fault.scope is Scope.NODE)
     bad_nodes = members.lost | members.active.intersection(_excluded(node_faults))
@@ -128,7 +135,7 @@ def decide(ending: Ending, members: Members, budget: Budget, preemption: Preempt
         return Restart()
     if bad_nodes and members.more_may_come and (is_elastic or has_restart):
         return Replace(node_faults, uses_restart=not is_elastic)
-    return _give_up(outcome, budget)
+    return _give_up(outcome, members, budget)
 
 
 def _is_preempted(ending: Ending, budget: Budget, preemption: Preemption) -> bool:
@@ -153,22 +160,41 @@ def _without_newcomers(ending: Ending, members: Members) -> Replace | None:
     return Replace(tuple(fault.avoided_without(sorted(members.newcomers)) for fault in unexplained))
 
 
-def _give_up(outcome: Outcome, budget: Budget, note: str = "") -> Finish | Requeue:
+def _give_up(outcome: Outcome, members: Members, budget: Budget, note: str = "") -> Finish | Requeue:
     """Another allocation may have better nodes."""
     exclude = _excluded(outcome.faults)
     others = (fault for fault in outcome.faults if fault.hosts and not fault.exclude)
-    if budget.requeue and outcome.status is Status.UNHEALTHY and exclude and not any(others):
-        return _requeue(outcome, budget, exclude)
-    return Finish(outcome, note)
+    if not (budget.requeue and outcome.status is Status.UNHEALTHY and exclude) or any(others):
+        return Finish(outcome, note)
+    spared = members.hosts.difference(exclude)
+    if len(members.hosts) > 1 and not spared:
+        return _not_requeued(outcome, "every node has the fault, so other nodes would have it too")
+    # Nodes that cannot reach the first one spare only that, and a job of one node has no other to compare with.
+    is_general = not spared or (len(spared) == 1 and all(fault.kind == FaultKind.ABSENT for fault in outcome.faults))
+    if is_general and not budget.script_starts and _likeness(outcome.faults) == _likeness(budget.requeued_for):
+        return _not_requeued(outcome, "it failed in the same way on other nodes")
+    return _requeue(outcome, budget, exclude)
+
+
+def _likeness(faults: tuple[Fault, ...]) -> set[tuple[str, str]]:
+    """Equal for the same faults on other hosts."""
+    return {(fault.kind, re.sub(r"\S*\d\S*", "", _without_hosts(fault))) for fault in faults}
+
+
+def _without_hosts(fault: Fault) -> str:
+    return " ".join(word for word in fault.summary.split() if word.strip(",.:") not in fault.hosts)
 
 
 def _requeue(outcome: Outcome, budget: Budget, exclude: tuple[str, ...] = ()) -> Finish | Requeue:
     if budget.requeues is None:
-        why = "this is not a SLURM job"
-    elif budget.requeues >= budget.max_requeues:
+        return Finish(outcome, warning=NOT_IN_SLURM)
+    if budget.requeues >= budget.max_requeues:
         why = f"it has been requeued {budget.requeues} times, and --max-requeues is {budget.max_requeues}"
-    else:
-        return Requeue(Outcome(Status.PREEMPTED, PREEMPTED, outcome.faults), exclude)
+        return _not_requeued(outcome, why)
+    return Requeue(Outcome(Status.PREEMPTED, PREEMPTED, outcome.faults), exclude)
+
+
+def _not_requeued(outcome: Outcome, why: str) -> Finish:
     return Finish(outcome, warning=Fault(FaultKind.REQUEUE, f"The job is not requeued: {why}."))
 
 

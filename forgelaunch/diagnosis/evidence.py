@@ -95,6 +95,20 @@ class History:
 
 
 @dataclass(frozen=True)
+class StoreCall:
+    """A connection to a store that init_process_group is waiting for."""
+
+    host: str
+    port: int
+    rank: int
+    size: int
+
+    @property
+    def address(self) -> str:
+        return f"{self.host}:{self.port}"
+
+
+@dataclass(frozen=True)
 class Progress:
     """Where a rank stands in its collectives."""
 
@@ -117,6 +131,10 @@ class Progress:
     watchdog: WatchdogState = "ok"
     awaits_every_rank: bool = False
     """It is in init_process_group, for a world of all the job's ranks rather than a smaller one."""
+    store_call: StoreCall | None = field(default=None, metadata=INTERNAL)
+    """Only to an address that the script has set itself."""
+    rejoining: bool = field(default=False, metadata=INTERNAL)
+    """It has destroyed its default group, and has not got another."""
 
     def brief(self) -> "Progress":
         return replace(self, pending=(), history=None)

@@ -5,7 +5,7 @@ import signal
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
-from forgelaunch.diagnosis import hangs, signatures
+from forgelaunch.diagnosis import hangs, joining, signatures
 from forgelaunch.diagnosis.culprits import rank_fault, who
 from forgelaunch.diagnosis.evidence import RankResult, Snapshot
 from forgelaunch.diagnosis.fault import Fault, FaultKind
@@ -76,6 +76,10 @@ def blame(results: Sequence[RankResult], snapshots: Sequence[Snapshot], nccl_ver
         return _root_failure(first, results, nccl_version)
 
     first, hosts = failed[0], {result.rank: result.host for result in results}
+    if _failed_to_join_again(first):
+        _, said, _, detail = _describe(first, nccl_version)
+        summary = f"{joining.SECOND_INIT}\n{who([first.rank], hosts)} {said}"
+        return Failure(Fault(FaultKind.ERROR, summary, joining.SECOND_INIT_FIX, detail), code_of(first))
     roles = {result.rank: role_of(result) for result in failed}
     size_errors = [rank for rank, role in roles.items() if role == "mismatch"]
     graph = WaitGraph(snapshots, gave_up=[result.rank for result in failed if not result.late])
@@ -120,6 +124,14 @@ def _root_failure(first: RankResult, results: Sequence[RankResult], nccl_version
     fault = rank_fault(kind, same, hosts, said, fix, detail, avoidable=role_of(first) == "hardware")
     unhealable = bool(first.script_ended and first.script_ended.unhealable) or _module_is_missing(first)
     return Failure(_with_bystanders(fault, results), code_of(first), unhealable)
+
+
+def _failed_to_join_again(result: RankResult) -> bool:
+    """A stale key holds the address of a peer's earlier group, where nobody listens any more."""
+    ended = result.script_ended
+    if ended is None or not ended.progress.rejoining or "in init_process_group" not in ended.traceback:
+        return False
+    return role_of(result) == "secondary"
 
 
 def _explains_a_lost_peer(suspects: Suspects) -> bool:

@@ -30,7 +30,8 @@ def findings(host: str, machine: Machine, workers: int, *, several_hosts: bool) 
         yield Finding("shm", FaultKind.SHM, host, said, "Enlarge it (--shm-size in Docker), or clear it.")
     if machine.cpus < workers:
         said = has(f"{count(machine.cpus, 'usable CPU')} for {workers} workers.")
-        yield Finding("cpus", FaultKind.CPUS, host, said, "Give the job more CPUs (--cpus-per-task under SLURM).")
+        fix = "Give the job more CPUs (--cpus-per-task under SLURM, --bind-to none under mpirun)."
+        yield Finding("cpus", FaultKind.CPUS, host, said, fix)
 
 
 def odd_ones(machines: Mapping[str, Machine], software: Mapping[str, Software]) -> Iterator[Fault]:

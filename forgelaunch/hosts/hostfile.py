@@ -16,6 +16,11 @@ MAX_SLOTS = 4096
 _NAME = re.compile(r"\w[\w.+%-]*")
 _USER = re.compile(r"\w[\w.@$-]*")
 _SLOT_KEYS = ("slots", "max_slots")
+_FOREIGN_KEY = re.compile(  # of Open MPI, MPICH, Torque and Ansible
+    r"port|user(_?name)?|count|cpus?|(count|cpu|slots)_max|max_(count|cpu)|boards|sockets(_per_board)?"
+    r"|cores(_per_socket)?|ifhn|binding|np|ansible_\w+"
+)
+_PORT_ADVICE = "a port belongs in ~/.ssh/config"
 
 
 @dataclass(frozen=True)
@@ -78,6 +83,10 @@ def _collect(lines: Iterable[tuple[str, str]], source: str) -> HostList:
         entries += [(where, pattern) for pattern in patterns]
         for key in ignored:
             notes.setdefault(key, f"{where}: ignoring the key {key!r}")
+        for host in patterns:
+            if host.slots and _looks_like_port(host.slots) and f":{host.slots}" in line:
+                note = f"{where}: {host.name}:{host.slots} means {host.slots} workers; {_PORT_ADVICE}"
+                notes.setdefault(":", note)
     if not entries:
         raise BadInput(f"{source} names no hosts")
     return HostList(_merge(entries), tuple(notes.values()))
@@ -123,7 +132,7 @@ def _parse_line(line: str) -> tuple[list[Host], list[str]]:
     counts = [_slots(keys[key]) for key in _SLOT_KEYS if key in keys]
     hosts = [_parse_host(item, counts[0] if counts else None) for item in nodelist.split(first)]
     ignored = [key for key in keys if key not in _SLOT_KEYS]
-    for key in ignored:
+    for key in itertools.filterfalse(_FOREIGN_KEY.fullmatch, ignored):
         misspelt = "slots" not in keys and difflib.get_close_matches(key[:40], _SLOT_KEYS, cutoff=0.7)
         if misspelt or any(host.slots is None for host in hosts):
             raise BadInput(f"unknown key {key[:40]!r}; did you mean 'slots'?")
@@ -138,10 +147,16 @@ def _parse_host(item: str, slots: int | None) -> Host:
         raise BadInput(f"{user[:40]!r} is not a user name")
     if ":" in name and not _is_ipv6(name) and not _is_ipv6(name.strip("[]")):
         name, _, suffix = name.rpartition(":")
+        if re.fullmatch("[0-9]{4,5}", suffix) and MAX_SLOTS < int(suffix) < 1 << 16:
+            raise BadInput(f"the number of slots must be from 1 to {MAX_SLOTS}, not {suffix!r}; {_PORT_ADVICE}")
         if slots not in (None, _slots(suffix)):
             raise BadInput(f"{item[:80]!r} disagrees with slots={slots}")
         slots = _slots(suffix)
     return Host(name.strip("[]") if _is_ipv6(name.strip("[]")) else name, slots, user)
+
+
+def _looks_like_port(slots: int) -> bool:
+    return slots % 100 == 22 or slots > 1024
 
 
 def _slots(text: str) -> int:

@@ -5,18 +5,20 @@ from dataclasses import replace
 from functools import partial
 
 from forgelaunch.launcher.context import Context
+from forgelaunch.rendezvous.calling import TakeLead
 from forgelaunch.rendezvous.follower import Follower
 from forgelaunch.rendezvous.meeting import Meeting
 from forgelaunch.runs.report import Report, Status
 from forgelaunch.starters import local
 
 
-async def follow(context: Context, meeting: Meeting) -> Report:
+async def follow(context: Context, meeting: Meeting, take_lead: TakeLead) -> Report | None:
+    """None if this launcher is to lead after all."""
     asked, records = context.asked, context.records
     context.announce_start(None)
     follower = Follower(
         meeting,
-        await local.start(),
+        await local.start(asked.settings),
         asked.node_config(asked.plan.hosts[0], "local"),
         context.events,
         open_folder=partial(records.open, required=False),
@@ -24,11 +26,13 @@ async def follow(context: Context, meeting: Meeting) -> Report:
     )
     context.handle_signals(follower.interrupt, follower.notice)
     bound_s = 0.8 * asked.bound.seconds if asked.bound else math.inf
-    verdict = await follower.follow(min(asked.settings.join_timeout, bound_s))
+    verdict = await follower.follow(min(asked.settings.join_timeout, bound_s), take_lead)
+    if verdict is None:
+        return None
     if records.folder:
         verdict = replace(verdict, run_dir=str(records.folder))
-    # A scheduler signals every task and puts their output on one screen, and the coordinator has the fuller story.
-    is_task = bool(meeting.names)
+    # srun and mpirun signal every task and put their output on one screen, and the coordinator has the fuller story.
+    is_task = bool(meeting.started_by)
     if follower.heard_verdict or not (is_task and follower.interrupted):
         records.store_as_follower(verdict)
     if not (is_task and (follower.heard_verdict or verdict.status is Status.INTERRUPTED)):

@@ -2,17 +2,19 @@
 
 import os
 import shutil
-import sys
 from dataclasses import dataclass
 from typing import Literal
 
 from forgelaunch.control.orders import NodeConfig, Terminal
 from forgelaunch.control.updates import Stream
 from forgelaunch.coordinator.probe import Bound
+from forgelaunch.diagnosis.fault import Fault, FaultKind
 from forgelaunch.errors import BadInput
 from forgelaunch.hosts import nodelist
 from forgelaunch.hosts.hostfile import Host
+from forgelaunch.launcher import accelerate, plan
 from forgelaunch.launcher.plan import Plan
+from forgelaunch.schedulers import detection
 from forgelaunch.settings.layers import Resolved
 from forgelaunch.settings.origin import Origin
 from forgelaunch.settings.schema import Settings
@@ -38,6 +40,9 @@ class Invocation:
     def settings(self) -> Settings:
         return self.resolved.settings
 
+    def notes(self) -> tuple[Fault, ...]:
+        return (*self.plan.notes, *(Fault(FaultKind.ENVIRONMENT, note) for note in self.resolved.notes))
+
     def command(self) -> tuple[str, ...]:
         """Fit to be shown."""
         if self.entry is None:
@@ -47,13 +52,16 @@ class Invocation:
     def node_config(self, host: Host, way: Way) -> NodeConfig:
         settings, plan = self.settings, self.plan
         interface, origin = self._interface(host.name)
-        python = os.path.expanduser(settings.python or sys.executable)
+        forwarded, defaults = self._sent_variables(host, way)
+        may_be_in_image = bool(settings.node_prefix or (settings.srun_arg and way == "srun"))
         return NodeConfig(
             host=host.name,
             folder=os.getcwd(),
-            python=os.path.abspath(python) if "/" in python else python,
+            python=settings.interpreter(),
+            launchers_path=os.environ.get("PATH", "") if may_be_in_image and not settings.python else None,
             entry=self.entry,
-            forwarded=ssh.forwarded(os.environ, settings.forward_env) if way == "ssh" else {},
+            forwarded=forwarded,
+            defaults=defaults,
             variables=settings.env,
             origins={**self.resolved.origins, "interface": origin},
             library_path=settings.library_path,
@@ -69,13 +77,20 @@ class Invocation:
             torchrun_flags=settings.torchrun_flags(),
             shutdown_timeout=settings.shutdown_timeout,
             orphan_timeout=settings.orphan_timeout,
+            has_hang_timeout=settings.hang_timeout is not None,
             terminal=terminal(),
             raw_console=settings.console == "raw",
-            stdin=_stdin(way),
+            stdin=_stdin(inherits=way == "local" and not settings.node_prefix),
             without_torch=self.quick,
             skipped_checks=settings.skip_check,
             nvml_timeout=settings.nvml_timeout,
         )
+
+    def _sent_variables(self, host: Host, way: Way) -> tuple[dict[str, str], dict[str, str]]:
+        """Those that beat the node's own, and those that do not."""
+        folder = {"PWD": os.environ["PWD"]} if "PWD" in os.environ else {}  # a node starts in another
+        sent = ssh.variables(host, self.settings).on_channel if way == "ssh" else {}
+        return (folder, sent) if self.settings.node_prefix else (sent | folder, {})
 
     def _workers(self, host: Host) -> str | None:
         if self.plan.one_worker:
@@ -95,6 +110,14 @@ class Invocation:
         return settings.interface, origins.get("interface", Origin("--interface"))
 
 
+def make(resolved: Resolved, entry: Entry | None, *, quick: bool = False, bound: Bound | None = None) -> Invocation:
+    """Raises BadInput."""
+    around, config = detection.detect(os.environ), accelerate.read(resolved.settings) if entry else None
+    resolved = accelerate.with_config(resolved, config, around)
+    resolved, chosen = accelerate.with_workers(resolved, config, plan.make(resolved.settings, around, os.environ))
+    return Invocation(resolved, chosen, entry, quick, bound)
+
+
 def entry(settings: Settings, words: list[str]) -> Entry:
     if not words or not words[0]:
         raise BadInput("there is nothing to run: give a script, as in `forgelaunch run train.py`")
@@ -105,8 +128,8 @@ def entry(settings: Settings, words: list[str]) -> Entry:
     return Entry("module" if settings.module else "program", words[0], tuple(words[1:]))
 
 
-def _stdin(way: Way) -> Literal["inherited", "relayed", "none"]:
-    if way == "local":
+def _stdin(*, inherits: bool) -> Literal["inherited", "relayed", "none"]:
+    if inherits:
         return "inherited"
     return "relayed" if os.isatty(0) else "none"
 

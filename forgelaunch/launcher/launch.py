@@ -12,6 +12,7 @@ from forgelaunch.launcher.context import Context
 from forgelaunch.launcher.invocation import Invocation
 from forgelaunch.launcher.records import Records
 from forgelaunch.rendezvous.leader import RendezvousLeader
+from forgelaunch.rendezvous.meeting import Meeting
 from forgelaunch.runs import folder
 from forgelaunch.runs.report import Report, Status
 from forgelaunch.runs.secrets import Secrets
@@ -32,14 +33,12 @@ async def launch(asked: Invocation, console: Console, view: Consumer, show_verdi
     tasks.catch_callback_errors()
     context = Context(asked, events, tasks, console, Records(settings, events), show_verdict)
 
+    if plan.way not in ("local", "self") or settings.node_prefix:
+        headstart.discard()  # this host may not be among the nodes, and the others are slower anyway
     if plan.meeting is None:
         ended = await leading.lead(context, _starter(context), plan.hosts)
     else:
-        leader = RendezvousLeader(plan.meeting, asked.node_config, settings, events.run_id, tasks)
-        if await leader.become_coordinator():
-            ended = await leading.lead(context, leader, leader.hosts)
-        else:
-            ended = await following.follow(context, plan.meeting)
+        ended = await _lead_or_follow(context, plan.meeting)
 
     # A reader that pauses gets all the output, as it would from torchrun, unless the user wants an end.
     impatient = asyncio.Event()
@@ -51,12 +50,17 @@ async def launch(asked: Invocation, console: Console, view: Consumer, show_verdi
     return ended
 
 
+async def _lead_or_follow(context: Context, meeting: Meeting) -> Report:
+    asked = context.asked
+    leader = RendezvousLeader(meeting, asked.node_config, asked.settings, context.events.run_id, context.tasks)
+    leads = await leader.become_coordinator(meeting)
+    if not leads and (verdict := await following.follow(context, meeting, leader.become_coordinator)):
+        return verdict
+    return await leading.lead(context, leader, leader.hosts)
+
+
 def _starter(context: Context) -> Starter:
     asked, plan = context.asked, context.asked.plan
-    if plan.way != "local":
-        headstart.discard()  # this host may not be among them, and the others are slower anyway
     if plan.way == "srun" and plan.scheduler:
-        return ScheduledStarter(
-            plan.scheduler, plan.hosts, asked.node_config, asked.settings.join_timeout, context.tasks
-        )
+        return ScheduledStarter(plan.scheduler, plan.hosts, asked.node_config, asked.settings, context.tasks)
     return DirectStarter(plan.hosts, asked.node_config, asked.settings, context.tasks, local_only=plan.way == "local")

@@ -13,9 +13,9 @@ from forgelaunch.cluster.start_orders import StartOrders
 from forgelaunch.control import orders
 from forgelaunch.coordinator.job import Job
 from forgelaunch.coordinator.phases import Shape
-from forgelaunch.coordinator.policy import Finish, Requeue
+from forgelaunch.coordinator.policy import NOT_IN_SLURM, Finish, Requeue
 from forgelaunch.coordinator.probe import Probe
-from forgelaunch.diagnosis.fault import Fault, FaultKind, merged
+from forgelaunch.diagnosis.fault import merged
 from forgelaunch.hosts import nodelist
 from forgelaunch.hosts.hostfile import Host
 from forgelaunch.launcher.context import Context
@@ -38,7 +38,7 @@ async def lead(context: Context, starter: Starter, hosts: Sequence[Host | None])
         await records.open(events.run_id, required=True)
     records.record_events()
     context.announce_start(records.folder)
-    for warning in (*asked.plan.notes, *map(_unread_settings, asked.resolved.unread)):
+    for warning in asked.notes():
         events.warn(warning)
 
     cluster = _cluster(context, hosts)
@@ -50,8 +50,13 @@ async def lead(context: Context, starter: Starter, hosts: Sequence[Host | None])
     events.emit(Ended(outcome.status, outcome.exit_code, merged(outcome.faults), outcome.faults))
     ended = events.report
 
-    await _dismiss_nodes(asked, cluster, starter, ended)
-    context.show_verdict(ended)
+    if _is_under_mpi(asked):  # which kills every task as soon as one has failed
+        context.show_verdict(ended)
+        await _flush(context)
+        await _dismiss_nodes(asked, cluster, starter, ended)
+    else:
+        await _dismiss_nodes(asked, cluster, starter, ended)
+        context.show_verdict(ended)
     if isinstance(decision, Requeue) and asked.plan.scheduler:
         await _requeue(context, asked.plan.scheduler, decision.exclude)
     return ended
@@ -67,13 +72,18 @@ def _cluster(context: Context, hosts: Sequence[Host | None]) -> Cluster:
     return cluster
 
 
+def _is_under_mpi(asked: Invocation) -> bool:
+    return asked.plan.meeting is not None and asked.plan.meeting.started_by == "mpirun"
+
+
 def _shape(asked: Invocation) -> Shape:
     plan = asked.plan
     return Shape(
         least=plan.least,
         most=plan.most,
         ranks_on_arrival=plan.meeting is not None and plan.meeting.rank is None,
-        started_by_hand=plan.meeting is not None and not plan.meeting.names,
+        started_by_hand=plan.meeting is not None and not plan.meeting.started_by,
+        started_by_mpi=_is_under_mpi(asked),
         distinct_machines=plan.way == "ssh",
     )
 
@@ -108,7 +118,9 @@ async def _run(context: Context, cluster: Cluster, starter: Starter) -> Finish |
     context.handle_signals(job.interruption.receive, lambda number: cluster.notice(number, None))
     loop.add_signal_handler(signal.SIGWINCH, lambda: cluster.connections.send(cluster.roster.active, terminal()))
     helpers = [context.tasks.start(context.records.answer_questions(job.live_report))]
-    if asked.plan.way in ("ssh", "srun") and os.isatty(0):
+    if asked.settings.requeue:
+        helpers.append(context.tasks.start(_warn_unless_requeueable(context)))
+    if (asked.plan.way in ("ssh", "srun") or asked.settings.node_prefix) and os.isatty(0):
         helpers.append(context.tasks.start(_relay_typing(job)))
     try:
         return await job.run()
@@ -138,11 +150,21 @@ def _for_followers(ended: Report, asked: Invocation) -> Report:
     return replace(ended, attempts=ended.attempts[-_MOST_ATTEMPTS_SENT:])
 
 
-async def _requeue(context: Context, scheduler: Scheduler, exclude: Sequence[str]) -> None:
-    """The scheduler answers by ending the job, so the report and the verdict are out before that."""
+async def _flush(context: Context) -> None:
     at_once = asyncio.Event()
     at_once.set()
     await asyncio.gather(context.records.drain(), context.console.flush(at_once))
+
+
+async def _warn_unless_requeueable(context: Context) -> None:
+    scheduler = context.asked.plan.scheduler
+    if warning := await scheduler.requeue_warning() if scheduler else NOT_IN_SLURM:
+        context.events.warn(warning)
+
+
+async def _requeue(context: Context, scheduler: Scheduler, exclude: Sequence[str]) -> None:
+    """The scheduler answers by ending the job, so the report and the verdict are out before that."""
+    await _flush(context)
     if warning := await scheduler.requeue(exclude):
         context.events.warn(warning)
     else:
@@ -178,8 +200,3 @@ def _in_background() -> bool:
         return os.tcgetpgrp(0) != os.getpgrp()
     except OSError:  # it is not our controlling terminal
         return False
-
-
-def _unread_settings(path: str) -> Fault:
-    summary = f"The file system of {path} does not answer, so any settings there are not used."
-    return Fault(FaultKind.ENVIRONMENT, summary)

@@ -8,9 +8,9 @@ from forgelaunch.diagnosis.fault import Faulted
 from forgelaunch.hosts.hostfile import Host
 from forgelaunch.launcher.invocation import Invocation
 from forgelaunch.network import choice, interfaces
-from forgelaunch.node import devices, environment, inventory, script
+from forgelaunch.node import devices, entry, environment, inventory, script
 from forgelaunch.runs.report import NodeReport, Report, Status
-from forgelaunch.starters import ssh
+from forgelaunch.starters import ssh_variables
 from forgelaunch.text import masked
 
 
@@ -19,6 +19,8 @@ class Preview:
     report: Report
     variables: dict[str, str]
     """What forgelaunch would add, change or send along, fit to be shown."""
+    also_sent: tuple[str, ...]
+    """The names of the other variables that would go over ssh. Any of them may hold a secret."""
 
 
 def preview(asked: Invocation) -> Preview:
@@ -28,9 +30,10 @@ def preview(asked: Invocation) -> Preview:
     )
     job = asked.node_config(own or Host(plan.hosts[0].name), "local")
     built = environment.build(job, os.environ)
+    is_in_image = bool(settings.node_prefix)  # whose files cannot be seen from here
     variables, nodes = dict(built.variables), {}
-    if own and plan.way != "srun":
-        script.check_present(job, built.variables)
+    if own and plan.way != "srun" and not is_in_image:
+        script.check_present(entry.settle(job, built.variables), built.variables)
         workers = devices.worker_count(job, len(built.gpus.entries)) or 1
         variables, nodes[own] = built.for_workers(workers), NodeReport(own.name, workers)
         if len(plan.hosts) == 1 and plan.way != "self":
@@ -50,13 +53,16 @@ def preview(asked: Invocation) -> Preview:
             host.name, int(workers) if workers and workers.isdecimal() else None, role=role
         )
 
-    sent = ssh.forwarded(os.environ, settings.forward_env) if plan.way == "ssh" else {}
-    shown = {name: value for name, value in variables.items() if name in sent or os.environ.get(name) != value}
+    reached = min(plan.hosts, key=lambda host: bool(host.user))  # the one that gets most
+    sent = ssh_variables.sent(os.environ, reached, settings) if plan.way == "ssh" else {}
+    named = {name for name in sent if ssh_variables.is_listed(name, settings)}
+    shown = {name: value for name, value in variables.items() if name in named or os.environ.get(name) != value}
     report = Report(
         status=Status.PLANNED,
         exit_code=0,
         nodes=tuple(node(index, host) for index, host in enumerate(plan.hosts)),
-        warnings=(*plan.notes, *built.warnings),
+        warnings=(*asked.notes(), *built.warnings),
         command=asked.command(),
     )
-    return Preview(report, {name: masked(name, value) for name, value in sorted(shown.items())})
+    shown = {name: masked(name, value) for name, value in sorted(shown.items())}
+    return Preview(report, shown, tuple(sorted(sent.keys() - shown.keys())))

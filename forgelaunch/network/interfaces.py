@@ -1,8 +1,11 @@
 """This host's network interfaces."""
 
 import contextlib
+import fcntl
 import ipaddress
+import os
 import socket
+import struct
 from dataclasses import dataclass
 
 import netifaces
@@ -11,6 +14,8 @@ from forgelaunch import linux
 from forgelaunch.waiting import in_thread
 
 IpInterface = ipaddress.IPv4Interface | ipaddress.IPv6Interface
+_SIOCGIFFLAGS, _IFF_RUNNING = 0x8913, 0x40
+_FLAGS_REQUEST = struct.Struct("16sH22x")
 
 
 @dataclass(frozen=True)
@@ -40,16 +45,12 @@ class Interface:
 
 def read_interfaces() -> tuple[Interface, ...]:
     """In the order in which NCCL meets them: those with IPv4 first, and within that by index."""
-    import psutil  # late, so that a node has started importing torch by now
-
-    stats = psutil.net_if_stats()
     found = []
     for name in netifaces.interfaces():
         with contextlib.suppress(ValueError):  # it went away while we looked
             families = netifaces.ifaddresses(name)
             entries = [*families.get(netifaces.AF_INET, []), *families.get(netifaces.AF_INET6, [])]
-            link = stats.get(name.partition(":")[0])
-            found.append(Interface(name, bool(link and link.isup), tuple(map(_with_prefix, entries)), _speed(name)))
+            found.append(Interface(name, _is_running(name), tuple(map(_with_prefix, entries)), _speed(name)))
     return tuple(sorted(found, key=lambda each: not any("." in address for address in each.addresses)))
 
 
@@ -99,6 +100,14 @@ def listen_everywhere(port: int = 0) -> socket.socket:
     if socket.has_dualstack_ipv6():
         return socket.create_server(("::", port), family=socket.AF_INET6, dualstack_ipv6=True, backlog=4096)
     return socket.create_server(("0.0.0.0", port), backlog=4096)
+
+
+def _is_running(name: str) -> bool:
+    """psutil would also ask each interface for its speed, and fails on them all if one driver refuses that."""
+    with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as any_socket:
+        answer = fcntl.ioctl(any_socket, _SIOCGIFFLAGS, _FLAGS_REQUEST.pack(os.fsencode(name.partition(":")[0]), 0))
+        return bool(_FLAGS_REQUEST.unpack(answer)[1] & _IFF_RUNNING)
+    return False
 
 
 def _speed(name: str) -> int:

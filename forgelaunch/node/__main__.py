@@ -1,6 +1,6 @@
 """`python -m forgelaunch.node [DESCRIPTOR | dial]`: meet the coordinator, then supervise this host.
 
-The channel is the socket DESCRIPTOR (a local node), or standard input and output (ssh), or a TCP
+The channel is the socket DESCRIPTOR (a local node), or standard input and output (ssh, a prefix), or a TCP
 connection to where standard input says (a scheduler).
 """
 
@@ -19,15 +19,14 @@ from forgelaunch.control.orders import NodeConfig
 from forgelaunch.node import signal_pipe
 from forgelaunch.node.signal_pipe import SignalPipe
 from forgelaunch.node.supervisor import Supervisor
-from forgelaunch.schedulers import detection
 from forgelaunch.settings.schema import Settings
 from forgelaunch.waiting import wait_for
 
 
 def main() -> None:
-    scheduler = detection.detect(os.environ)
-    pipe = signal_pipe.daemonize() if scheduler and scheduler.in_step else None
-    hello = Hello(PROTOCOL, __version__, socket.gethostname(), scheduler.node_name if scheduler else "")
+    slurm_name = os.environ.get("SLURMD_NODENAME", "")
+    pipe = signal_pipe.daemonize() if slurm_name else None
+    hello = Hello(PROTOCOL, __version__, socket.gethostname(), slurm_name)
     # Not asyncio.run, which would wait for a thread that is stuck in DNS. Nothing is left to tidy by then.
     with contextlib.suppress(ChannelClosed, TimeoutError):
         asyncio.new_event_loop().run_until_complete(_serve(sys.argv[1] if len(sys.argv) > 1 else "", hello, pipe))
@@ -57,8 +56,11 @@ async def _connect(way: str) -> Channel:
 
 async def _standard_streams() -> Channel:
     loop, reader = asyncio.get_running_loop(), asyncio.StreamReader(limit=MAX_MESSAGE_BYTES)
+    is_one_socket = os.path.sameopenfile(0, 1)
     incoming, outgoing = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # a stray print must not land in the channel
+    if is_one_socket:
+        return await Channel.over(socket.socket(fileno=os.dup(0)))
     await loop.connect_read_pipe(lambda: asyncio.StreamReaderProtocol(reader), incoming)
     transport, protocol = await loop.connect_write_pipe(
         lambda: asyncio.StreamReaderProtocol(asyncio.StreamReader()), outgoing

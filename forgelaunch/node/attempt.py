@@ -15,20 +15,21 @@ from forgelaunch.control.updates import TORCHRUN_RANK, Ready, Stream
 from forgelaunch.diagnosis import signatures
 from forgelaunch.diagnosis.evidence import Exited, GateStep, Logged, Progress, ScriptEnded, Snapshot
 from forgelaunch.diagnosis.fault import Fault, FaultKind, about_host, host_refusal, invariant
-from forgelaunch.node import attempt_files, inventory, leftovers
+from forgelaunch.node import attempt_files, inventory, leftovers, unwatched
 from forgelaunch.node.attempt_files import AttemptFiles
 from forgelaunch.node.attempt_setup import AttemptSetup
 from forgelaunch.node.children import KILL_S, Children
 from forgelaunch.node.environment import Environment
 from forgelaunch.node.inspection import Inspector
 from forgelaunch.node.logs import GateLog
+from forgelaunch.node.own_stores import OwnStores
 from forgelaunch.node.pipes import OutputPipe
 from forgelaunch.node.rank import Rank
 from forgelaunch.node.relay import Relay
 from forgelaunch.node.standins import StandIn, StandInListener
 from forgelaunch.node.template import Template
 from forgelaunch.text import ending_text, last_lines, signal_name
-from forgelaunch.waiting import wait_event
+from forgelaunch.waiting import Tasks, wait_event
 from forgelaunch.worker.protocol import (
     Entry,
     ForkWorker,
@@ -53,6 +54,7 @@ class NodeContext:
     relay: Relay
     channel: Channel
     inspector: Inspector
+    tasks: Tasks
 
 
 class _State(enum.Enum):
@@ -79,6 +81,7 @@ class LocalAttempt:
         self._listener = StandInListener(self._assign_rank)
         self._console = [OutputPipe(context.relay, (number, TORCHRUN_RANK, stream)) for stream in _STREAMS.values()]
         self._log = OutputPipe(context.relay, None)
+        self._own_stores = OwnStores(context.template, number, self._log.descriptor, self._warn)
         descriptors = [pipe.descriptor for pipe in (*self._console, self._log)]
         order = self._setup.torchrun_order(number, self._listener.name)
         self._torchrun = context.template.fork(order, descriptors, self._torchrun_ended)
@@ -98,6 +101,8 @@ class LocalAttempt:
             case WatchReport(number, progress) if rank := self._ranks.get(number):
                 alarming = progress.watchdog == "aborting" and rank.progress.watchdog != "aborting"
                 rank.take(report)
+                if progress.store_call and progress.store_call.rank == 0:
+                    self._context.tasks.start(self._own_stores.serve(progress.store_call))
                 if alarming:
                     self._send(updates.Heartbeat(self.progress()))
             case ScriptEnded(number) if rank := self._ranks.get(number):
@@ -120,6 +125,9 @@ class LocalAttempt:
     def release(self) -> None:
         for rank in self._ranks.values():
             rank.release()
+        if program := self._program():
+            patience_s = unwatched.SHORT_PATIENCE_S if self._config.has_hang_timeout else unwatched.PATIENCE_S
+            self._context.tasks.start(unwatched.look_out(self._ranks.values(), program, self._warn, patience_s))
 
     def run_trial(self, trial: Trial) -> None:
         entry = self._config.entry if trial.may_release else None
@@ -181,9 +189,11 @@ class LocalAttempt:
         if politely and self._setup.logs_for_user and self._ranks:
             self._context.relay.workers_are_stopping()
             await wait_event(self._torchrun.ended, 3)  # it still has files to copy to the console
+        self._own_stores.close()
         self._torchrun.signal(signal.SIGKILL, group=True)
         await wait_event(self._torchrun.ended, KILL_S)
-        ours = {self._context.template.pid, *(rank.stand_in.pid for rank in self._ranks.values())}
+        stand_ins = (rank.stand_in.pid for rank in self._ranks.values())
+        ours = {self._context.template.pid, *stand_ins, *self._own_stores.pids}
         if not spare_leftovers:
             await self._end_leftovers(ours, politely=politely)
         writers_remain = spare_leftovers and bool(leftovers.find(ours))
@@ -195,7 +205,7 @@ class LocalAttempt:
         if self._setup.logs_for_user and (
             warning := await attempt_files.keep_torchrun_logs(self._files, self._config.host)
         ):
-            self._context.channel.send(updates.NodeWarning(warning))
+            self._warn(warning)
 
     async def _end_leftovers(self, ours: set[int], *, politely: bool) -> None:
         """The helpers of a worker that failed or was stopped end with it, so there only the detached ones are named."""
@@ -204,12 +214,20 @@ class LocalAttempt:
         if scripts and not unfinished:
             await leftovers.await_own_end(ours)
         if scripts and (named := leftovers.outside_sessions(leftovers.find(ours), unfinished)):
-            self._context.channel.send(updates.NodeWarning(leftovers.warning(host, named)))
+            self._warn(leftovers.warning(host, named))
         if stuck := await leftovers.end_all(host, [self._context.template.pid], 2.0 if politely else 0):
-            self._context.channel.send(updates.NodeWarning(stuck))
+            self._warn(stuck)
 
     def _send(self, update: updates.AttemptUpdate) -> None:
         self._context.channel.send(update, attempt=self.number)
+
+    def _warn(self, warning: Fault) -> None:
+        self._context.channel.send(updates.NodeWarning(warning))
+
+    def _program(self) -> str:
+        """The name of the wrapper that the ranks run; empty if they run Python directly."""
+        entry = self._config.entry
+        return os.path.basename(entry.target) if entry and entry.kind == "program" else ""
 
     def _assign_rank(self, stand_in: StandIn) -> None:
         if self._state is not _State.RUNNING or not stand_in.environment:  # it has none once it is dead

@@ -6,13 +6,13 @@ import signal
 import socket
 import subprocess
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import cast
 
 from forgelaunch import linux
 from forgelaunch.node import sockets
 from forgelaunch.wire import WireError
-from forgelaunch.worker.protocol import MAX_REPORT_BYTES, REPORTS, Ended, Started, WorkerReport
+from forgelaunch.worker.protocol import MAX_REPORT_BYTES, REPORTS, Ended, Started, WatchReport, WorkerReport
 
 KILL_S = 20.0  # for SIGKILL to take effect: freeing a GPU's memory and pinned memory can be slow
 _MOST_AT_ONCE = 1024  # more than the kernel queues, so that only a flood is cut short
@@ -95,10 +95,11 @@ class Children:
         with contextlib.suppress(BlockingIOError):
             for _ in range(_MOST_AT_ONCE):
                 with contextlib.suppress(WireError):
-                    if data := sockets.own_datagram(self._inbox, MAX_REPORT_BYTES):
-                        self._take(cast(WorkerReport, REPORTS.decode(data)))
+                    data, sender = sockets.own_datagram(self._inbox, MAX_REPORT_BYTES)
+                    if data:
+                        self._take(cast(WorkerReport, REPORTS.decode(data)), sender)
 
-    def _take(self, message: WorkerReport) -> None:
+    def _take(self, message: WorkerReport, sender: int) -> None:
         match message:
             case Started(name, pid) if child := self._named.get(name):
                 child.pid = pid
@@ -107,5 +108,7 @@ class Children:
                     child.signal(signal.SIGKILL, group=True)
             case Ended(name, code) if name in self._named:
                 self._named.pop(name).end(code)
+            case WatchReport():
+                self._on_report(replace(message, pid=sender))
             case _:
                 self._on_report(message)

@@ -8,13 +8,26 @@ from dataclasses import dataclass
 
 from forgelaunch import linux
 from forgelaunch.control.orders import NodeConfig
-from forgelaunch.diagnosis.fault import Faulted, FaultKind, has, host_fault, host_refusal, invariant, verb
+from forgelaunch.diagnosis.fault import (
+    Fault,
+    Faulted,
+    FaultKind,
+    Finding,
+    about_host,
+    has,
+    host_fault,
+    host_refusal,
+    invariant,
+    verb,
+)
 from forgelaunch.schedulers import slurm_environment
+from forgelaunch.settings.kinds import PRIVATE_DEVICES
 from forgelaunch.text import count
 
 # The first one that is set decides: ROCm applies the first two within the third.
 VISIBILITY = ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
 DEVICE_FILES = "/dev"
+_NO_DEVICES: Mapping[str, int] = {}
 
 
 @dataclass(frozen=True)
@@ -65,11 +78,33 @@ def existing(listed: Listing, total: int | None) -> Listing:
     return Listing(tuple(entries), listed.source)
 
 
-def worker_count(config: NodeConfig, gpus: int, xpus: int = 0) -> int:
-    """What was asked for, given so many devices. Refuses more workers than GPUs."""
+def compare_with_grant(config: NodeConfig, own: Mapping[str, str]) -> list[Fault]:
+    """Warnings, if the environment that the node was started with shows fewer GPUs than SLURM has given it.
+
+    Raises Faulted if that cannot be meant, and would cost workers.
+    """
+    listed, granted = listing(own), config.grant.count
+    is_task = bool(config.task_variables) or "SLURMD_NODENAME" not in own
+    if not granted and not is_task:
+        granted = slurm_environment.gpu_count(own.get("SLURM_GPUS_ON_NODE", ""))
+    seen = len(listed.entries) if listed.source != DEVICE_FILES else _present()
+    if seen >= granted or "gpu-count" in config.skipped_checks:
+        return []
+    source = f"{listed.source}={own[listed.source]}" if listed.source in own else "no variable lists any"
+    said = has(f"{count(granted, 'GPU')} from SLURM, but the job sees only {seen} there ({source}).")
+    has_enough = config.workers == "cpu" or ((config.workers or "").isdecimal() and int(config.workers or 0) <= seen)
+    if config.grant.count and config.grant.is_claimed and not has_enough:
+        fix = "Ask for the GPUs with --gpus-per-node, and look at what a prolog or --node-prefix does to that variable."
+        raise Faulted(Finding("gpu-count", FaultKind.GPU, config.host, said, fix).fault())
+    return [] if has_enough else [about_host(FaultKind.GPU, config.host, said, "The others stay idle.")]
+
+
+def worker_count(config: NodeConfig, gpus: int, others: Mapping[str, int] = _NO_DEVICES) -> int:
+    """What was asked for, given so many GPUs and `others` of each further type. Refuses more workers than GPUs."""
     cpus = len(os.sched_getaffinity(0))
-    counts = {None: gpus or 1, "gpu": gpus, "xpu": xpus, "cpu": cpus, "auto": gpus or xpus or cpus}
-    workers = counts[config.workers] if config.workers in counts else int(config.workers or 1)
+    counts = {**others, "": gpus or 1, "gpu": gpus, "cpu": cpus, "auto": gpus or max([0, *others.values()]) or cpus}
+    asked = config.workers or ""
+    workers = int(asked) if asked.isdecimal() else counts.get(asked, 0)
     if workers > gpus > 0 and wants_gpus(config):
         rest = f"{count(gpus, 'GPU')}, and NCCL needs one for each."
         said = verb(f"is asked for {workers} workers but has", f"are asked for {workers} workers but have", rest)
@@ -97,14 +132,26 @@ def settle(config: NodeConfig, listed: Listing, seen: Mapping[str, int], environ
                 f"LD_LIBRARY_PATH={environ.get('LD_LIBRARY_PATH', '')}",
             )
         )
-    workers = worker_count(config, gpus or promised, seen.get("xpu", 0))
+    workers = worker_count(config, gpus or promised, seen)
     if not workers:
         raise Faulted(host_refusal(config.host, has(f"no device for --nproc-per-node {config.workers}.")))
     return workers, "nccl" if gpus and wants_gpus(config) else "gloo"
 
 
+def ungranted(config: NodeConfig, listed: Listing, backend: str, environ: Mapping[str, str]) -> list[Fault]:
+    """A warning. Without ConstrainDevices a job can take GPUs that it never asked for, and some sites rely on that."""
+    if backend != "nccl" or listed.source != DEVICE_FILES or "SLURMD_NODENAME" not in environ:
+        return []
+    said = has("GPUs that the job will use, though SLURM has granted it none.")
+    return [
+        about_host(FaultKind.GPU, config.host, said, "Other jobs may hold them. Ask for them with --gpus-per-node.")
+    ]
+
+
 def wants_gpus(config: NodeConfig) -> bool:
-    return config.backend == "nccl" or (config.backend == "auto" and config.workers not in ("cpu", "xpu"))
+    return config.backend == "nccl" or (
+        config.backend == "auto" and config.workers not in ("cpu", "xpu", *PRIVATE_DEVICES)
+    )
 
 
 def _present() -> int:

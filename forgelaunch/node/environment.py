@@ -79,8 +79,8 @@ class Environment:
 
 
 def build(config: NodeConfig, own: Mapping[str, str]) -> Environment:
-    """`own` is the environment that the node was started with."""
-    inherited = {**own, **config.forwarded}
+    """`own` is the environment that the node was started with. Raises Faulted."""
+    inherited = {**config.defaults, **own, **config.forwarded}
     conf = read_nccl_conf({**inherited, **config.variables})
     variables, said = dict(inherited), []
     for name, value in config.variables.items():
@@ -110,7 +110,8 @@ def build(config: NodeConfig, own: Mapping[str, str]) -> Environment:
     variables |= devices.selection(config, gpus, variables)
     if gpus.entries:
         gpus = replace(devices.listing(variables), source=gpus.source)
-    return Environment(variables, conf, request, gpus, tuple(Fault(FaultKind.ENVIRONMENT, each) for each in said))
+    warnings = (*(Fault(FaultKind.ENVIRONMENT, each) for each in said), *devices.compare_with_grant(config, own))
+    return Environment(variables, conf, request, gpus, warnings)
 
 
 def flight_recorder(given: Collection[str], folder: str, torch_version: str) -> dict[str, str]:

@@ -58,7 +58,7 @@ class Inspector:
         # These come first, since a brief report may replace the detailed one meanwhile.
         progress = rank.current_progress()
         stacks = rank.stacks if thorough and rank.alive else Stacks()
-        pid, usage, stopped = rank.worker.pid if rank.worker else 0, _Usage(), False
+        pid, usage, stopped = rank.pid, _Usage(), False
         if rank.alive and pid:
             with contextlib.suppress(TimeoutError):
                 usage = await in_thread(lambda: _usage(pid), _USAGE_S)

@@ -12,6 +12,7 @@ import time
 from collections.abc import Iterator
 from dataclasses import replace
 
+from forgelaunch import linux
 from forgelaunch.control.orders import Terminal
 from forgelaunch.diagnosis.evidence import Progress, ScriptEnded, Stacks
 from forgelaunch.node.children import KILL_S, Child
@@ -36,8 +37,9 @@ class Rank:
         """The worker's standard input, output and error."""
         self._pipes: dict[int, OutputPipe] = {}  # by descriptor, for the streams that torchrun has not sent to a file
         self._is_program = entry is not None and entry.kind == "program"
-        self.watched = entry is not None and not self._is_program
-        """Whether a watch runs in it, as it does in any Python script."""
+        self._is_python = entry is not None and not self._is_program
+        self._wrapped_pid = 0  # of the Python process behind a wrapper whose watch speaks for the rank
+        self.was_watched = self._is_python
 
         self.worker: Child | None = None
         self._release: int | None = None
@@ -62,11 +64,22 @@ class Rank:
         return self.worker is not None and self.worker.code == 0 and not self.told_to_stop
 
     @property
+    def watched(self) -> bool:
+        return self._is_python or bool(self._wrapped_pid)
+
+    @property
+    def pid(self) -> int:
+        """Of the process that runs the script."""
+        return self._wrapped_pid or (self.worker.pid if self.worker else 0)
+
+    @property
     def silent(self) -> bool:
         return self.watched and self.released and time.monotonic() - self._heard_at > _SILENT_S
 
     def take(self, report: WatchReport) -> None:
         """A full read of the recorder stays true for as long as the rank does not move."""
+        if self._is_program and not self._adopt(report):
+            return
         progress, ended = report.progress, self.script_ended
         if progress.history is None and progress.ticks == self.progress.ticks and progress.waiting:
             progress = replace(progress, pending=self.progress.pending, history=self.progress.history)
@@ -82,6 +95,7 @@ class Rank:
 
     def current_progress(self) -> Progress:
         """What the watch last said, and what it would say if it could."""
+        self._forget_ended_script()
         progress = self.progress
         if self.alive and self._alarmed_while_silent:
             return replace(progress, watchdog="aborting", blocked=True)
@@ -190,6 +204,19 @@ class Rank:
             redirected.feed(number, self._end_of_redirected(number))
         return "\n".join(filter(None, [self.nccl_errors.text(), redirected.text()]))
 
+    def _adopt(self, report: WatchReport) -> bool:
+        """Whether the sender is the rank. A wrapper may run several Python processes, in turn or side by side."""
+        self._forget_ended_script()
+        if not self._wrapped_pid or (_takes_part(report.progress) and not _takes_part(self.progress)):
+            self._wrapped_pid, self.was_watched = report.pid, True
+        return report.pid == self._wrapped_pid
+
+    def _forget_ended_script(self) -> None:
+        """What a wrapper does after its script, such as copying a checkpoint, is no stall."""
+        if self._wrapped_pid and not ((status := linux.process_status(self._wrapped_pid)) and status.is_alive):
+            self._wrapped_pid, self.stacks = 0, Stacks()
+            self.progress = Progress(joined=self.progress.joined)
+
     async def _stop_politely(self, worker: Child, number: int, seconds: float) -> None:
         if self.script_ended and self.script_ended.code:
             # A signal would cut short its exit handlers, and a save that runs in the background.
@@ -219,6 +246,10 @@ class Rank:
         with contextlib.suppress(OSError):
             return call_within(lambda: _end_of_file(self.streams[number]), _REDIRECTED_S)
         return b""
+
+
+def _takes_part(progress: Progress) -> bool:
+    return bool(progress.groups or progress.waiting)
 
 
 def _end_of_file(descriptor: int) -> bytes:

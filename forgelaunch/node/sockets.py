@@ -23,11 +23,11 @@ def bound(kind: socket.SocketKind) -> tuple[socket.socket, str]:
     return new, name
 
 
-def own_datagram(inbox: socket.socket, most_bytes: int) -> bytes | None:
-    """None if it came from another user. Raises BlockingIOError."""
+def own_datagram(inbox: socket.socket, most_bytes: int) -> tuple[bytes, int]:
+    """With its sender's id. It is empty if it came from another user. Raises BlockingIOError."""
     data, ancillary, _, _ = inbox.recvmsg(most_bytes, socket.CMSG_SPACE(_CREDENTIALS.size))
     senders = (_CREDENTIALS.unpack(value) for _, kind, value in ancillary if kind == socket.SCM_CREDENTIALS)
-    return data if any(uid == os.getuid() for _, uid, _ in senders) else None
+    return next(((data, pid) for pid, uid, _ in senders if uid == os.getuid()), (b"", 0))
 
 
 def own_peer(connection: socket.socket) -> int | None:

@@ -23,9 +23,10 @@ from forgelaunch.diagnosis.fault import (
 from forgelaunch.network import links
 from forgelaunch.network.choice import Offer
 from forgelaunch.network.reach import reach
-from forgelaunch.node import attempt_files, environment, inventory, script
+from forgelaunch.node import attempt_files, entry, environment, inventory, script
 from forgelaunch.node.attempt import LocalAttempt, NodeContext
 from forgelaunch.node.children import Children
+from forgelaunch.node.environment import Environment
 from forgelaunch.node.inspection import Inspector
 from forgelaunch.node.relay import Relay
 from forgelaunch.node.scratch import Scratch
@@ -102,15 +103,18 @@ class Supervisor:
             said = invariant(f" cannot set the job up: {error}")
             self._channel.send(updates.NodeError(host_fault(FaultKind.HOST, self._config.host, said)))
 
+    def _read_disks(self) -> tuple[Environment, orders.NodeConfig, script.Startup]:
+        built = environment.build(self._config, os.environ)
+        config = entry.settle(self._config, built.variables)
+        return built, config, script.startup(config, built)
+
     async def _take_inventory(self) -> updates.Inventory:
-        config = self._config
-        built = await in_thread(lambda: environment.build(config, os.environ))
-        startup = await in_thread(lambda: script.startup(config, built))
+        built, config, startup = await in_thread(self._read_disks)
         machine = inventory.machine(built)
         children = Children(self._take_report)
         template = Template(config, built, children, self._relay, self._warn, self._template_died)
         self._context = NodeContext(
-            config, built, children, template, self._relay, self._channel, Inspector(config.host)
+            config, built, children, template, self._relay, self._channel, Inspector(config.host), self._tasks
         )
         if not config.without_torch:
             template.warm_up(startup)  # the slowest step, so the network is checked while it runs

@@ -21,7 +21,7 @@ from forgelaunch.node.script import Startup
 from forgelaunch.node.script_variables import ScriptVariables
 from forgelaunch.text import ending_text, last_lines
 from forgelaunch.waiting import in_thread
-from forgelaunch.worker.protocol import BOOT, ForkTorchrun, ForkWorker, Load, Survey, Surveyed, order_file
+from forgelaunch.worker.protocol import BOOT, Fork, Load, Survey, Surveyed, order_file
 
 _UNLISTED_GPUS_S = 10.0  # where no GPU is listed, a slow import of torch is the first hint of a wedged driver
 
@@ -90,10 +90,12 @@ class Template:
             if flag not in found.torchrun_flags:
                 said = has(f"torch {found.torch}, whose torchrun does not know {flag}.")
                 raise Faulted(host_refusal(config.host, said, "Leave the flag out, or upgrade torch."))
+        for warning in devices.ungranted(config, self._listing(), backend, self._environment.variables):
+            self._warn(warning)
         software = self._software(found, nvml, backend)
         return Ready(self.workers, backend, load.warm and not reason, software, self.script.uncertain)
 
-    def fork(self, order: ForkTorchrun | ForkWorker, streams: Sequence[int], on_end: Callable[[int], None]) -> Child:
+    def fork(self, order: Fork, streams: Sequence[int], on_end: Callable[[int], None]) -> Child:
         child = self._children.expect(order.name, on_end)
         if not self._order(order, streams):
             asyncio.get_running_loop().call_soon(self._children.fail_pending_forks)

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import signal
-import time
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from pathlib import Path
@@ -12,17 +11,16 @@ from forgelaunch.control import heartbeat, orders, updates
 from forgelaunch.control.channel import Channel, ChannelClosed
 from forgelaunch.control.envelope import Envelope
 from forgelaunch.control.handshake import Welcome
-from forgelaunch.control.tcp import WrongToken
-from forgelaunch.diagnosis.fault import Fault, FaultKind, internal_error, launcher_was_silent, refusal
+from forgelaunch.diagnosis.fault import Fault, Faulted, FaultKind, internal_error, launcher_was_silent
 from forgelaunch.linux import NOTICE_SIGNALS
+from forgelaunch.rendezvous.calling import Caller, NowLeading, TakeLead
 from forgelaunch.rendezvous.meeting import Meeting
 from forgelaunch.runs import folder
-from forgelaunch.runs.report import BAD_INPUT, UNHEALTHY, Report, Status
+from forgelaunch.runs.report import Report, Status
 from forgelaunch.runs.stream import EventStream
 from forgelaunch.starters.process import Process
-from forgelaunch.waiting import Tasks, wait_for
+from forgelaunch.waiting import Tasks
 
-_REDIAL_S = 0.2
 _CLEAN_UP_S = 20.0
 _HEARTBEAT = Envelope(updates.Heartbeat()).encode()
 
@@ -44,18 +42,24 @@ class Follower:
         self._process, self._node = node
         self._tasks = Tasks(lambda error: self._fail(internal_error("in the launcher", error)))
         self._coordinator: Channel | None = None
-        self._backlog: list[Envelope] = []
+        self._introduction: list[Envelope] | None = []
+        """What the node has said unasked during the join, for a leader that is late or restarted. None after that."""
+        self._is_welcome = False
         self._run_id = events.run_id
         self._folder: Path | None = None
-        self._verdict: asyncio.Future[Report] = asyncio.get_running_loop().create_future()
+        self._verdict: asyncio.Future[Report | None] = asyncio.get_running_loop().create_future()
         self.interrupted = False
         self.heard_verdict = False
         """Whether the verdict is the coordinator's."""
 
-    async def follow(self, join_timeout: float) -> Report:
+    async def follow(self, join_timeout: float, take_lead: TakeLead) -> Report | None:
+        """None if `take_lead` has succeeded meanwhile. The node has then been ended."""
         self._node.send(self._config)
         below = self._tasks.start(self._serve_node())
-        others = [self._tasks.start(self._serve_coordinator(join_timeout)), self._tasks.start(self._keep_heartbeat())]
+        others = [
+            self._tasks.start(self._serve_coordinator(join_timeout, take_lead)),
+            self._tasks.start(self._keep_heartbeat()),
+        ]
         verdict = await self._verdict
         self._node.send(orders.Finish(Report(status=Status.OK)) if self.heard_verdict else orders.Quit(signal.SIGTERM))
         await asyncio.wait([below], timeout=self._config.shutdown_timeout + _CLEAN_UP_S)
@@ -77,9 +81,9 @@ class Follower:
 
     def _pass_up(self, envelope: Envelope) -> None:
         is_heartbeat = isinstance(envelope.message, updates.Heartbeat)
-        if self._coordinator is None:
-            self._backlog += [] if is_heartbeat else [envelope]
-        elif not (is_heartbeat and self._coordinator.is_backed_up):
+        if self._introduction is not None and not is_heartbeat and envelope.request is None:
+            self._introduction.append(envelope)
+        if self._coordinator and not (is_heartbeat and self._coordinator.is_backed_up):
             self._coordinator.send_encoded(envelope.encode())
 
     async def _serve_node(self) -> None:
@@ -100,21 +104,36 @@ class Follower:
         host = self._meeting.host
         self._fail(Fault(FaultKind.LOST, f"{host} has lost its node process.", "", self._process.errors(), (host,)))
 
-    async def _serve_coordinator(self, join_timeout: float) -> None:
-        if not (channel := await self._call(join_timeout)):
-            return
-        self._coordinator = channel
-        for envelope in self._backlog:
-            self._pass_up(envelope)
+    async def _serve_coordinator(self, join_timeout: float, take_lead: TakeLead) -> None:
         try:
             while True:
-                await self._pass_down(await channel.receive())
+                await self._relay_from(await Caller(self._meeting, take_lead, self._events.note).call(join_timeout))
+        except NowLeading:
+            self._conclude(None)
+        except Faulted as error:
+            self._fail(error.faults[0])
         except ChannelClosed as error:
             self._lose_coordinator(str(error))
 
+    async def _relay_from(self, channel: Channel) -> None:
+        """Returns if the leader has gone during the join, and so may be restarted. Raises ChannelClosed."""
+        self._coordinator, self._is_welcome = channel, False
+        for envelope in self._introduction or ():
+            channel.send_encoded(envelope.encode())
+        try:
+            while True:
+                await self._pass_down(await channel.receive())
+        except ChannelClosed:
+            if self._introduction is None or not self._is_welcome or self._meeting.started_by:
+                raise
+        self._coordinator = None
+
     async def _pass_down(self, envelope: Envelope) -> None:
+        if not isinstance(envelope.message, Welcome | updates.Heartbeat | orders.Prepare):
+            self._introduction = None
         match envelope.message:
             case Welcome(run_id) if folder.is_run_id(run_id):
+                self._is_welcome = True
                 self._run_id, self._folder = run_id, await self._open_folder(run_id)
             case orders.Finish(report):
                 self.heard_verdict |= not self._verdict.done()
@@ -141,39 +160,17 @@ class Follower:
                 fix = f"The workers go on for up to {orphan_timeout:g} s of silence (--orphan-timeout)."
                 self._events.warn(Fault(FaultKind.SILENT, summary, fix, hosts=(address,)))
 
-    async def _call(self, seconds: float) -> Channel | None:
-        meeting = self._meeting
-        place, began, said_at = f"{meeting.address}:{meeting.ports[0]}", time.monotonic(), 1.5
-        while True:
-            try:
-                return await wait_for(meeting.claim_place(), seconds - (time.monotonic() - began))
-            except OSError as error:
-                why, waited = error.strerror or str(error) or "no answer", time.monotonic() - began
-                if isinstance(error, WrongToken) and len(meeting.ports) == 1:
-                    self._fail(refusal(f"At {place}, {why}."))
-                    return None
-                if waited + _REDIAL_S >= seconds:
-                    summary = f"The first node (node rank 0), at {place}, did not answer within {seconds:g} s: {why}."
-                    fix = "Check that it was started, and can be reached from here."
-                    self._fail(Fault(FaultKind.ABSENT, summary, fix, hosts=(meeting.address,)))
-                    return None
-                if waited > 2 * said_at:
-                    said_at = waited
-                    self._events.note(f"waiting for the first node at {place} ({waited:.0f} s): {why}")
-            await asyncio.sleep(_REDIAL_S)
-
     def _lose_coordinator(self, how: str) -> None:
         summary = f"The job's coordinator on {self._meeting.address} was lost: {how}."
         fix = "The job cannot go on without it. Look at that host, and start the job again."
         self._fail(Fault(FaultKind.LOST, summary, fix, hosts=(self._meeting.address,)))
 
     def _fail(self, fault: Fault) -> None:
-        status, code = (Status.FAILED, BAD_INPUT) if fault.kind == FaultKind.INPUT else (Status.UNHEALTHY, UNHEALTHY)
-        self._conclude(replace(self._so_far(), status=status, exit_code=code, fault=fault, faults=(fault,)))
+        self._conclude(self._so_far().ended_by(fault))
 
     def _so_far(self) -> Report:
         return replace(self._events.report, run_id=self._run_id)
 
-    def _conclude(self, verdict: Report) -> None:
+    def _conclude(self, verdict: Report | None) -> None:
         if not self._verdict.done():
             self._verdict.set_result(verdict)

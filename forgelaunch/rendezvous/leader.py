@@ -2,22 +2,34 @@
 
 import asyncio
 import contextlib
+import time
 from collections.abc import Collection
+from dataclasses import dataclass, replace
+from functools import partial
 
 from forgelaunch.control import tcp
 from forgelaunch.control.channel import Channel, ChannelClosed
 from forgelaunch.control.handshake import Claim, Welcome
+from forgelaunch.control.heartbeat import SILENT_S
 from forgelaunch.control.orders import Finish
 from forgelaunch.diagnosis.fault import refusal
 from forgelaunch.errors import BadInput
 from forgelaunch.hosts.hostfile import Host
 from forgelaunch.network import interfaces
 from forgelaunch.rendezvous.meeting import INSTANCE, Meeting
-from forgelaunch.runs.report import BAD_INPUT, Report, Status
+from forgelaunch.runs.report import Report, Status
 from forgelaunch.settings.schema import Settings
 from forgelaunch.starters.direct import DirectStarter
-from forgelaunch.starters.protocol import Address, Arrived, Configure, Failed, Tell
+from forgelaunch.starters.protocol import Address, Arrived, Configure, Failed, News, Tell
 from forgelaunch.waiting import Tasks, wait_for
+
+
+@dataclass(frozen=True)
+class _Holder:
+    """The follower that has a rank."""
+
+    claim: Claim
+    channel: Channel
 
 
 class RendezvousLeader:
@@ -29,39 +41,49 @@ class RendezvousLeader:
         self._tell: asyncio.Future[Tell] = asyncio.get_running_loop().create_future()
         self._listener: tcp.Listener | None = None
         self._looking: asyncio.Task[None] | None = None
-        self._taken = {0: meeting.host}
-        self.hosts: list[Host | None] = [Host(meeting.host)]
+        self._holders: dict[int, _Holder] = {}
+        self._is_joining = True
+        self._own_place = meeting.rank or 0
+        self.hosts: list[Host | None] = list(map(Host, meeting.names))
         """One for each place that is expected to be taken; None where its host is not known yet."""
-        if meeting.names:
-            self.hosts += map(Host, meeting.names[1:])
-        elif meeting.rank is not None:
-            self.hosts += [None] * (meeting.nodes[1] + settings.spares - 1)
+        if not meeting.names:
+            self.hosts = [None] * (1 if meeting.rank is None else meeting.nodes[1] + settings.spares)
+            self.hosts[self._own_place] = Host(meeting.host)
 
-    async def become_coordinator(self) -> bool:
-        """False if another launcher is the coordinator, which this one then has to follow."""
-        meeting = self._meeting
-        for port in meeting.ports if await self._is_eligible() else ():
+    async def become_coordinator(self, meeting: Meeting) -> bool:
+        """False if another launcher is the coordinator, which this one then has to follow. Raises BadInput."""
+        if not await _is_eligible(meeting):
+            return False
+        for port in meeting.ports:
             with contextlib.suppress(OSError):
                 self._listener = tcp.Listener(port, meeting.token, self._admit, self._tasks)
                 return True
-        if meeting.rank == 0 and not await self._another_leader_answers():
+        if meeting.rank is not None and not await self._another_leader_answers():
             raise BadInput(f"port {meeting.ports[0]} is in use on this host; choose another --master-port")
         return False
 
     def start(self, tell: Tell) -> None:
         self._tell.set_result(tell)
-        self._own.start(tell)
-        if self._meeting.rank == 0 and not self._meeting.names:
+
+        def tell_of_own_node(news: News) -> None:
+            tell(replace(news, place=self._own_place) if isinstance(news, Arrived | Failed) else news)
+
+        self._own.start(tell_of_own_node)
+        if self._meeting.rank == 0 and not self._meeting.started_by:
             self._looking = self._tasks.start(self._detect_second_rank_0(tell))
 
     async def locate(self, place: int) -> Address | None:
         return None
+
+    def last_words(self) -> str:
+        return ""
 
     async def give_up(self, places: Collection[int]) -> None:
         pass
 
     def end_join(self) -> None:
         """With fixed ranks nobody else is expected, and the port goes to the workers' store."""
+        self._is_joining = False
         if self._looking:
             self._looking.cancel()
         if self._listener and self._meeting.rank is not None:
@@ -73,17 +95,9 @@ class RendezvousLeader:
             self._listener.close()
         await self._own.close(seconds, in_touch)
 
-    async def _is_eligible(self) -> bool:
-        meeting = self._meeting
-        if meeting.rank is not None:
-            return meeting.rank == 0
-        if meeting.serves is not None:
-            return meeting.serves
-        return await interfaces.is_own_host(meeting.address, 5)
-
     async def _another_leader_answers(self) -> bool:
         try:
-            (await wait_for(self._meeting.dial(), 3)).abort()
+            (await wait_for(self._meeting.dial(self._meeting.address), 3)).abort()
         except OSError:
             return False
         return True
@@ -92,7 +106,8 @@ class RendezvousLeader:
         """If the master's address is another host's, the node there may think that it has rank 0 too."""
         while not await interfaces.is_own_host(self._meeting.address):
             with contextlib.suppress(OSError, ChannelClosed):
-                channel = await self._meeting.claim_place()
+                channel = await self._meeting.dial(self._meeting.address)
+                channel.send(self._meeting.claim())
                 while not isinstance(answer := (await channel.receive()).message, Finish):
                     pass
                 for fault in answer.report.faults:
@@ -107,14 +122,49 @@ class RendezvousLeader:
         if not isinstance(claim, Claim) or claim.instance == INSTANCE:
             channel.abort()
             return
-        tell = await self._tell
-        if fault := self._meeting.validate(claim, len(self.hosts), self._taken):
-            if self._meeting.rank is not None:  # an elastic job goes on without the newcomer
+        tell, meeting = await self._tell, self._meeting
+        if claim.rank is not None and (holder := self._holders.get(claim.rank)):
+            if holder.claim.instance == claim.instance:  # it was given up on, and has called again
+                channel.abort()
+                return
+            await self._test_holder(claim.rank, holder)
+        if fault := meeting.validate(claim, len(self.hosts), self._host_with(claim.rank)):
+            if meeting.rank is not None:  # an elastic job goes on without the newcomer
                 tell(Failed(None, fault))
-            channel.send(Finish(Report(status=Status.FAILED, exit_code=BAD_INPUT, fault=fault, faults=(fault,))))
+            channel.send(Finish(Report(status=Status.RUNNING).ended_by(fault)))
             await channel.close()
             return
         if claim.rank is not None:
-            self._taken[claim.rank] = claim.host
-        own_name = "" if self._meeting.names else claim.host
-        tell(Arrived(claim.rank, channel, claim, Welcome(self._run_id), own_name))
+            self._holders[claim.rank] = _Holder(claim, channel)
+        arrived = Arrived(claim.rank, channel, claim, Welcome(self._run_id), "" if meeting.names else claim.host)
+        tell(replace(arrived, vacate=partial(self._vacate, claim.rank), shares_name=bool(meeting.started_by)))
+
+    def _host_with(self, rank: int | None) -> str:
+        if rank == self._own_place:
+            return self._meeting.host
+        return self._holders[rank].claim.host if rank in self._holders else ""
+
+    async def _test_holder(self, rank: int, holder: _Holder) -> None:
+        """A pod can vanish without closing its connection. Returns once the holder has spoken, or has lost its rank."""
+        asked_at = time.monotonic()
+        while self._holders.get(rank) is holder and holder.channel.heard_at < asked_at:
+            if holder.channel.is_silent and self._may_be_restarted():
+                holder.channel.abort()
+            if time.monotonic() - asked_at > 3 * SILENT_S:
+                return
+            await asyncio.sleep(0.05)
+
+    def _vacate(self, rank: int | None) -> bool:
+        if self._may_be_restarted() and rank is not None:
+            self._holders.pop(rank, None)
+        return self._may_be_restarted()
+
+    def _may_be_restarted(self) -> bool:
+        """Kubernetes restarts a pod that has ended. srun and mpirun never start a task again."""
+        return self._is_joining and not self._meeting.started_by
+
+
+async def _is_eligible(meeting: Meeting) -> bool:
+    if meeting.leads is not None:
+        return meeting.leads
+    return any(await asyncio.gather(*(interfaces.is_own_host(address, 5) for address in meeting.addresses)))

@@ -1,7 +1,7 @@
 """Where nodes that start themselves meet, and whether one may join."""
 
 import secrets
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
 
 from forgelaunch import __version__
@@ -17,7 +17,8 @@ INSTANCE = secrets.token_hex(8)
 
 @dataclass(frozen=True, kw_only=True)
 class Meeting:
-    address: str
+    addresses: tuple[str, ...]
+    """Those that the leader may have. The token tells which one is right."""
     ports: tuple[int, ...]
     """The leader listens on the first that is free."""
     token: str
@@ -27,22 +28,32 @@ class Meeting:
     nodes: tuple[int, int]
     names: tuple[str, ...] = ()
     """The host of each rank, where the scheduler says."""
-    serves: bool | None = None
-    """torchrun's is_host."""
+    leads: bool | None = None
+    """Whether this launcher is the leader. None if that depends on whether the address is this host's."""
+    started_by: str = ""
+    """srun or mpirun, if the launchers are their tasks."""
+    look_up: Callable[[], Awaitable[str]] | None = None
+    """Asks the scheduler for the leader's address. Thousands of nodes must not all do that at every start."""
 
-    async def dial(self) -> Channel:
+    @property
+    def address(self) -> str:
+        """The one to speak of."""
+        return self.addresses[0]
+
+    async def with_schedulers_address(self) -> "Meeting":
+        found = await self.look_up() if self.look_up else ""
+        return replace(self, addresses=(*self.addresses, found) if found else self.addresses, look_up=None)
+
+    async def dial(self, address: str) -> Channel:
         """Raises OSError."""
-        addresses = await interfaces.resolve_within(self.address, 5)
-        return await tcp.dial([(address, port) for address in addresses for port in self.ports], self.token)
+        resolved = await interfaces.resolve_within(address, 5)
+        return await tcp.dial([(each, port) for each in resolved for port in self.ports], self.token)
 
-    async def claim_place(self) -> Channel:
-        """Raises OSError."""
-        channel = await self.dial()
-        channel.send(Claim(self.host, self.rank, self.nodes, INSTANCE, __version__, PROTOCOL))
-        return channel
+    def claim(self) -> Claim:
+        return Claim(self.host, self.rank, self.nodes, INSTANCE, __version__, PROTOCOL)
 
-    def validate(self, claim: Claim, places: int, taken: Mapping[int, str]) -> Fault | None:
-        """Why `claim` cannot be granted. `taken` holds the host that has each of the `places`."""
+    def validate(self, claim: Claim, places: int, holder: str) -> Fault | None:
+        """Why `claim` cannot be granted. `holder` is the host that already has the rank, if any."""
         fix = "Give every node the same --nnodes, and a --node-rank of its own."
         if fault := version_fault(claim.host, claim):
             return replace(fault, kind=FaultKind.INPUT, exclude=(), scope=Scope.JOB)
@@ -53,7 +64,7 @@ class Meeting:
             return None
         if not 0 <= claim.rank < places:
             return refusal(f"{claim.host} claims node rank {claim.rank} of {places}.", fix, hosts=(claim.host,))
-        if other := taken.get(claim.rank):
-            summary = f"{other} and {claim.host} both claim node rank {claim.rank}."
-            return refusal(summary, fix, hosts=unique((other, claim.host)))
+        if holder:
+            summary = f"{holder} and {claim.host} both claim node rank {claim.rank}."
+            return refusal(summary, fix, hosts=unique((holder, claim.host)))
         return None

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from forgelaunch import linux
+from forgelaunch.diagnosis.fault import Fault
 from forgelaunch.errors import BadInput
 from forgelaunch.runs import report
 from forgelaunch.runs.report import ProcessIdentity, Report, Status
@@ -105,6 +106,14 @@ def find(name: str | None) -> tuple[Path, Report]:
     raise BadInput(f"there is no run {name!r} in {runs_root()}" if name else f"there are no runs in {runs_root()}")
 
 
+def faults_before_requeue(job_id: str) -> tuple[Fault, ...]:
+    """Those of the job's last requeued run, if its script never started."""
+    for run in _own_runs():
+        if run.report and run.report.slurm_job_id == job_id and run.report.status == Status.PREEMPTED:
+            return run.report.faults if run.never_started else ()
+    return ()
+
+
 def worth_keeping(runs: Iterable[StoredRun], keep: int) -> list[StoredRun]:
     """Those that may be live, and the `keep` that ended last. Those that never started are counted apart."""
     by_end = sorted(runs, key=lambda run: run.last_active, reverse=True)
@@ -171,5 +180,5 @@ def _paths() -> list[Path]:
 
 
 def _start_ticks(pid: int) -> str:
-    fields = linux.read(f"/proc/{pid}/stat").rpartition(")")[2].split()
-    return fields[19] if fields and fields[0] != "Z" else ""
+    status = linux.process_status(pid)
+    return status.start_ticks if status and status.state != "Z" else ""

@@ -3,12 +3,12 @@
 import enum
 import os
 import secrets
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from forgelaunch import wire
 from forgelaunch.diagnosis.evidence import Link, Snapshot, Speed
-from forgelaunch.diagnosis.fault import Fault
+from forgelaunch.diagnosis.fault import Fault, FaultKind
 from forgelaunch.text import StrEnum
 
 BAD_INPUT, UNHEALTHY, PREEMPTED, HUNG = 2, 69, 75, 124
@@ -94,6 +94,11 @@ class Report:
     started: float | None = None
     ended: float | None = None
     launcher: ProcessIdentity | None = None
+
+    def ended_by(self, fault: Fault) -> "Report":
+        """For a node that is turned away, or cannot take part."""
+        status, code = (Status.FAILED, BAD_INPUT) if fault.kind == FaultKind.INPUT else (Status.UNHEALTHY, UNHEALTHY)
+        return replace(self, status=status, exit_code=code, fault=fault, faults=(fault,))
 
 
 def is_stream(path: Path) -> bool:

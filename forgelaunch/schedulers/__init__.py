@@ -1,1 +1,1 @@
-"""Batch schedulers, behind one protocol. SLURM is the only one so far."""
+"""What started this process: a batch scheduler, and srun or mpirun."""

@@ -7,25 +7,54 @@ from typing import Protocol
 from forgelaunch.diagnosis.fault import Fault
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Step:
-    """This process as one of the tasks that the scheduler has started together."""
+    """This process as one of the tasks that srun or mpirun has started together."""
 
+    program: str
     identity: str
-    hosts: tuple[str, ...]
-    tasks: tuple[int, ...]
-    """How many run on each host."""
-    node_index: int
-    local_index: int
+    """The same in all of its tasks, and different from other steps'."""
+    size: int
+    rank: int
+    local_size: int
+    local_rank: int
+    names: tuple[str, ...] = ()
+    """The host of each rank. mpirun does not tell."""
+    origin: str = ""
+    """The host on which `program` runs, if that is known."""
     gpus_on_node: int | None = None
+    gpus_granted: int | None = None
+    """How many the whole job has on this host, if that is known."""
+    is_wrapped: bool = False
+    """The task is another program, such as a notebook server, and forgelaunch was started from that."""
+
+    @property
+    def hosts(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(self.names))
 
 
 @dataclass(frozen=True)
 class StartCommand:
-    """It passes its standard input on to each node."""
+    """It starts a program once on each of `hosts`, and passes its standard input on to each."""
 
+    hosts: Sequence[str]
     words: Sequence[str]
+
+
+@dataclass(frozen=True, kw_only=True)
+class NodeStart:
+    """How to start the nodes, and what each should find."""
+
+    commands: Sequence[StartCommand]
     variables: dict[str, str]
+    """The commands' environment."""
+    restored: dict[str, str]
+    """The job's variables that the commands would lose or change, and that the script is to see all the same."""
+    gpus: dict[str, int]
+    """How many the job has on each host, as far as that is known."""
+    gpus_are_claimed: bool = True
+    """False if the user's own flags choose the GPUs, so that fewer may be meant."""
+    warning: Fault | None = None
 
 
 @dataclass(frozen=True)
@@ -40,6 +69,8 @@ class StartErrors:
 
 
 class Scheduler(Protocol):
+    """One that can start our nodes and requeue the job. Of others, `allocations.py` reads only the hosts."""
+
     start_program: str
     daemon_port: int
     """Where its daemon listens on each host."""
@@ -47,10 +78,12 @@ class Scheduler(Protocol):
     task_job_id: str
     """An array's task has an id of its own too."""
     node_name: str
+    """Its name for this host. Empty if this process is not on the job's hosts, as after salloc on a login node."""
     requeues: int
     """How often the job has been requeued."""
     in_step: bool
-    """Whether the scheduler started this process as a task, and so signals it directly."""
+    """Whether the scheduler started this process as a task, together with any others."""
+    in_batch_script: bool
 
     def hosts(self, *, required: bool = True) -> list[str]:
         """The job's hosts. If they cannot be used, it raises BadInput when they are `required`, and else gives none."""
@@ -58,12 +91,21 @@ class Scheduler(Protocol):
     def step(self) -> Step:
         """Only when `in_step`. Raises BadInput."""
 
-    async def start_command(self, hosts: Sequence[str], folder: str, program: Sequence[str]) -> StartCommand:
-        """A command that runs `program` once on each of `hosts`, with all of the job's resources there."""
+    async def node_start(self, hosts: Sequence[str], flags: Sequence[str], program: Sequence[str]) -> NodeStart:
+        """For `program`, with all of the job's resources on `hosts`. Further `flags` overrule our own."""
 
     def start_errors(self, text: str) -> StartErrors: ...
 
+    async def open_ports(self) -> tuple[int, int] | None:
+        """The first and last port on which the job's hosts can reach this one, if the site names such a range."""
+
+    async def address_of(self, host: str) -> str:
+        """Where its own daemons find `host`, whose name need not resolve. Empty if it cannot be asked."""
+
     async def is_out_of_time(self) -> bool: ...
+
+    async def requeue_warning(self) -> Fault | None:
+        """Why `requeue` would fail, if it would."""
 
     async def requeue(self, exclude: Sequence[str]) -> Fault | None:
         """Put the job back in the queue. The scheduler answers by ending it. Returns a warning if that fails."""

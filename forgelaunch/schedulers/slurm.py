@@ -7,22 +7,26 @@ from collections.abc import Mapping, Sequence
 from forgelaunch.diagnosis.fault import Fault, FaultKind
 from forgelaunch.hosts import nodelist
 from forgelaunch.linux import NOTICE_SIGNALS
-from forgelaunch.schedulers import slurm_environment
-from forgelaunch.schedulers.protocol import StartCommand, StartErrors, Step
+from forgelaunch.schedulers import slurm_environment, slurm_gpus, slurm_place
+from forgelaunch.schedulers.protocol import NodeStart, StartCommand, StartErrors, Step
+from forgelaunch.schedulers.slurm_place import Place
 from forgelaunch.subprocesses import output_of
+from forgelaunch.text import last_lines
 
 _SCONTROL_S = 20
-# srun takes these as options, and they describe the layout that the batch script asked for, not ours.
+# srun takes both sets as options, and they describe the step that the batch script meant, not ours. The script is
+# given the first set back, since it says what the job has.
+_RESOURCES = re.compile(r"SLURM_(CPUS_PER_\w+|MEM_PER_\w+|[GT]\w+_PER_TASK|GPUS|GPUS_PER_\w+|GRES|HINT|JOB_NAME)")
 _LAYOUT = re.compile(
-    r"(SLURM|SRUN)_(NTASKS.*|NPROCS|CPUS_PER_(TASK|GPU)|[GT]\w+_PER_TASK|(CPU|GPU|MEM|TRES)_BIND.*|DISTRIBUTION"
-    r"|HOSTFILE|LABELIO|EXPORT_ENV|EXACT|STD(IN|OUT|ERR)MODE|GPUS|PTY_.*|KILL_BAD_EXIT|WAIT)"
+    r"(SLURM|SRUN)_(NTASKS.*|NPROCS|CPUS_PER_TASK|(CPU|GPU|MEM|TRES)_BIND.*|DISTRIBUTION|HOSTFILE|LABELIO|EXPORT_ENV"
+    r"|EXACT|STD(IN|OUT|ERR)MODE|INPUT|OUTPUT|ERROR|PTY_.*|KILL_BAD_EXIT|WAIT)"
 )
 _NOT_LAUNCHED = re.compile(r"failed on node (\S+?): (.*)")
 _TASK_ENDED = re.compile(r"error: (\S+): tasks? [\d,-]+: ")
 
 
 def detect(environ: Mapping[str, str]) -> "Slurm | None":
-    return Slurm(environ) if "SLURM_JOB_ID" in environ or slurm_environment.in_step(environ) else None
+    return Slurm(environ) if "SLURM_JOB_ID" in environ or "SLURM_STEP_ID" in environ else None
 
 
 class Slurm:
@@ -33,8 +37,10 @@ class Slurm:
         self._environ = environ
         self.job_id = slurm_environment.job_id(environ)
         self.task_job_id = environ.get("SLURM_JOB_ID", "")
-        self.node_name = environ.get("SLURMD_NODENAME", "")
-        self.in_step = slurm_environment.in_step(environ)
+        self._place = slurm_place.decide(environ, slurm_place.observe(environ))
+        self.node_name = "" if self._place is Place.OUTSIDE else environ.get("SLURMD_NODENAME", "")
+        self.in_step = self._place is Place.TASK
+        self.in_batch_script = self._place is Place.BATCH_SCRIPT
         requeues = environ.get("SLURM_RESTART_COUNT", "")
         self.requeues = int(requeues) if requeues.isdecimal() else 0
 
@@ -46,22 +52,31 @@ class Slurm:
     def step(self) -> Step:
         return slurm_environment.step(self._environ)
 
-    async def start_command(self, hosts: Sequence[str], folder: str, program: Sequence[str]) -> StartCommand:
-        gpus = await self._gpus_to_claim(hosts)
-        words = [
-            "srun",
-            *(f"--nodes={len(hosts)}", f"--ntasks={len(hosts)}", "--ntasks-per-node=1"),
-            f"--nodelist={nodelist.compress(hosts)}",
-            # Given both of these, SLURM 22.05 hands out too few GPUs.
-            f"--gpus={gpus}" if gpus else "--overlap",
-            *("--cpu-bind=none", "--mpi=none", "--export=ALL", "--input=all", "--job-name=forgelaunch"),
-            # One node's end must not end the step: what follows from it is the coordinator's decision.
-            *("--no-kill", "--kill-on-bad-exit=0", "--wait=0"),
-            f"--chdir={folder}",
-            *program,
-        ]
-        variables = {name: value for name, value in self._environ.items() if not _LAYOUT.fullmatch(name)}
-        return StartCommand(words, variables)
+    async def node_start(self, hosts: Sequence[str], flags: Sequence[str], program: Sequence[str]) -> NodeStart:
+        _, shown = await _scontrol("--details", "show", "job", self.job_id)
+        grant, arguments = slurm_gpus.read_grant(shown), [*flags, *program]
+        gpus, warning = grant.gpus, None
+        if slurm_gpus.chooses_gpus(flags):
+            commands = [_srun(hosts, [slurm_gpus.OVERLAP, *arguments])]
+        elif grant.gpus:
+            commands = await self._claiming(grant, hosts, arguments)
+        else:
+            whole_job = len(hosts) == len(self.hosts(required=False))
+            claim = slurm_gpus.claim_by_variables(self._environ) if whole_job else [slurm_gpus.OVERLAP]
+            commands = [_srun(hosts, [*claim, *arguments])]
+            gpus = {self.node_name: slurm_environment.gpu_count(self._environ.get("SLURM_GPUS_ON_NODE", ""))}
+            summary = f"scontrol does not say which GPUs the job has, so some may go unused: {last_lines(shown, 1)}"
+            warning = Fault(FaultKind.GPU, summary[:300], "Compare the number of ranks with what you asked for.")
+        restored = {name: value for name, value in self._environ.items() if _RESOURCES.fullmatch(name)}
+        kept = {name: value for name, value in self._environ.items() if not _LAYOUT.fullmatch(name)}
+        return NodeStart(
+            commands=commands,
+            variables={name: value for name, value in kept.items() if name not in restored},
+            restored=restored,
+            gpus=gpus,
+            gpus_are_claimed=not slurm_gpus.chooses_gpus(flags),
+            warning=warning,
+        )
 
     def start_errors(self, text: str) -> StartErrors:
         return StartErrors(
@@ -70,11 +85,38 @@ class Slurm:
             notice=next((each for each in NOTICE_SIGNALS if f": {signal.strsignal(each)}" in text), 0),
         )
 
+    async def open_ports(self) -> tuple[int, int] | None:
+        """A login node's firewall may let only srun's ports through."""
+        if self._place is not Place.OUTSIDE:
+            return None
+        _, shown = await _scontrol("show", "config")
+        found = re.search(r"^SrunPortRange\s*=\s*([1-9]\d*)-(\d+)", shown, re.M)
+        return (int(found[1]), int(found[2])) if found else None
+
+    async def address_of(self, host: str) -> str:
+        _, shown = await _scontrol("show", "node", host)
+        found = re.search(r"\bNodeAddr=(\S+)", shown)
+        return found[1] if found else ""
+
     async def is_out_of_time(self) -> bool:
         """scancel and the time limit both send SIGTERM. Only the clock tells them apart."""
         shown = await self._show()
         used, limit = (_seconds(shown.get(key, "")) for key in ("RunTime", "TimeLimit"))
         return shown.get("JobState") == "TIMEOUT" or shown.get("Reason") == "TimeLimit" or 0 < limit <= used
+
+    async def requeue_warning(self) -> Fault | None:
+        code, said = await _scontrol("--oneliner", "show", "job", self.job_id)
+        shown = _fields(said)
+        if code:
+            why = f"scontrol fails here ({last_lines(said, 1)})"
+            fix = "It will exit with 75 instead, so follow srun with: [ $? = 75 ] && scontrol requeue $SLURM_JOB_ID"
+        elif shown.get("BatchFlag") == "0":
+            why, fix = "it is not a batch job", "Submit it with sbatch --requeue."
+        elif shown.get("Requeue") == "0":
+            why, fix = "SLURM has it as not requeueable", f"Allow it now: scontrol update JobId={self.job_id} Requeue=1"
+        else:
+            return None
+        return Fault(FaultKind.REQUEUE, f"Job {self.job_id} cannot be requeued: {why}.", fix)
 
     async def requeue(self, exclude: Sequence[str]) -> Fault | None:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)  # for scontrol too
@@ -88,17 +130,42 @@ class Slurm:
         summary = f"scontrol failed for job {self.job_id}: {said}"
         return Fault(FaultKind.REQUEUE, summary, "Submit it with sbatch --requeue.")
 
-    async def _gpus_to_claim(self, hosts: Sequence[str]) -> int:
-        """A step inherits GPUs that were asked for by the node. Those asked for by task or by job must be claimed."""
-        if not any(name in self._environ for name in ("SLURM_GPUS", "SLURM_GPUS_PER_TASK")):
-            return 0
-        _, shown = await _scontrol("--details", "show", "job", self.job_id)
-        granted = slurm_environment.granted_gpus(shown)
-        return sum(granted.get(host, 0) for host in hosts)
+    async def _claiming(self, grant: slurm_gpus.Grant, hosts: Sequence[str], rest: Sequence[str]) -> list[StartCommand]:
+        claim = slurm_gpus.claim(grant, hosts)
+        would_wait = slurm_gpus.OVERLAP not in claim and self._place is Place.PTY_SHELL  # for the shell's own step
+        is_part_of_uneven_job = len(hosts) == 1 and len(set(grant.gpus.values())) > 1
+        if not (would_wait or is_part_of_uneven_job):
+            return [_srun(hosts, [*claim, *rest])]
+        version = await _major_version()
+        return [_srun([host], [*slurm_gpus.claim_on_one_host(grant, host, version), *rest]) for host in hosts]
 
     async def _show(self) -> dict[str, str]:
         _, text = await _scontrol("--oneliner", "show", "job", self.job_id)
-        return dict(reversed(re.findall(r"(\w+)=(\S*)", text)))
+        return _fields(text)
+
+
+def _srun(hosts: Sequence[str], arguments: Sequence[str]) -> StartCommand:
+    words = [
+        "srun",
+        *(f"--nodes={len(hosts)}", f"--ntasks={len(hosts)}", "--ntasks-per-node=1"),
+        f"--nodelist={nodelist.compress(hosts)}",
+        *("--cpu-bind=none", "--mpi=none", "--export=ALL", "--input=all", "--job-name=forgelaunch"),
+        # One node's end must not end the step: what follows from it is the coordinator's decision.
+        *("--no-kill", "--kill-on-bad-exit=0", "--wait=0"),
+        *arguments,
+    ]
+    return StartCommand(hosts, words)
+
+
+async def _major_version() -> int:
+    _, said = await _scontrol("--version")
+    found = re.search(r"\d+", said)
+    return int(found[0]) if found else 0
+
+
+def _fields(shown: str) -> dict[str, str]:
+    """The first value of each, since a comment or a command can hold anything."""
+    return dict(reversed(re.findall(r"(\w+)=(\S*)", shown)))
 
 
 async def _scontrol(*words: str) -> tuple[int, str]:

@@ -1,5 +1,6 @@
 """What SLURM's variables say about the allocation and the step that this process is in."""
 
+import os
 import re
 from collections.abc import Mapping
 
@@ -7,20 +8,12 @@ from forgelaunch.errors import BadInput
 from forgelaunch.hosts import nodelist
 from forgelaunch.schedulers.protocol import Step
 
-_FIRST_SPECIAL_STEP = 0xFFFFFFF0  # the batch, extern and interactive steps
-
 
 def job_id(environ: Mapping[str, str]) -> str:
     """The id by which scontrol knows this one job. An array's bare id would stand for all of its tasks."""
     if "SLURM_ARRAY_JOB_ID" in environ and "SLURM_ARRAY_TASK_ID" in environ:
         return f"{environ['SLURM_ARRAY_JOB_ID']}_{environ['SLURM_ARRAY_TASK_ID']}"
     return environ.get("SLURM_JOB_ID", "")
-
-
-def in_step(environ: Mapping[str, str]) -> bool:
-    number = environ.get("SLURM_STEP_ID", "")
-    # Under `srun --pty bash` only the first task has a shell, so the others will never start us.
-    return number.isdecimal() and int(number) < _FIRST_SPECIAL_STEP and "SLURM_PTY_PORT" not in environ
 
 
 def is_heterogeneous(environ: Mapping[str, str]) -> bool:
@@ -35,27 +28,33 @@ def allocation(environ: Mapping[str, str]) -> list[str]:
     return nodelist.expand(names) if "SLURM_JOB_ID" in environ else []
 
 
-def granted_gpus(shown: str) -> dict[str, int]:
-    """The GPUs on each host, from the output of `scontrol --details show job`."""
-    granted: dict[str, int] = {}
-    for names, resources in re.findall(r"^\s+Nodes=(\S+) .*GRES=(\S*)", shown, re.M):
-        items = re.sub(r"\(.*?\)", "", resources).split(",")
-        gpus = gpu_count(",".join(item for item in items if item.removeprefix("gres/").startswith("gpu")))
-        granted |= dict.fromkeys(nodelist.expand(names), gpus)
-    return granted
+def step_hosts(environ: Mapping[str, str]) -> list[str]:
+    return nodelist.expand(environ.get("SLURM_STEP_NODELIST", ""))
 
 
 def step(environ: Mapping[str, str]) -> Step:
     if is_heterogeneous(environ):
-        raise BadInput("heterogeneous SLURM jobs are not supported: use one component")
-    hosts = tuple(nodelist.expand(environ.get("SLURM_STEP_NODELIST", "")))
+        raise BadInput("heterogeneous SLURM jobs need torchrun's flags: give --nnodes, --node-rank and --master-addr")
+    hosts = step_hosts(environ)
     tasks = counts(environ, "SLURM_STEP_TASKS_PER_NODE", len(hosts))
-    node, local = environ.get("SLURM_NODEID", ""), environ.get("SLURM_LOCALID", "")
-    if not (node.isdecimal() and local.isdecimal() and int(node) < len(hosts)):
-        raise BadInput(f"SLURM_NODEID={node!r} and SLURM_LOCALID={local!r} do not fit SLURM_STEP_NODELIST")
-    identity = ".".join(environ.get(f"SLURM_{name}", "0") for name in ("JOB_ID", "RESTART_COUNT", "STEP_ID"))
-    gpus = environ.get("SLURM_GPUS_ON_NODE", "")
-    return Step(identity, hosts, tasks, int(node), int(local), int(gpus) if gpus.isdecimal() else None)
+    node, local = _number(environ, "SLURM_NODEID"), _number(environ, "SLURM_LOCALID")
+    if node is None or local is None or node >= len(hosts) or local >= tasks[node]:
+        raise BadInput(f"SLURM_NODEID={node} and SLURM_LOCALID={local} do not fit SLURM_STEP_NODELIST")
+    # The batch script's list of GPUs reaches every task, but is true only of the first host.
+    job_gpus = environ.get("SLURM_JOB_GPUS", "") if allocation(environ)[:1] == [hosts[node]] else ""
+    return Step(
+        program="srun",
+        identity=".".join(environ.get(f"SLURM_{name}", "0") for name in ("JOB_ID", "RESTART_COUNT", "STEP_ID")),
+        size=sum(tasks),
+        rank=sum(tasks[:node]) + local,
+        local_size=tasks[node],
+        local_rank=local,
+        names=tuple(host for host, number in zip(hosts, tasks, strict=True) for _ in range(number)),
+        origin=environ.get("SLURM_LAUNCH_NODE_IPADDR", ""),
+        gpus_on_node=_number(environ, "SLURM_GPUS_ON_NODE"),
+        gpus_granted=len(job_gpus.split(",")) if job_gpus else None,
+        is_wrapped=_number(environ, "SLURM_TASK_PID") not in (None, os.getpid()),
+    )
 
 
 def counts(environ: Mapping[str, str], name: str, hosts: int) -> tuple[int, ...]:
@@ -71,3 +70,7 @@ def counts(environ: Mapping[str, str], name: str, hosts: int) -> tuple[int, ...]
 def gpu_count(text: str) -> int:
     """Read `4`, `a100:4` or `a100:2,v100:2`."""
     return sum(int(last) for item in text.split(",") if (last := item.rpartition(":")[2]).isdecimal())
+
+
+def _number(environ: Mapping[str, str], name: str) -> int | None:
+    return int(environ[name]) if environ.get(name, "").isdecimal() else None

@@ -1,9 +1,11 @@
 """The kinds of value that a setting can take."""
 
 import re
+import shlex
 import signal
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 _MAX_SECONDS = 1e9
@@ -21,6 +23,8 @@ class Kind:
     is_path: bool = False
     many: bool = False
     """A list in files and a repeatable flag; the layers add to each other."""
+    is_command_line: bool = False
+    """Its items are arguments: their order matters, and a variable gives them as a shell's words."""
     choices: tuple[str, ...] = ()
 
 
@@ -76,11 +80,16 @@ def path(metavar: str, *, many: bool = False) -> Kind:
     return Kind(metavar, "a path", (str,), _filled, is_path=True, many=many)
 
 
-def _node_range(value: object) -> tuple[int, int]:
+def _range(value: object, most: int) -> tuple[int, int]:
     low, colon, high = str(value).partition(":")
-    if not 1 <= int(low) <= int(high if colon else low) <= 100_000:
+    if not 1 <= int(low) <= int(high if colon else low) <= most:
         raise ValueError
     return int(low), int(high or low)
+
+
+def _command(value: str) -> str:
+    shlex.split(value)
+    return _text(value)
 
 
 def _signals(value: str) -> str:
@@ -98,9 +107,18 @@ SWITCH = Kind("", "true or false", (bool,), _boolean)
 SECONDS = Kind("S", "a number of seconds above 0", (int, float), _number(float, 1e-3, _MAX_SECONDS))
 SECONDS_OR_ZERO = Kind("S", "a number of seconds, 0 or more", (int, float), _number(float, 0, _MAX_SECONDS))
 BANDWIDTH = Kind("GB/S", "a number of GB/s", (int, float), _number(float, 0, 1e6))
-NODE_RANGE = Kind("N|MIN:MAX", "a number of nodes, or MIN:MAX", (int, str), _node_range)
+NODE_RANGE = Kind("N|MIN:MAX", "a number of nodes, or MIN:MAX", (int, str), partial(_range, most=100_000))
+PORT_RANGE = Kind("N|MIN:MAX", "a port, or MIN:MAX", (int, str), partial(_range, most=65535))
+COMMAND = Kind("CMD", "a command, with its quotes closed", (str,), _command)
+ARGUMENTS = Kind("X", "an argument", (str,), _filled, many=True, is_command_line=True)
 SIGNALS = Kind("NAMES", "signals that can be caught, such as SIGTERM,SIGINT", (str,), _signals)
-WORKERS = matching("N", "from 1 to 9999, or auto, gpu, cpu or xpu", r"[1-9][0-9]{0,3}|auto|gpu|cpu|xpu", (int, str))
+PRIVATE_DEVICES = ("npu", "mlu", "musa", "sdaa", "hpu", "privateuseone")  # names that plug-ins give torch's spare type
+WORKERS = matching(
+    "N",
+    "from 1 to 9999, or auto, gpu, cpu or xpu",
+    "|".join(["[1-9][0-9]{0,3}", "auto", "gpu", "cpu", "xpu", *PRIVATE_DEVICES]),
+    (int, str),
+)
 STREAMS = matching("MAP", "0 to 3, or a map such as 0:1,1:2", r"[0-3]|\d+:[0-3](,\d+:[0-3])*", (int, str))
 PAIRS = matching("K=V,...", "pairs such as join_timeout=60,is_host=1", r"([^,=\s][^,=]*=[^,]+(,\s*(?=.)|$))*")
 VARIABLE = Kind("K=V", "text or a number", (str, int, float, bool), _variable)

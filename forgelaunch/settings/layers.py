@@ -3,16 +3,18 @@
 import difflib
 import os
 import re
+import shlex
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from forgelaunch.errors import BadInput
-from forgelaunch.settings.kinds import SECONDS_OR_ZERO, Kind
+from forgelaunch.settings import deepspeed_env
+from forgelaunch.settings.kinds import COMMAND, SECONDS_OR_ZERO, Kind
 from forgelaunch.settings.origin import Origin
 from forgelaunch.settings.schema import OPTIONS, Settings, flag
-from forgelaunch.text import decode_file, masked, parse_toml
+from forgelaunch.text import decode_file, listed, masked, parse_toml
 from forgelaunch.waiting import call_within
 
 FILE_NAME = "forgelaunch.toml"
@@ -20,6 +22,7 @@ SITE_FILE = Path("/etc/forgelaunch") / FILE_NAME
 MAX_FILE_BYTES = 1 << 20
 _TORCHRUN_VARIABLES = {"python": "PYTHON_EXEC", "shutdown_timeout": "TORCH_ELASTIC_SHUTDOWN_TIMEOUT"}
 _HOME_S = 10.0
+_TORCHRUNS_JOIN_S = 900.0
 _RIVALS = {"hosts": "hostfile", "hostfile": "hosts"}
 
 
@@ -37,8 +40,22 @@ class Resolved:
     settings: Settings
     origins: dict[str, Origin]
     """Where each setting that is not a default came from."""
-    unread: tuple[str, ...] = ()
-    """Settings files that may exist, on a file system that does not answer."""
+    notes: tuple[str, ...] = ()
+    """What the user should know of the files that were read, or could not be."""
+
+    def with_defaults(self, values: Mapping[str, Any], origin: Origin) -> "Resolved":
+        """`values` beat the settings files, but no flag or variable. Those for `env` are taken one by one."""
+
+        def is_open(name: str) -> bool:
+            return name not in self.origins or self.from_file(name)
+
+        taken = {name: value for name, value in values.items() if name != "env" and is_open(name)}
+        variables = {name: value for name, value in values.get("env", {}).items() if is_open(f"env.{name}")}
+        origins = dict.fromkeys([*taken, *(f"env.{name}" for name in variables)], origin)
+        settings = replace(self.settings, **taken, env=self.settings.env | variables)
+        if "join_timeout" not in self.origins:
+            settings = replace(settings, join_timeout=_default_join_timeout(settings))
+        return replace(self, settings=settings, origins=self.origins | origins)
 
     def from_file(self, name: str) -> bool:
         return name in self.origins and self.origins[name].is_file
@@ -46,7 +63,9 @@ class Resolved:
 
 def resolve(flags: Mapping[str, Any], config: str | None, environ: Mapping[str, str]) -> Resolved:
     files, unread = _files(config, environ)
-    layers = [list(_from_file(path)) for path in files]
+    notes = [f"The file system of {path} does not answer, so any settings there are not used." for path in unread]
+    layers = [_from_deepspeed(path, environ, notes) for path in deepspeed_env.paths(environ, with_home=not unread)]
+    layers += [list(parse_file(_read(path), path)) for path in files]
     layers += [list(_from_environment(environ)), list(_from_flags(flags))]
     values: dict[str, Any] = {}
     origins: dict[str, Origin] = {}
@@ -57,7 +76,8 @@ def resolve(flags: Mapping[str, Any], config: str | None, environ: Mapping[str, 
         for each in layer:
             _apply(each, values, origins)
     _apply_rendezvous_options(values, origins)
-    return Resolved(Settings(**values), origins, unread)
+    values.setdefault("join_timeout", _default_join_timeout(Settings(**values)))
+    return Resolved(Settings(**values), origins, tuple(notes))
 
 
 def parse_file(text: str, path: Path) -> Iterator[Value]:
@@ -113,7 +133,10 @@ def _apply(each: Value, values: dict[str, Any], origins: dict[str, Origin]) -> N
     if key:
         values.setdefault(name, {})[key] = each.value
     elif OPTIONS[name].kind.many and name in values:
-        values[name] = tuple(dict.fromkeys(each.value + values[name]))
+        if OPTIONS[name].kind.is_command_line:  # where the last word wins
+            values[name] += each.value
+        else:
+            values[name] = tuple(dict.fromkeys(each.value + values[name]))
         origin = replace(origin, name=f"{origin}, {origins[name]}")
     else:
         values[name] = each.value
@@ -129,8 +152,17 @@ def _apply_rendezvous_options(values: dict[str, Any], origins: dict[str, Origin]
     for key in ("last_call_timeout", "join_timeout", "timeout"):
         if text := given.rendezvous_option(key):
             seconds = convert(SECONDS_OR_ZERO, text, f"{key} in {origins['rdzv_conf']}")
-            if key != "last_call_timeout" and "join_timeout" not in values:
+            bounds_join = key == "join_timeout" or (key == "timeout" and values.get("rdzv_backend") != "c10d")
+            if bounds_join and "join_timeout" not in values:
                 values["join_timeout"], origins["join_timeout"] = seconds, origins["rdzv_conf"]
+
+
+def _default_join_timeout(given: Settings) -> float:
+    """A node that somebody else starts, or that runs in an image, may first have to be provisioned or to pull it."""
+    starts_itself = given.says_where_to_meet() or (given.nnodes and given.rdzv_backend != "static")
+    if (starts_itself and not (given.hosts or given.hostfile)) or given.node_prefix or given.srun_arg:
+        return _TORCHRUNS_JOIN_S
+    return Settings.join_timeout
 
 
 def _files(config: str | None, environ: Mapping[str, str]) -> tuple[list[Path], tuple[str, ...]]:
@@ -149,7 +181,23 @@ def _files(config: str | None, environ: Mapping[str, str]) -> tuple[list[Path], 
     return [path.absolute() for path in found], tuple(unread)
 
 
-def _from_file(path: Path) -> Iterator[Value]:
+def _from_deepspeed(path: Path, environ: Mapping[str, str], notes: list[str]) -> list[Value]:
+    """torchrun would not read the file, so nothing that is wrong with it may stop the job."""
+    if not os.path.isfile(path):
+        return []
+    try:
+        found = deepspeed_env.parse(_read(path), environ)
+    except BadInput as error:
+        notes.append(f"DeepSpeed's variables are not used: {error}.")
+        return []
+    if found.variables:
+        notes.append(f"Setting {listed(found.variables)} for the workers, from {path}.")
+    if found.bad_lines:
+        notes.append(f"{path}: ignoring what is not NAME=VALUE, at line {listed(map(str, found.bad_lines))}.")
+    return [Value(f"env.{name}", value, Origin(str(path), is_file=True)) for name, value in found.variables.items()]
+
+
+def _read(path: Path) -> str:
     try:
         with open(path, "rb") as file:
             data = file.read(MAX_FILE_BYTES + 1)
@@ -157,7 +205,7 @@ def _from_file(path: Path) -> Iterator[Value]:
         raise BadInput(f"cannot read the settings file {path}: {error.strerror}") from None
     if len(data) > MAX_FILE_BYTES:
         raise BadInput(f"the settings file {path} is larger than 1 MiB")
-    return parse_file(decode_file(data), path)
+    return decode_file(data)
 
 
 def _from_environment(environ: Mapping[str, str]) -> Iterator[Value]:
@@ -167,9 +215,14 @@ def _from_environment(environ: Mapping[str, str]) -> Iterator[Value]:
             text = environ.get(variable)
             if not text or option.table:
                 continue
-            items = filter(None, text.split(":" if option.kind.is_path else ",")) if option.kind.many else [text]
-            converted = tuple(convert(option.kind, item, variable) for item in items)
+            converted = tuple(convert(option.kind, item, variable) for item in _items(option.kind, text, variable))
             yield Value(name, converted if option.kind.many else converted[0], Origin(f"${variable}"))
+
+
+def _items(kind: Kind, text: str, variable: str) -> list[str]:
+    if kind.is_command_line:
+        return shlex.split(convert(COMMAND, text, variable))
+    return list(filter(None, text.split(":" if kind.is_path else ","))) if kind.many else [text]
 
 
 def _from_flags(flags: Mapping[str, Any]) -> Iterator[Value]:

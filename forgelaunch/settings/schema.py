@@ -1,5 +1,8 @@
 """Every setting, once. The flags, the variables, the keys in files and `forgelaunch config` all come from here."""
 
+import os
+import shlex
+import sys
 from dataclasses import dataclass, field, fields
 from typing import Any
 
@@ -7,6 +10,7 @@ from forgelaunch.settings import kinds
 from forgelaunch.settings.kinds import SECONDS, SWITCH, Kind, choice, path, text, whole
 
 HOSTS, HEALTH, ENVIRONMENT, START, OUTPUT = "Hosts", "Health", "Environment", "Start", "Output"
+ACCELERATE = "From accelerate"
 RECOVERY, RENDEZVOUS, TORCHRUN, FILES_ONLY = "Recovery", "Starting nodes yourself", "Passed to torchrun", ""
 CHECKS = (
     *("links", "all-reduce", "arithmetic", "bandwidth", "transport", "mismatch"),
@@ -54,6 +58,9 @@ class Settings:
     standalone: bool = _torchrun(False, SWITCH, HOSTS, "Run on this host alone.")
     interface: str | None = _own(None, text("X"), HOSTS, "A name, NCCL's grammar, a subnet, or none.")
     interfaces: dict[str, str] = _table(text("X"), FILES_ONLY, "The interface by host or node list.")
+    srun_arg: tuple[str, ...] = _own((), kinds.ARGUMENTS, HOSTS, "A further argument for the srun that we call.")
+    node_prefix: str | None = _own(None, kinds.COMMAND, HOSTS, "Run each node inside this, such as a container.")
+    launcher_port: tuple[int, int] | None = _own(None, kinds.PORT_RANGE, HOSTS, "Where srun's nodes call the launcher.")
 
     backend: str = _own("auto", choice("auto", "nccl", "gloo"), HEALTH, "The gate's backend; gloo needs no GPU.")
     join_timeout: float = _own(300.0, SECONDS, HEALTH, "Seconds for the nodes to arrive.")
@@ -70,6 +77,8 @@ class Settings:
     orphan_timeout: float = _own(1800.0, SECONDS, HEALTH, "Seconds before a node that hears no launcher gives up.")
 
     env: dict[str, str] = _table(kinds.VARIABLE, ENVIRONMENT, "Set a variable for the workers.")
+    ssh_env: str = _own("all", choice("all", "listed"), ENVIRONMENT, "Which variables are sent over ssh.")
+    withhold_env: tuple[str, ...] = _own((), text("GLOB", many=True), ENVIRONMENT, "Do not send these over ssh.")
     forward_env: tuple[str, ...] = _own((), text("GLOB", many=True), ENVIRONMENT, "Also send these over ssh.")
     library_path: tuple[str, ...] = _own((), path("DIR", many=True), ENVIRONMENT, "Add to LD_LIBRARY_PATH.")
     python: str | None = _own(None, text("EXE"), ENVIRONMENT, "The workers' interpreter.")
@@ -84,7 +93,7 @@ class Settings:
     run_dir: str | None = _own(None, path("DIR"), OUTPUT, "This run's folder, for its logs and report.")
     report: str | None = _own(None, path("FILE"), OUTPUT, "Also write the report here.")
     log_limit_mb: int = _own(32, whole(1), FILES_ONLY, "The most that one rank's logs may take, in MiB.")
-    run_log_limit_mb: int = _own(1024, whole(1), FILES_ONLY, "The most that a whole run's logs may take, in MiB.")
+    run_log_limit_mb: int = _own(1024, whole(1), FILES_ONLY, "The most that one launcher's logs may take, in MiB.")
     keep_runs: int = _own(20, whole(1), FILES_ONLY, "How many ended runs keep their folders.")
 
     max_restarts: int = _torchrun(0, whole(0, 2**31), RECOVERY, "Restarts after failures, for the whole job.")
@@ -105,6 +114,10 @@ class Settings:
     rdzv_id: str | None = _torchrun(None, _any_text("ID"), RENDEZVOUS, "The job's name among its nodes.")
     rdzv_conf: str | None = _torchrun(None, kinds.PAIRS, RENDEZVOUS, "Such as last_call_timeout=5.")
     local_addr: str | None = _torchrun(None, text("HOST"), RENDEZVOUS, "Prefer the interface with this address.")
+
+    config_file: str | None = _own(None, path("FILE"), ACCELERATE, "Its YAML: precision, FSDP, DeepSpeed, workers.")
+    num_processes: int | None = _own(None, whole(1), ACCELERATE, "Workers in the whole job.")
+    mixed_precision: str | None = _own(None, choice("no", "fp16", "bf16", "fp8"), ACCELERATE, "The precision.")
 
     role: str | None = _torchrun(None, text("NAME"), TORCHRUN, "The workers' ROLE_NAME.")
     monitor_interval: float | None = _torchrun(None, kinds.SECONDS_OR_ZERO, TORCHRUN, "Seconds between its polls.")
@@ -132,6 +145,17 @@ class Settings:
         """The flags that torchrun itself acts on."""
         given = {name: getattr(self, name) for name, option in OPTIONS.items() if option.group == TORCHRUN}
         return tuple(flag(name) + ("" if value is True else f"={value}") for name, value in given.items() if value)
+
+    def interpreter(self) -> str:
+        """The workers'."""
+        python = os.path.expanduser(self.python or sys.executable)
+        return os.path.abspath(python) if "/" in python else python
+
+    def prefix_words(self) -> list[str]:
+        return shlex.split(self.node_prefix or "")
+
+    def says_where_to_meet(self) -> bool:
+        return self.node_rank is not None or bool(self.master_addr or self.rdzv_endpoint)
 
     def rendezvous_option(self, key: str) -> str | None:
         pairs = (pair.partition("=") for pair in (self.rdzv_conf or "").split(","))

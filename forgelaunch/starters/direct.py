@@ -2,6 +2,8 @@
 
 import asyncio
 import getpass
+import random
+import time
 from collections.abc import Collection, Sequence
 from functools import partial
 
@@ -10,14 +12,15 @@ from forgelaunch.diagnosis.fault import Fault, FaultKind, host_fault, invariant
 from forgelaunch.hosts.hostfile import Host
 from forgelaunch.network import interfaces
 from forgelaunch.settings.schema import Settings
-from forgelaunch.starters import local, ssh
+from forgelaunch.starters import local, ssh, wrapping
 from forgelaunch.starters.process import Process
 from forgelaunch.starters.protocol import Address, Arrived, Closure, Configure, Failed, Tell, Way
 from forgelaunch.text import ending_text
 from forgelaunch.waiting import Tasks
 
 MOST_CONNECTING = 32
-_SSH_FAILED = 255
+_REDIAL_S, _LONGEST_REDIAL_S = 0.25, 2.0
+_PATIENCE_S = 8.0  # with a server that drops our calls, and lets no other host's through
 
 
 class DirectStarter:
@@ -30,6 +33,7 @@ class DirectStarter:
         self._starting: list[asyncio.Task[None]] = []
         self._processes: dict[int, Process] = {}
         self._remote: set[int] = set()
+        self._last_arrival = time.monotonic()
 
     def start(self, tell: Tell) -> None:
         self._starting = [self._tasks.start(self._start(place, tell)) for place in range(len(self._hosts))]
@@ -41,6 +45,9 @@ class DirectStarter:
         name, port = found
         addresses = await interfaces.resolve_within(name)
         return (addresses[0], port) if addresses else None
+
+    def last_words(self) -> str:
+        return ""
 
     async def give_up(self, places: Collection[int]) -> None:
         for place in places:
@@ -63,7 +70,7 @@ class DirectStarter:
     async def _start(self, place: int, tell: Tell) -> None:
         """A login that is stuck gives up its slot after a while, and is still waited for."""
         await self._slots.acquire()
-        connecting = asyncio.ensure_future(self._connect(place))
+        connecting = asyncio.ensure_future(self._connect_despite_drops(place))
         try:
             try:
                 await asyncio.wait([connecting], timeout=self._settings.connect_timeout)
@@ -73,12 +80,23 @@ class DirectStarter:
         finally:
             connecting.cancel()
 
+    async def _connect_despite_drops(self, place: int) -> Arrived | Failed:
+        began, pause = time.monotonic(), _REDIAL_S
+        while isinstance(news := await self._connect(place), Failed):
+            is_hopeless = time.monotonic() - max(began, self._last_arrival) > _PATIENCE_S
+            if is_hopeless or place not in self._remote or not ssh.was_dropped(news.fault.detail):
+                return news
+            await asyncio.sleep(random.uniform(0.5, 1.5) * pause)
+            pause = min(2 * pause, _LONGEST_REDIAL_S)
+        self._last_arrival = time.monotonic()
+        return news
+
     async def _connect(self, place: int) -> Arrived | Failed:
-        host = self._hosts[place]
+        host, settings = self._hosts[place], self._settings
         way = await self._way_to(host)
         config = self._configure(host, way)
         try:
-            process, channel = await (ssh.start(host, config.python, self._settings) if way == "ssh" else local.start())
+            process, channel = await (ssh.start(host, settings) if way == "ssh" else local.start(settings))
         except OSError as error:
             return Failed(place, host_fault(FaultKind.HOST, host.name, invariant(f" cannot be started: {error}")))
         self._processes[place] = process
@@ -87,7 +105,7 @@ class DirectStarter:
         try:
             hello = await channel.receive_hello()
         except ChannelClosed:
-            return Failed(place, await _start_failure(host, process))
+            return Failed(place, await _start_failure(host, process, settings))
         except asyncio.CancelledError:
             channel.abort()
             raise
@@ -98,9 +116,13 @@ class DirectStarter:
         return "local" if self._local_only or (same_user and await interfaces.is_own_host(host.name)) else "ssh"
 
 
-async def _start_failure(host: Host, process: Process) -> Fault:
-    if await process.ends_within(1) == _SSH_FAILED:
-        what, fix = "ssh failed", f"Check that `ssh {host.name} true` works without a prompt."
+async def _start_failure(host: Host, process: Process, settings: Settings) -> Fault:
+    check_ssh = f"Check that `ssh {host.name} true` works without a prompt."
+    may_be_ssh = await process.ends_within(1) == ssh.FAILED
+    if settings.node_prefix:  # Apptainer fails with the same status as ssh
+        what, fix = "forgelaunch did not start", f"{check_ssh} {wrapping.FIX}" if may_be_ssh else wrapping.FIX
+    elif may_be_ssh:
+        what, fix = "ssh failed", check_ssh
     else:
         what, fix = (
             "forgelaunch did not start",

@@ -4,11 +4,13 @@ import asyncio
 import contextlib
 import os
 import signal
+import socket
 import subprocess
 import threading
 from collections.abc import Callable, Mapping, Sequence
 
 from forgelaunch import linux
+from forgelaunch.control.channel import Channel
 from forgelaunch.text import last_lines
 from forgelaunch.waiting import call_from_thread, wait_for
 
@@ -42,6 +44,14 @@ class Process:
             command, stdin=stdin, stdout=stdout, stderr=subprocess.PIPE, env=variables, start_new_session=True
         )
         return cls(process, on_errors)
+
+    @classmethod
+    async def start_with_channel(cls, command: Sequence[str]) -> "tuple[Process, Channel]":
+        """Its standard input and output are the channel."""
+        ours, theirs = socket.socketpair()
+        with theirs:
+            process = cls.start(command, stdin=theirs.fileno(), stdout=theirs.fileno())
+        return process, await Channel.over(ours)
 
     def errors(self, lines: int = 12) -> str:
         return last_lines(self._tail.decode(errors="replace"), lines)

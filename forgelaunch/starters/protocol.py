@@ -37,7 +37,11 @@ class Arrived:
     """What to send it once it is accepted."""
     own_name: str = ""
     """For a node whose host was not known before."""
+    shares_name: bool = False
+    """Several tasks of one host go by its name, rather than each by a numbered one."""
     explain_closure: Callable[[str], Awaitable[Closure]] = _no_more_known
+    vacate: Callable[[], bool] = lambda: False
+    """Asked when it has gone. True if its place is free again, for the same node once that has been restarted."""
 
 
 @dataclass(frozen=True)
@@ -59,7 +63,12 @@ class NoticeReceived:
     signal: int
 
 
-News = Arrived | Failed | StartingAgain | NoticeReceived
+@dataclass(frozen=True)
+class Warned:
+    warning: Fault
+
+
+News = Arrived | Failed | Warned | StartingAgain | NoticeReceived
 Tell = Callable[[News], None]
 
 
@@ -69,6 +78,9 @@ class Starter(Protocol):
 
     async def locate(self, place: int) -> Address | None:
         """Where a host has been called, if it has."""
+
+    def last_words(self) -> str:
+        """What the program that starts the nodes has said so far. It may explain a wait."""
 
     async def give_up(self, places: Collection[int]) -> None:
         """Carry on without these."""

@@ -1,19 +1,25 @@
 """Starts the nodes of an allocation through its scheduler. They then dial the launcher."""
 
 import asyncio
+import contextlib
 import os
+import random
 import secrets
 import sys
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 
 from forgelaunch.control import tcp
 from forgelaunch.control.channel import Channel, ChannelClosed
 from forgelaunch.control.envelope import Envelope
-from forgelaunch.control.handshake import Dial
-from forgelaunch.diagnosis.fault import Fault, FaultKind, host_fault, invariant, refusal
+from forgelaunch.control.handshake import Dial, Hello
+from forgelaunch.control.orders import GpuGrant
+from forgelaunch.diagnosis.fault import Fault, Faulted, FaultKind, host_fault, invariant, refusal
 from forgelaunch.hosts.hostfile import Host
 from forgelaunch.network import interfaces
-from forgelaunch.schedulers.protocol import Scheduler
+from forgelaunch.schedulers.protocol import NodeStart, Scheduler, StartCommand
+from forgelaunch.settings.schema import Settings
+from forgelaunch.starters import wrapping
 from forgelaunch.starters.headstart import NODE_MODULE, node_folder
 from forgelaunch.starters.process import Process
 from forgelaunch.starters.protocol import (
@@ -25,6 +31,7 @@ from forgelaunch.starters.protocol import (
     NoticeReceived,
     StartingAgain,
     Tell,
+    Warned,
 )
 from forgelaunch.text import ending_text
 from forgelaunch.waiting import Tasks
@@ -32,35 +39,35 @@ from forgelaunch.waiting import Tasks
 
 class ScheduledStarter:
     def __init__(
-        self, scheduler: Scheduler, hosts: Sequence[Host], configure: Configure, join_timeout: float, tasks: Tasks
+        self, scheduler: Scheduler, hosts: Sequence[Host], configure: Configure, settings: Settings, tasks: Tasks
     ) -> None:
         self._scheduler, self._hosts, self._configure = scheduler, hosts, configure
-        self._join_timeout, self._tasks = join_timeout, tasks
+        self._settings, self._tasks = settings, tasks
+        self._is_wrapped = bool(settings.node_prefix or settings.srun_arg)
         self._places = {host.name: place for place, host in enumerate(hosts)}
         self._wanted = set(self._places.values())
         self._arrived: set[int] = set()
         self._tell: Tell = lambda news: None
         self._listener: tcp.Listener | None = None
         """None once the join is over."""
-        self._step: Process | None = None
-        self._watching: asyncio.Task[None] | None = None
+        self._steps: list[Process] = []
+        self._watching: list[asyncio.Task[None]] = []
         self._ending: list[asyncio.Task[None]] = []
 
     def start(self, tell: Tell) -> None:
-        self._tell, token = tell, secrets.token_hex(32)
-        self._listener = tcp.Listener(0, token, self._admit, self._tasks)
-        ticket = Dial((*interfaces.own_addresses(), "127.0.0.1"), self._listener.port, token, self._join_timeout)
+        self._tell = tell
         if self._wanted:
-            self._watching = self._tasks.start(self._run_step(ticket))
+            self._watching = [self._tasks.start(self._start_steps())]
 
     async def locate(self, place: int) -> Address | None:
         addresses = await interfaces.resolve_within(self._hosts[place].name)
         return (addresses[0], self._scheduler.daemon_port) if addresses else None
 
+    def last_words(self) -> str:
+        return next(filter(None, (step.errors(1) for step in self._steps)), "")
+
     async def give_up(self, places: Collection[int]) -> None:
         self._wanted.difference_update(places)
-        if self._watching:
-            self._watching.cancel()
         self._start_again()
 
     def end_join(self) -> None:
@@ -69,32 +76,73 @@ class ScheduledStarter:
         self._listener = None
 
     async def close(self, seconds: float, in_touch: Collection[int]) -> None:
+        self._stop_watching()
+        # A step would wait for a task that is cut off, or that has not heard of the end.
+        seconds = seconds if self._wanted.issubset(in_touch) else min(seconds, 0.5)
+        await asyncio.gather(*(step.end(seconds) for step in self._steps), *self._ending)
+
+    def _stop_watching(self) -> None:
         self.end_join()
-        if self._watching:
-            self._watching.cancel()
-        if self._step:
-            # It would wait for a task that is cut off, or that has not heard of the end.
-            await self._step.end(seconds if self._wanted.issubset(in_touch) else min(seconds, 0.5))
-        await asyncio.gather(*self._ending)
+        for task in self._watching:
+            task.cancel()
 
     def _start_again(self) -> None:
         """A step that cannot be launched on one node is aborted whole, so the others are started afresh."""
-        self.end_join()
+        self._stop_watching()
         self._arrived.clear()
         self._tell(StartingAgain())
-        if self._step:
-            self._ending.append(self._tasks.start(self._step.end(0)))
-            self._step = None
+        self._ending += [self._tasks.start(step.end(0)) for step in self._steps]
+        self._steps = []
         self.start(self._tell)
 
-    async def _run_step(self, ticket: Dial) -> None:
-        program, spoke = self._scheduler.start_program, asyncio.Event()
+    async def _start_steps(self) -> None:
+        names, flags = [self._hosts[place].name for place in sorted(self._wanted)], self._settings.srun_arg
+        if self._is_wrapped:  # a container takes the working folder along, so the step starts there
+            start = await self._scheduler.node_start(names, flags, wrapping.node_command(self._settings, "dial"))
+        else:
+            program = [sys.executable, "-m", NODE_MODULE, "dial"]
+            start = await self._scheduler.node_start(names, [f"--chdir={node_folder()}"], program)
         try:
-            step = self._step = await self._start_step(ticket, spoke)
-        except OSError as error:
-            fix = "Use --standalone to run on this host alone."
-            self._tell(Failed(None, refusal(f"{program} cannot be run: {error.strerror}.", fix)))
+            ticket = await self._listen(start)
+            for command in start.commands:
+                self._start_step(command, start, ticket)
+        except Faulted as error:
+            self._tell(Failed(None, error.faults[0]))
             return
+        if start.warning:
+            self._tell(Warned(start.warning))
+
+    async def _listen(self, start: NodeStart) -> Dial:
+        """Raises Faulted."""
+        first, last = self._settings.launcher_port or await self._scheduler.open_ports() or (0, 0)
+        token = secrets.token_hex(32)
+        for port in random.sample(range(first, last + 1), last + 1 - first):
+            with contextlib.suppress(OSError):
+                self._listener = tcp.Listener(port, token, lambda channel: self._admit(channel, start), self._tasks)
+                addresses = (*interfaces.own_addresses(), "127.0.0.1")
+                return Dial(addresses, self._listener.port, token, self._settings.join_timeout)
+        raise Faulted(refusal(f"No port from {first} to {last} is free on this host.", "Choose a --launcher-port."))
+
+    def _start_step(self, command: StartCommand, start: NodeStart, ticket: Dial) -> None:
+        """Raises Faulted."""
+        program, spoke = self._scheduler.start_program, asyncio.Event()
+        reading, writing = os.pipe()
+        os.write(writing, Envelope(ticket).encode())
+        os.close(writing)
+        try:
+            step = Process.start(command.words, stdin=reading, variables=start.variables, on_errors=spoke.set)
+        except OSError as error:
+            fix = (
+                f"If this is a container, put {program} outside it: `{program} --container-image=IMAGE forgelaunch run`"
+                f" or `{program} apptainer exec IMAGE forgelaunch run`. --standalone runs on this host alone."
+            )
+            raise Faulted(refusal(f"{program} cannot be run: {error.strerror}.", fix)) from None
+        finally:
+            os.close(reading)
+        self._steps.append(step)
+        self._watching.append(self._tasks.start(self._watch(step, command.hosts, spoke)))
+
+    async def _watch(self, step: Process, hosts: Sequence[str], spoke: asyncio.Event) -> None:
         ended = asyncio.ensure_future(step.wait())
         ended.add_done_callback(lambda _: spoke.set())
         while not ended.done():
@@ -104,20 +152,10 @@ class ScheduledStarter:
                 self._start_again()
                 return
         said = step.errors(1) or f"it {ending_text(ended.result())}"
-        fault = Fault(FaultKind.LAUNCHER, f"{program} did not start the nodes: {said}", detail=step.errors())
-        for place in sorted(self._wanted - self._arrived):
+        summary = f"{self._scheduler.start_program} did not start the nodes: {said}"
+        fault = Fault(FaultKind.LAUNCHER, summary, wrapping.FIX if self._is_wrapped else "", step.errors())
+        for place in sorted(self._wanted.intersection(map(self._places.get, hosts)) - self._arrived):
             self._tell(Failed(place, fault))
-
-    async def _start_step(self, ticket: Dial, spoke: asyncio.Event) -> Process:
-        names = [self._hosts[place].name for place in sorted(self._wanted)]
-        command = await self._scheduler.start_command(names, node_folder(), [sys.executable, "-m", NODE_MODULE, "dial"])
-        reading, writing = os.pipe()
-        os.write(writing, Envelope(ticket).encode())
-        os.close(writing)
-        try:
-            return Process.start(command.words, stdin=reading, variables=command.variables, on_errors=spoke.set)
-        finally:
-            os.close(reading)
 
     def _step_is_aborted(self, step: Process) -> bool:
         """Also tells of each host that the scheduler could not start a node on."""
@@ -125,30 +163,37 @@ class ScheduledStarter:
         if errors.notice:
             self._tell(NoticeReceived(errors.notice))
             return True
+        fix = "Check the scheduler's daemon, and that the interpreter and forgelaunch are at the same path there."
         for place in sorted(self._wanted - self._arrived):
             name = self._hosts[place].name
             if name in errors.unlaunched or name in errors.exited:
                 why = errors.unlaunched.get(name, "forgelaunch did not start")
                 said = invariant(f": {self._scheduler.start_program} failed there: {why}")
-                fix = (
-                    "Check the scheduler's daemon, and that the interpreter and forgelaunch are at the same path there."
-                )
+                advice = wrapping.FIX if self._is_wrapped and name in errors.exited else fix
                 self._wanted.remove(place)
-                self._tell(Failed(place, host_fault(FaultKind.HOST, name, said, fix, step.errors())))
+                self._tell(Failed(place, host_fault(FaultKind.HOST, name, said, advice, step.errors())))
         return bool(errors.unlaunched and self._wanted)
 
-    async def _admit(self, channel: Channel) -> None:
+    async def _admit(self, channel: Channel, start: NodeStart) -> None:
         try:
             hello = await channel.receive_hello()
         except ChannelClosed:
             return
-        place = self._places.get(hello.slurm_name)
+        place = self._place_of(hello)
         if place is None or place in self._arrived or place not in self._wanted:
             channel.abort()
             return
         self._arrived.add(place)
-        config = self._configure(self._hosts[place], "srun")
+        host = self._hosts[place]
+        config = self._configure(host, "srun")
+        grant = GpuGrant(start.gpus.get(host.name, 0), is_claimed=start.gpus_are_claimed)
+        config = replace(config, forwarded=config.forwarded | start.restored, grant=grant)
         self._tell(Arrived(place, channel, hello, config, explain_closure=self._closure))
+
+    def _place_of(self, hello: Hello) -> int | None:
+        """A container with a clean environment does not know the scheduler's name for its host."""
+        names = [hello.slurm_name] if hello.slurm_name else [hello.hostname, hello.hostname.partition(".")[0]]
+        return next((self._places[name] for name in names if name in self._places), None)
 
     async def _closure(self, how: str) -> Closure:
         if self._listener:

@@ -83,13 +83,12 @@ def cuda_is_initialized() -> bool:
 
 def kernel_state() -> Literal["busy", "asleep", "on-disk", "waiting"]:
     """What the main thread does, by the kernel's word."""
-    task = f"/proc/self/task/{os.getpid()}"
-    state = linux.read(f"{task}/stat").rpartition(")")[2].split()[:1]
-    if state == ["R"]:
+    status = linux.process_status(os.getpid())
+    if status and status.state == "R":
         return "busy"
-    if state == ["D"]:
+    if status and status.state == "D":
         return "on-disk"
-    return "asleep" if any(name in linux.read(f"{task}/wchan") for name in _SLEEPS) else "waiting"
+    return "asleep" if any(name in linux.read("/proc/self/wchan") for name in _SLEEPS) else "waiting"
 
 
 def _thread_times(position: Position) -> list[str]:

@@ -7,15 +7,20 @@ import importlib.util
 import os
 import sys
 
+_HERE = os.path.dirname(os.path.realpath(__file__))
 
-def main() -> None:
-    here = os.path.dirname(os.path.realpath(__file__))
-    if sys.path and os.path.realpath(sys.path[0]) == here:
-        del sys.path[0]
-    spec = importlib.util.spec_from_file_location("forgelaunch", os.path.join(os.path.dirname(here), "__init__.py"))
+
+def load_package() -> None:
+    spec = importlib.util.spec_from_file_location("forgelaunch", os.path.join(os.path.dirname(_HERE), "__init__.py"))
     assert spec and spec.loader
     sys.modules["forgelaunch"] = package = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(package)
+
+
+def main() -> None:
+    if sys.path and os.path.realpath(sys.path[0]) == _HERE:
+        del sys.path[0]
+    load_package()
 
     from forgelaunch.worker import handoff, protocol
 

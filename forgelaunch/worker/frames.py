@@ -18,7 +18,7 @@ from datetime import timedelta
 from types import CodeType, FrameType
 from typing import Any
 
-from forgelaunch.diagnosis.evidence import Frame, Stacks
+from forgelaunch.diagnosis.evidence import Frame, Stacks, StoreCall
 from forgelaunch.worker.protocol import PACKAGE
 from forgelaunch.worker.recorder import Transfer
 
@@ -44,6 +44,7 @@ class Position:
     call: str = ""
     """The function of torch.distributed or forgelaunch.dist that the script called and is still inside."""
     awaits_every_rank: bool = False
+    store_call: StoreCall | None = None
     transfer: Transfer | None = None
     in_c10d: bool = False
     in_bounded_call: bool = False
@@ -71,6 +72,7 @@ def position(main: int, rank: int, world_size: int) -> Position:
         stack=_stack(frames, _DEEPEST),
         call=call,
         awaits_every_rank=call == "init_process_group" and _awaits_every_rank(frames, rank, world_size),
+        store_call=_store_call(frames[0]),
         transfer=_transfer(frames[0]),
         in_c10d=path.endswith(_C10D),
         in_bounded_call=bounded,
@@ -167,6 +169,14 @@ def _awaits_every_rank(frames: Thread, rank: int, world_size: int) -> bool:
         return int(text) if given == -1 and text.isdecimal() else given
 
     return (asked("rank"), asked("world_size")) == (rank, world_size)
+
+
+def _store_call(frame: FrameType) -> StoreCall | None:
+    """The store that the script is connecting to, while torch takes it that the launcher serves that."""
+    if frame.f_code.co_name != "_create_c10d_store" or os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
+        return None
+    arguments = frame.f_locals
+    return StoreCall(str(arguments["hostname"]), *(int(arguments[name]) for name in ("port", "rank", "world_size")))
 
 
 def _transfer(frame: FrameType) -> Transfer | None:

@@ -23,7 +23,7 @@ _TELL_S = 3.0
 
 
 def run(order: ForkWorker) -> None:
-    entry, pid, watch = order.entry, os.getpid(), Watch(order)
+    entry, pid, watch = order.entry, os.getpid(), Watch(order.for_watch())
     assert entry
     # A real module that lives until the interpreter ends. runpy.run_path would drop the script's
     # globals before that, and DDP's destructor can then deadlock with gloo.

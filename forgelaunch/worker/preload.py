@@ -135,7 +135,7 @@ def _torch_facts() -> dict[str, Any]:
         "cuda_started": private.forked_after_cuda_init(),
         "torch": str(torch.__version__),
         "nccl": private.nccl_version(),
-        "devices": {"gpu": torch.cuda.device_count(), "xpu": torch.xpu.device_count()},
+        "devices": {"gpu": torch.cuda.device_count(), "xpu": torch.xpu.device_count(), **private.plug_in_devices()},
         "torchrun_flags": re.findall(r"--[\w-]+", get_args_parser().format_help()),
     }
 

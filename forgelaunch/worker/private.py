@@ -41,6 +41,14 @@ def nccl_version() -> str:
         return ""
 
 
+def plug_in_devices() -> dict[str, int]:
+    """How many devices there are of the type that a plug-in has registered, by its name."""
+    torch = sys.modules["torch"]
+    name = getattr(torch._C, "_get_privateuse1_backend_name", str)()
+    count = getattr(getattr(torch, name, None), "device_count", None)
+    return {name: count()} if count else {}
+
+
 def has_context(device: int) -> bool:
     """Whether this process has used the GPU `device`."""
     return bool(getattr(sys.modules["torch"]._C, "_cuda_hasPrimaryContext", lambda _: True)(device))
@@ -56,6 +64,12 @@ def groups() -> list[Group] | None:
         return [_group(group, name, ranks[group]) for group, name in names.items() if group in ranks]
     except AttributeError:
         return None
+
+
+def is_joining_again() -> bool:
+    """Whether a default group has been destroyed, and none has yet been made in its place."""
+    c10d = sys.modules.get("torch.distributed.distributed_c10d")
+    return bool(c10d and getattr(c10d, "_default_pg_init_method", None) and not c10d.is_initialized())
 
 
 def recorder_dumps(backends: Collection[str], *, entries: bool) -> list[Dump]:

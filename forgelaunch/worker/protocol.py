@@ -86,6 +86,24 @@ class ForkTorchrun:
 
 
 @dataclass(frozen=True)
+class ForkStore:
+    """Descriptor: its log."""
+
+    name: str
+    port: int
+
+
+@dataclass(frozen=True)
+class WatchOrder:
+    rank: int
+    world_size: int
+    store_host: str
+    store_port: int
+    inbox: str
+    detail_flag: str
+
+
+@dataclass(frozen=True)
 class ForkWorker:
     """Descriptors: standard input, output and error, the pipe on which it is released, and the gate's output."""
 
@@ -99,6 +117,13 @@ class ForkWorker:
     warm: bool = False
     detail_flag: str = ""
     """While the file at this path is not empty, the watch also reports the stacks and the pending collectives."""
+
+    def for_watch(self) -> WatchOrder:
+        size, port = (int(self.environment[name]) for name in ("WORLD_SIZE", "MASTER_PORT"))
+        return WatchOrder(self.rank, size, self.environment["MASTER_ADDR"], port, self.inbox, self.detail_flag)
+
+
+Fork = ForkTorchrun | ForkWorker | ForkStore
 
 
 @dataclass(frozen=True)
@@ -140,6 +165,8 @@ class WatchReport:
     detailed: bool
     thread: int
     """The watch's own, as the kernel numbers it."""
+    pid: int = 0
+    """Filled in by the node, since a container may number its processes differently."""
 
 
 @dataclass(frozen=True)
@@ -149,7 +176,7 @@ class WorkerWarning:
     fix: str = ""
 
 
-ORDERS = Codec(Load, Survey, ForkTorchrun, ForkWorker)
+ORDERS = Codec(Load, Survey, *typing.get_args(Fork))
 WorkerReport = Surveyed | Started | Ended | Serving | GateStep | WatchReport | ScriptEnded | WorkerWarning
 REPORTS = Codec(*typing.get_args(WorkerReport))
 MAX_REPORT_BYTES = 200_000

@@ -16,7 +16,7 @@ import torch
 from forgelaunch import linux
 from forgelaunch.diagnosis.evidence import GateStep
 from forgelaunch.text import ending_text
-from forgelaunch.worker import gate
+from forgelaunch.worker import gate, wrapped
 from forgelaunch.worker.protocol import BOOT, ForkWorker, Started, order_file, tell_node
 
 
@@ -41,6 +41,7 @@ def become_worker(order: ForkWorker, descriptors: Sequence[int], *, forkable: bo
     for number in linux.NOTICE_SIGNALS:
         signal.signal(number, signal.SIG_DFL)
     if order.entry.kind == "program":
+        wrapped.inject(order.for_watch(), os.environ)
         _execute(order.entry.target, *order.entry.arguments)
     if not order.warm:
         _boot("cold", order)

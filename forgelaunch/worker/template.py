@@ -11,7 +11,16 @@ from collections.abc import Sequence
 from forgelaunch import linux
 from forgelaunch.worker import protocol
 from forgelaunch.worker.preload import Preloaded
-from forgelaunch.worker.protocol import Ended, ForkTorchrun, ForkWorker, Load, Started, Survey, tell_node
+from forgelaunch.worker.protocol import (
+    Ended,
+    Fork,
+    ForkStore,
+    ForkWorker,
+    Load,
+    Started,
+    Survey,
+    tell_node,
+)
 
 
 def serve(descriptor: int) -> ForkWorker:
@@ -43,7 +52,7 @@ def serve(descriptor: int) -> ForkWorker:
         if isinstance(order, Survey):
             tell_node(load.inbox, preloaded.survey())
             continue
-        assert isinstance(order, ForkTorchrun | ForkWorker)
+        assert isinstance(order, Fork)
         if pid := os.fork():
             names[pid] = order.name
             _close(descriptors)
@@ -54,15 +63,17 @@ def serve(descriptor: int) -> ForkWorker:
         return _in_child(order, descriptors, load.inbox, preloaded)
 
 
-def _in_child(order: ForkTorchrun | ForkWorker, descriptors: list[int], inbox: str, preloaded: Preloaded) -> ForkWorker:
+def _in_child(order: Fork, descriptors: list[int], inbox: str, preloaded: Preloaded) -> ForkWorker:
     try:
-        from forgelaunch.worker import start, torchrun
+        from forgelaunch.worker import start, store, torchrun
 
         os.setsid()
-        if isinstance(order, ForkTorchrun):
-            tell_node(inbox, Started(order.name, os.getpid()))
-            torchrun.run(order, descriptors, inbox)
-        return start.become_worker(order, descriptors, forkable=not preloaded.unforkable)
+        if isinstance(order, ForkWorker):
+            return start.become_worker(order, descriptors, forkable=not preloaded.unforkable)
+        tell_node(inbox, Started(order.name, os.getpid()))
+        if isinstance(order, ForkStore):
+            store.serve(order, *descriptors)
+        torchrun.run(order, descriptors, inbox)
     except BaseException:
         traceback.print_exc()
         os._exit(1)

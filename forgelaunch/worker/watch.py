@@ -15,7 +15,7 @@ import sys
 from dataclasses import replace
 from time import sleep  # the script may patch `time.sleep`
 
-from forgelaunch.diagnosis.evidence import Progress, Stacks, WatchdogState
+from forgelaunch.diagnosis.evidence import Progress, Stacks, StoreCall, WatchdogState
 from forgelaunch.diagnosis.fault import FaultKind
 from forgelaunch.worker import activity, frames, private, recorder
 from forgelaunch.worker.frames import Position
@@ -25,7 +25,7 @@ from forgelaunch.worker.protocol import (
     ASYNC_ERRORS,
     STACK_SIGNAL,
     WATCH_INTERVAL_S,
-    ForkWorker,
+    WatchOrder,
     WatchReport,
     WorkerWarning,
     tell_node,
@@ -38,14 +38,14 @@ _CRASHES = {signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.
 
 
 class Watch:
-    def __init__(self, order: ForkWorker) -> None:
+    def __init__(self, order: WatchOrder) -> None:
         self._order = order
         self._pid = os.getpid()
         self._main = _thread.get_ident()
         self._lock = _thread.allocate_lock()
         self._begun = _thread.allocate_lock()
         self._begun.acquire()
-        self._reader = recorder.Reader(order.rank, int(order.environment["WORLD_SIZE"]))
+        self._reader = recorder.Reader(order.rank, order.world_size)
         self._activity, self._replays = activity.Activity(), activity.Replays()
         self._seen: dict[str, Group] = {}  # each group as it was last seen, by name
         self._counters: list[tuple[int, int]] = []
@@ -148,6 +148,8 @@ class Watch:
             activity=self._activity.count,
             watchdog=_watchdog(live),
             awaits_every_rank=position.awaits_every_rank,
+            store_call=self._own_store_call(position),
+            rejoining=private.is_joining_again(),
         )
         if detailed:
             progress = self._with_recording(progress, backends | self._backends_in_use(), live, position)
@@ -155,6 +157,11 @@ class Watch:
         if not waiting and live and position.waits_on_work:  # isend and irecv, which gloo does not record
             waiting = "wait"
         return replace(progress, waiting=waiting, blocked=bool(waiting) and not ran and _is_held(position))
+
+    def _own_store_call(self, position: Position) -> StoreCall | None:
+        """Only one that the script has sent elsewhere than to the launcher's store."""
+        call = position.store_call
+        return call if call and (call.host, call.port) != (self._order.store_host, self._order.store_port) else None
 
     def _read_counters(self, backends: set[str]) -> list[tuple[int, int]]:
         with contextlib.suppress(*_UNREADABLE):

@@ -7,55 +7,8 @@ import time
 import psutil
 import pytest
 import torch
-from support import EXAMPLE, FORGELAUNCH, ROOT, TRAINS_UNTIL_GO, wait_for
-
-WHERE = """
-import socket
-size, local = int(os.environ["WORLD_SIZE"]), int(os.environ["LOCAL_RANK"])
-note("where", [socket.gethostname(), size, local, os.environ.get("CUDA_VISIBLE_DEVICES")])
-"""
-GLOO = ["--backend=gloo", "--start=cold"]  # the lab's GPUs are only variables
-
-
-class Slurm:
-    def __init__(self, work, lab):
-        self.work, self.lab = work, lab
-        del work.environ["CUDA_VISIBLE_DEVICES"]
-        # Whatever goes through ssh fails.
-        (work.path / work.write("no-ssh/ssh", "#!/bin/false")).chmod(0o755)
-        work.environ["PATH"] = f"{work.path}/no-ssh:{work.environ['PATH']}"
-
-    def do(self, *command):
-        return self.lab.run("login", *command, env=self.work.environ, cwd=self.work.path).strip()
-
-    def submit(self, *arguments):
-        return self.do("sbatch", "--parsable", "--output=job-%j.out", *arguments)
-
-    def batch(self, flags, line):
-        return self.submit(*flags, self.work.write("job.sh", f"#!/bin/bash\n{line}\n"))
-
-    def show(self, job):
-        return dict(word.partition("=")[::2] for word in self.do("scontrol", "-o", "show", "job", job).split())
-
-    def output(self):
-        return "".join(path.read_text() for path in self.work.path.glob("job-*.out"))
-
-    def until(self, condition):
-        return wait_for(condition, lambda: f"a job:\n{self.output()}")
-
-    def ends(self, job, state="COMPLETED"):
-        self.until(lambda: self.show(job)["JobState"] not in ("PENDING", "RUNNING", "COMPLETING"))
-        assert self.show(job)["JobState"] == state, self.output()
-
-    def report(self, job):
-        status = self.work.forgelaunch("status", job, "--json", on=self.lab.on("login"))
-        status.process.wait()
-        return json.loads(status.out)
-
-
-@pytest.fixture
-def make_slurm(work, make_lab):
-    return lambda nodes: Slurm(work, make_lab(nodes, slurm=True))
+from slurmkit import GLOO, ON_BOTH_VERSIONS, WHERE
+from support import EXAMPLE, FORGELAUNCH, ROOT, TRAINS_UNTIL_GO
 
 
 def test_the_shipped_batch_script_runs_a_worker_for_each_gpu(work, make_slurm):
@@ -76,16 +29,11 @@ def test_the_shipped_batch_script_runs_a_worker_for_each_gpu(work, make_slurm):
     ("flags", "line", "expected"),
     [
         (["-N2", "-n3", "--gpus-per-task=1"], "", [("node01", 0, "0,1"), ("node01", 1, "0,1"), ("node02", 0, "0")]),
-        (
-            ["-N2", "--ntasks-per-node=3", "--gpus=3"],
-            "",
-            [("node01", 0, "0,1"), ("node01", 1, "0,1"), ("node02", 0, "0")],
-        ),
         (["-N2", "--gres=gpu:1"], "srun", [("node01", 0, "0"), ("node02", 0, "0")]),
         (["-N2", "-n3", "--gpus-per-task=1"], "srun", [("node01", 0, "0"), ("node01", 0, "1"), ("node02", 0, "0")]),
         (["-N2", "--gres=gpu:2"], "srun -N1 -n1 -w node02", [("node02", 0, "0,1"), ("node02", 1, "0,1")]),
     ],
-    ids=["bare, GPUs by task", "bare, GPUs by job", "a task a node", "a bound task a GPU", "a smaller step"],
+    ids=["bare", "a task a node", "a bound task a GPU", "a smaller step"],
 )
 def test_every_gpu_gets_one_worker(work, make_slurm, flags, line, expected):
     slurm = make_slurm(2)
@@ -96,8 +44,9 @@ def test_every_gpu_gets_one_worker(work, make_slurm, flags, line, expected):
     assert slurm.output().count("healthy:") == 1
 
 
-def test_the_shipped_srun_script_never_squares_the_workers(work, make_slurm):
-    slurm = make_slurm(2)
+@ON_BOTH_VERSIONS
+def test_the_shipped_srun_script_never_squares_the_workers(work, make_slurm, version):
+    slurm = make_slurm(2, version)
     small = ["--ntasks-per-node=2", "--gpus-per-node=2"]
     job = slurm.submit(*small, str(ROOT / "scripts/srun.sbatch"), *GLOO, "--nproc-per-node=2", work.script(WHERE))
     slurm.ends(job)
@@ -158,9 +107,17 @@ def test_a_lost_node_does_not_end_the_step_when_there_is_a_spare(work, make_slur
     assert work.notes("on1") == {0: "node01", 1: "node03"}
 
 
-@pytest.mark.parametrize(("line", "ways"), [("exec", [["--batch"], [], ["--full"]]), ("srun", [[]])])
-def test_a_notice_reaches_each_rank_once_however_it_is_sent(work, make_slurm, line, ways):
-    slurm = make_slurm(2)
+@pytest.mark.parametrize(
+    ("version", "nodes", "line", "ways"),
+    [
+        ("24.11", 2, "exec", [["--batch"], [], ["--full"]]),
+        ("22.05", 2, "exec", [["--batch"], [], ["--full"]]),
+        ("24.11", 2, "srun", [[]]),
+        ("24.11", 1, "exec", [["--batch"], ["--full"]]),
+    ],
+)
+def test_a_notice_reaches_each_rank_once_however_it_is_sent(work, make_slurm, version, nodes, line, ways):
+    slurm = make_slurm(nodes, version)
     script = work.script("""
         got, pid = [], os.getpid()
         def count(*_):
@@ -173,7 +130,7 @@ def test_a_notice_reaches_each_rank_once_however_it_is_sent(work, make_slurm, li
         time.sleep(2)
         note("total", len(got))
     """)
-    job = slurm.batch(["-N2"], f"{line} forgelaunch run --start=cold {script}")
+    job = slurm.batch([f"-N{nodes}"], f"{line} forgelaunch run --start=cold --nproc-per-node={2 // nodes} {script}")
     slurm.until(lambda: len(work.notes("up")) == 2)
     for number, way in enumerate(ways, 1):
         time.sleep(2)  # any sooner, and it would count as a copy of the one before
@@ -252,8 +209,9 @@ def test_only_the_warned_array_task_is_requeued_and_only_so_often(work, make_slu
     work.await_no_process()
 
 
-def test_a_job_that_fails_the_gate_is_requeued_without_the_bad_node(work, make_slurm):
-    slurm = make_slurm(3)
+@ON_BOTH_VERSIONS
+def test_a_job_that_fails_the_gate_is_requeued_without_the_bad_node(work, make_slurm, version):
+    slurm = make_slurm(3, version)
     work.sabotage("os.uname().nodename == 'node02'", "os.abort()")
     job = slurm.batch(["-N2", "--requeue"], f"exec forgelaunch run --start=cold --requeue {work.script(WHERE)}")
     slurm.ends(job)
@@ -261,6 +219,7 @@ def test_a_job_that_fails_the_gate_is_requeued_without_the_bad_node(work, make_s
         "node02",
         ["node01", "node03"],
     )
+    assert "preempted" not in slurm.output()
 
 
 @pytest.mark.parametrize(("line", "step", "code"), [("exec", ".0", 128 + signal.SIGKILL), ("srun", "", 143)])

@@ -60,7 +60,23 @@ def test_a_job_trains_across_hosts_with_decoys_bad_names_and_a_chatty_shell(work
         "from 0",
     ]
     assert "hunter2" not in launch.report_path.read_text()
+    assert "root@node02" in launch.report["warnings"][0]["summary"]
+    remote = seen[0][2]
+    assert (remote["OTHER"], remote["HOME"] == work.environ["HOME"]) == ("x", False)
+    assert "CUDA_VISIBLE_DEVICES" not in remote
     work.await_no_process()
+
+
+def test_calls_that_a_jump_host_drops_are_made_again(work, make_lab):
+    lab = make_lab(6)
+    lab.run("login", "sh", "-c", "printf 'Host node*\\n ProxyJump login:2222\\n' >>/etc/ssh/ssh_config")
+    lab.run("login", "sh", "-c", "sed -n 's/^login,/[login]:2222,/p' /etc/ssh/ssh_known_hosts >/run/k")
+    lab.run("login", "sh", "-c", "cat /run/k >>/etc/ssh/ssh_known_hosts")
+    options = ["-p2222", "-oMaxStartups=1", "-oPidFile=none", "-h/etc/ssh/login_key"]
+    jump = work.spawn(*lab.on("login"), "/usr/sbin/sshd", "-D", "-e", *options)
+    jump.sees("Server listening")
+    probe = work.forgelaunch("probe", "--quick", "--hosts=node[01-06]", on=lab.on("login")).ends(0)
+    assert (len(probe.report["nodes"]), "past MaxStartups" in jump.err) == (6, True)
 
 
 def test_ipv6_only_hosts_without_a_shared_disk(work, make_lab):
@@ -178,10 +194,9 @@ def test_a_host_that_is_cut_off_is_lost_once_the_job_stands_still(work, make_lab
 
 def test_logins_that_hang_do_not_keep_the_other_hosts_from_being_tried(work, make_lab):
     lab = make_lab(1)
-    ssh = work.write(
+    work.program(
         "bin/ssh", '#!/bin/sh\ncase "$*" in *-G*stuck*) exit 1;; *stuck*) exec sleep 999;; esac\nexec /usr/bin/ssh "$@"'
     )
-    (work.path / ssh).chmod(0o755)
     env = {"PATH": f"{work.path}/bin:{work.environ['PATH']}", "FORGELAUNCH_CONNECT_TIMEOUT": "3"}
     flags = ["--quick", "--hosts=stuck[01-32],node01", "--join-timeout=20"]
     fault = work.forgelaunch("probe", *flags, on=lab.on("login"), env=env).ends(69).fault

@@ -5,7 +5,7 @@ import itertools
 from forgelaunch.coordinator import policy
 from forgelaunch.coordinator.ending import Cause, Ending
 from forgelaunch.coordinator.policy import Budget, Finish, Members, Preemption, Replace, Requeue, Restart
-from forgelaunch.diagnosis.fault import Fault, FaultKind, lost
+from forgelaunch.diagnosis.fault import Fault, FaultKind, host_fault, invariant, lost
 
 ERROR = Fault(FaultKind.ERROR, "Rank 1 on b raised ValueError", hosts=("b",), ranks=(1,))
 EXIT = Fault(FaultKind.EXIT, "Rank 1 on b exited with status 75.", hosts=("b",), ranks=(1,))
@@ -72,3 +72,23 @@ def test_the_first_cause_is_kept_unless_the_job_was_preempted():
     for ending, *_, decision in situations():
         if isinstance(decision, Finish) and decision.outcome.status != "preempted":
             assert decision.outcome.faults == ending.faults
+
+
+def test_nodes_are_not_excluded_for_a_fault_that_others_would_have_too():
+    def decide(hosts, faults, before=()):
+        members = Members(least=len(hosts), most=len(hosts), active=frozenset(), hosts=frozenset(hosts))
+        budget = Budget(requeue=True, max_requeues=10, requeues=1, requeued_for=before)
+        ending = Ending(cause=Cause.UNHEALTHY, exit_code=69, faults=faults)
+        return type(policy.decide(ending, members, budget, Preemption.NONE))
+
+    def fault(kind, host):
+        return host_fault(kind, host, invariant(" is unfit."))
+
+    gpu_a, gpu_b, gpu_c = (fault(FaultKind.GPU, host) for host in "abc")
+    absent_b, absent_c = (fault(FaultKind.ABSENT, host) for host in "bc")
+    assert [decide("ab", (gpu_a, gpu_b)), decide("a", (gpu_a,), (gpu_c,)), decide("ab", (absent_b,), (absent_c,))] == [
+        Finish
+    ] * 3
+    assert [decide("a", (gpu_a,)), decide("a", (gpu_a,), (absent_c,)), decide("ab", (gpu_a,), (gpu_c,))] == [
+        Requeue
+    ] * 3

@@ -90,7 +90,7 @@ def test_it_runs_warm_with_torchruns_result(work, text, arguments):
     ids=["bare", "a task a node", "a task a worker"],
 )
 def test_lightning_takes_our_ranks_and_not_slurms(work, make_lab, launch):
-    lab = make_lab(2, slurm=True)
+    lab = make_lab(2, slurm="24.11")
     report = work.spawn(*lab.on("login"), "salloc", "-N2", *launch, work.script(LIGHTNING), "2", "2").ends(0).report
     results = work.notes("result")
     assert results == {rank: [rank, 4, results[0][2]] for rank in range(4)}

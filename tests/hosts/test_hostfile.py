@@ -110,3 +110,15 @@ def test_include_and_exclude(include, exclude, expected):
 def test_a_selection_that_does_not_fit_is_refused(include, exclude):
     with pytest.raises(BadInput):
         selection.select([Host("n1", 4)], include, exclude)
+
+
+def test_another_launchers_keys_and_a_count_like_a_port_bring_notes():
+    found = hostfile.parse("a port=2222\nb:2222 ifhn=b-ib\nc:64\nd slots=22", "f")
+    assert [(host.name, host.slots) for host in found.hosts] == [("a", None), ("b", 2222), ("c", 64), ("d", 22)]
+    assert [note.split(";")[0] for note in found.notes] == [
+        "f:1: ignoring the key 'port'",
+        "f:2: ignoring the key 'ifhn'",
+        "f:2: b:2222 means 2222 workers",
+    ]
+    with pytest.raises(BadInput, match="a port belongs in"):
+        hostfile.parse("a:8022", "f")

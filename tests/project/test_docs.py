@@ -18,7 +18,7 @@ from forgelaunch.hosts import hostfile
 from forgelaunch.runs import events, report
 from forgelaunch.settings import layers
 from forgelaunch.settings.schema import OPTIONS, Settings
-from forgelaunch.starters import ssh
+from forgelaunch.starters import ssh_variables
 
 PAGES = {path: path.read_text() for path in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
 
@@ -38,7 +38,7 @@ def blocks(*languages):
 
 @pytest.mark.parametrize(("language", "text"), blocks("sh", "crontab", "yaml"))
 def test_a_documented_command_works(work, make_lab, language, text):
-    lab = make_lab(2, slurm="SBATCH" in text or "srun" in text)
+    lab = make_lab(2, slurm="24.11" if "SBATCH" in text or "srun" in text else "")
     work.script('note("ran")')
     work.write("hostfile", "node01 slots=1\nnode02 slots=2\n")
     work.environ |= {"FORGELAUNCH_BACKEND": "gloo", "FORGELAUNCH_START": "cold"}  # the lab's GPUs are only variables
@@ -99,4 +99,5 @@ def test_every_field_and_kind_of_the_report_and_every_forwarded_variable_is_list
     shapes = (report.Report, report.NodeReport, report.Health, report.AttemptReport, report.Fault, report.Snapshot)
     fields = [field.name for shape in shapes for field in dataclasses.fields(shape) if not field.metadata]
     assert [name for name in {*FaultKind, *fields, *events.KINDS} if f"`{name}`" not in page("report.md")] == []
-    assert [name for name in (*ssh.FORWARDED, *ssh.HOSTS_OWN) if f"`{name}`" not in page("hosts.md")] == []
+    patterns = (*ssh_variables.LISTED, *ssh_variables.DEVICES_OWN, *ssh_variables.HOSTS_OWN, *ssh_variables.LOGINS_OWN)
+    assert [name for name in patterns if f"`{name}`" not in page("hosts.md")] == []

@@ -1,0 +1,49 @@
+"""Console scripts, interpreters and wrappers after `run`."""
+
+import sys
+
+import pytest
+
+LOOPS = """
+note("up")
+RANK == 1 and time.sleep(999)
+step()
+"""
+
+
+def test_a_console_script_runs_warm_though_a_folder_has_its_name(work):
+    body = "import json, sys\nprint(json.dumps([sys.argv, 'torch' in sys.modules]))"
+    path = work.path / work.program("bin/lm_eval", f"#!{sys.executable}\n{body}")
+    work.write("lm_eval/__init__.py", "")
+    launch = work.run(1, "lm_eval", "--tasks", "a", env={"PATH": f"{path.parent}:{work.environ['PATH']}"}).ends(0)
+    assert launch.out == f'[["{path}", "--tasks", "a"], true]\n'
+
+
+def test_a_hang_behind_a_wrapper_is_named_with_its_stack(work):
+    work.write("site/sitecustomize.py", "import os; os.environ['SITE'] = 'ran'")
+    helper = "python -c 'import torch, time; time.sleep(999)' &"
+    script = work.script("assert os.environ['SITE'] == 'ran'" + LOOPS, join=True)
+    wrapper = work.program("wrap.sh", f'#!/bin/bash\n[ $RANK = 1 ] && {helper}\npython "$@"\necho after')
+    launch = work.run(2, "--hang-timeout=4", wrapper, script).ends(124)
+    assert (launch.fault["ranks"], "time.sleep(999)" in launch.fault["detail"]) == ([1], True)
+    assert "train.py" in launch.fault["detail"]
+    work.await_no_process()
+
+
+def test_what_a_wrapper_does_after_its_script_is_no_hang(work):
+    script = work.script("time.sleep(2)", join=True)
+    launch = work.run(2, "--hang-timeout=4", "--no-python", "sh", "-c", f"python {script}; sleep 7").ends(0)
+    assert [each for each in launch.report["warnings"] if each["kind"] == "watch"] == []
+
+
+@pytest.mark.parametrize(
+    ("line", "said"),
+    [("sleep 999", "not watched"), ("python -I -c 'import torch, time; time.sleep(999)'", "cannot be watched")],
+)
+def test_ranks_that_cannot_be_watched_are_told_of(work, line, said):
+    work.run(1, "--no-health", "--hang-timeout=5", "--no-python", "sh", "-c", line).sees(said)
+
+
+def test_a_launch_without_run_names_it(work):
+    for words in (["train.py", "--lr", "1"], ["--nproc_per_node=2", "train.py"]):
+        assert f"forgelaunch run {' '.join(words)}" in work.forgelaunch(*words).ends(2).err
