@@ -1,7 +1,6 @@
 """What an ending means, and what happens next. Pure; docs/architecture.md has the state diagram."""
 
 import enum
-import re
 from dataclasses import dataclass
 
 from forgelaunch.coordinator.ending import Cause, Ending
@@ -167,22 +166,20 @@ def _give_up(outcome: Outcome, members: Members, budget: Budget, note: str = "")
     if not (budget.requeue and outcome.status is Status.UNHEALTHY and exclude) or any(others):
         return Finish(outcome, note)
     spared = members.hosts.difference(exclude)
-    if len(members.hosts) > 1 and not spared:
+    is_one_fault = len(_likeness(outcome.faults)) == 1
+    if len(members.hosts) > 1 and not spared and is_one_fault:
         return _not_requeued(outcome, "every node has the fault, so other nodes would have it too")
-    # Nodes that cannot reach the first one spare only that, and a job of one node has no other to compare with.
-    is_general = not spared or (len(spared) == 1 and all(fault.kind == FaultKind.ABSENT for fault in outcome.faults))
+    # What only the launcher's host can reach spares that one, and a job of one node has no other to compare with.
+    all_absent = all(fault.kind == FaultKind.ABSENT for fault in outcome.faults)
+    is_general = not spared or (len(spared) == 1 and (len(exclude) > 1 or all_absent))
     if is_general and not budget.script_starts and _likeness(outcome.faults) == _likeness(budget.requeued_for):
         return _not_requeued(outcome, "it failed in the same way on other nodes")
     return _requeue(outcome, budget, exclude)
 
 
 def _likeness(faults: tuple[Fault, ...]) -> set[tuple[str, str]]:
-    """Equal for the same faults on other hosts."""
-    return {(fault.kind, re.sub(r"\S*\d\S*", "", _without_hosts(fault))) for fault in faults}
-
-
-def _without_hosts(fault: Fault) -> str:
-    return " ".join(word for word in fault.summary.split() if word.strip(",.:") not in fault.hosts)
+    """Equal for the same faults on other hosts, however many."""
+    return {(fault.kind, fault.fix) for fault in faults}
 
 
 def _requeue(outcome: Outcome, budget: Budget, exclude: tuple[str, ...] = ()) -> Finish | Requeue:

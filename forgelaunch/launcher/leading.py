@@ -28,6 +28,7 @@ from forgelaunch.starters.protocol import Starter
 
 _GOODBYE_S = 5.0
 _HANG_GRACE_S = 1.0
+_LATE_ANSWER_S = 2.0
 _MOST_NODES_SENT, _MOST_ATTEMPTS_SENT = 256, 16
 
 
@@ -43,7 +44,10 @@ async def lead(context: Context, starter: Starter, hosts: Sequence[Host | None])
 
     cluster = _cluster(context, hosts)
     watching = context.tasks.start(records.watch_disk())
+    asking = context.tasks.start(_ask_scheduler(context))
     decision = await (_probe(context, cluster, starter) if asked.bound else _run(context, cluster, starter))
+    await asyncio.wait([asking], timeout=_LATE_ANSWER_S)
+    asking.cancel()
     watching.cancel()
     await records.drain()  # so that the report tells of a disk that has failed
     outcome = decision.outcome
@@ -118,8 +122,6 @@ async def _run(context: Context, cluster: Cluster, starter: Starter) -> Finish |
     context.handle_signals(job.interruption.receive, lambda number: cluster.notice(number, None))
     loop.add_signal_handler(signal.SIGWINCH, lambda: cluster.connections.send(cluster.roster.active, terminal()))
     helpers = [context.tasks.start(context.records.answer_questions(job.live_report))]
-    if asked.settings.requeue:
-        helpers.append(context.tasks.start(_warn_unless_requeueable(context)))
     if (asked.plan.way in ("ssh", "srun") or asked.settings.node_prefix) and os.isatty(0):
         helpers.append(context.tasks.start(_relay_typing(job)))
     try:
@@ -156,9 +158,15 @@ async def _flush(context: Context) -> None:
     await asyncio.gather(context.records.drain(), context.console.flush(at_once))
 
 
-async def _warn_unless_requeueable(context: Context) -> None:
-    scheduler = context.asked.plan.scheduler
-    if warning := await scheduler.requeue_warning() if scheduler else NOT_IN_SLURM:
+async def _ask_scheduler(context: Context) -> None:
+    """For what the user should learn at the start. The job does not wait for the answers."""
+    asked, scheduler = context.asked, context.asked.plan.scheduler
+    warnings = []
+    if asked.entry and asked.settings.requeue:
+        warnings.append(await scheduler.requeue_warning() if scheduler else NOT_IN_SLURM)
+    if scheduler and asked.plan.way != "srun" and not asked.settings.standalone:
+        warnings.append(await scheduler.unused_gpus_warning())
+    for warning in filter(None, warnings):
         context.events.warn(warning)
 
 

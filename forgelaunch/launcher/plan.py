@@ -67,9 +67,10 @@ def _choose(settings: Settings, around: Surroundings, environ: Mapping[str, str]
         granted = _among_granted(named, scheduler.hosts(required=False)) if scheduler else None
         return _through_scheduler(settings, granted, scheduler) if granted and scheduler else _by_ssh(settings, named)
     if may_use_allocation and not settings.says_where_to_meet():
-        if scheduler and (hosts := scheduler.hosts()):
+        is_one_node = settings.nnodes == (1, 1)
+        if scheduler and (hosts := scheduler.hosts(required=not is_one_node)):
             return _through_scheduler(settings, HostList(tuple(map(Host, hosts))), scheduler)
-        if around.allocation:
+        if around.allocation and not (is_one_node and not settings.spares):
             return _in_allocation(settings, around.allocation)
     return _as_torchrun(settings, around, environ).noting(*_unused_hosts(settings, around, step))
 
@@ -112,6 +113,11 @@ def _through_scheduler(settings: Settings, named: HostList, scheduler: Scheduler
 
 
 def _in_allocation(settings: Settings, allocation: Allocation) -> Plan:
+    if allocation.is_task:
+        raise BadInput(
+            f"{allocation.scheduler} has started forgelaunch as a task, and each task would start the whole job. "
+            "Call it once from the job script, or give --nnodes, --node-rank and --master-addr, or --standalone"
+        )
     if not allocation.hosts:
         raise BadInput(
             f"this is a {allocation.scheduler} job, but ${allocation.source} gives no hosts; name them with --hosts, "
@@ -169,7 +175,7 @@ def _as_torchrun(settings: Settings, around: Surroundings, environ: Mapping[str,
 def _as_task(settings: Settings, step: Step, around: Surroundings, environ: Mapping[str, str]) -> Plan:
     task_layout.check(settings, step, environ)
     plan = _self_started(settings, planning.of_step(settings, step, around, environ), settings.master_port or 0)
-    plan = plan.noting(*task_layout.notes(step, around.hosts(), environ))
+    plan = plan.noting(*task_layout.notes(step, environ))
     if task_layout.shares_hosts(step):
         return replace(plan, one_worker=True, task_variables=task_layout.variables(step, environ))
     return plan
@@ -192,7 +198,7 @@ def _unused_hosts(settings: Settings, around: Surroundings, step: Step | None) -
         fix = "To have them all started, leave out --master-addr, --node-rank and --rdzv-endpoint."
         return [Fault(FaultKind.HOSTFILE, summary, fix)]
     if step.size == 1 and step.is_wrapped and not settings.nnodes:
-        summary = f"Only one of the allocation's {size} nodes is used, since this step has one task."
+        summary = f"Only one of the allocation's {size} nodes is used, since {step.program} has started one task."
         fix = "To use them all, call forgelaunch from the batch script. --standalone says that one is meant."
         return [Fault(FaultKind.HOSTFILE, summary, fix)]
     return []

@@ -1,6 +1,6 @@
 """What it means for the workers that srun or mpirun has started us on every host, or once for every GPU. Pure."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 from forgelaunch.diagnosis.fault import Fault, FaultKind
 from forgelaunch.errors import BadInput
@@ -19,11 +19,21 @@ def is_one_job(settings: Settings, step: Step) -> bool:
     """False where the flags say for themselves how the tasks meet, or that they do not."""
     if step.size == 1 or settings.standalone:
         return False
+    if not step.names:
+        return not _flags_describe_the_nodes(settings, step)
     if shares_hosts(step):
         return True
-    if settings.node_rank is not None:
+    return settings.node_rank is None and _most_nodes(settings) in (None, step.size - settings.spares)
+
+
+def _flags_describe_the_nodes(settings: Settings, step: Step) -> bool:
+    """mpirun is also used only to get a torchrun line to each host, or to each socket."""
+    if (_most_nodes(settings) or 1) == 1:
         return False
-    return not step.names or _most_nodes(settings) in (None, step.size - settings.spares)
+    if settings.node_rank is not None:
+        return True
+    is_one_worker = shares_hosts(step) and settings.nproc_per_node in (None, "1", str(step.local_size))
+    return settings.rdzv_backend == "c10d" and bool(settings.rdzv_endpoint) and not is_one_worker
 
 
 def check(settings: Settings, step: Step, environ: Mapping[str, str]) -> None:
@@ -49,20 +59,12 @@ def variables(step: Step, environ: Mapping[str, str]) -> dict[str, str]:
     return {"LOCAL_RANK": str(local_rank), "LOCAL_WORLD_SIZE": str(step.local_size)}
 
 
-def notes(step: Step, job_hosts: Sequence[str], environ: Mapping[str, str]) -> list[Fault]:
-    found = []
-    if _is_bound(step, environ):
-        summary = (
-            "Each task sees only its own GPUs, so every worker has LOCAL_RANK=0, and NCCL may not reach a peer GPU."
-        )
-        fix = "Work that is meant for one rank of each host then runs in all. One task a node avoids both."
-        found.append(Fault(FaultKind.ENVIRONMENT, summary, fix))
-    granted, used = step.gpus_granted or 0, step.gpus_on_node or 0
-    if used < granted and len(step.hosts) == len(job_hosts):
-        summary = f"The job has {count(granted, 'GPU')} on {step.names[step.rank]}, and this step has {used} of them."
-        fix = f"To use them all, call forgelaunch without {step.program}."
-        found.append(Fault(FaultKind.GPU, summary, fix))
-    return found
+def notes(step: Step, environ: Mapping[str, str]) -> list[Fault]:
+    if not _is_bound(step, environ):
+        return []
+    summary = "Each task sees only its own GPUs, so every worker has LOCAL_RANK=0, and NCCL may not reach a peer GPU."
+    fix = "Work that is meant for one rank of each host then runs in all. One task a node avoids both."
+    return [Fault(FaultKind.ENVIRONMENT, summary, fix)]
 
 
 def _is_bound(step: Step, environ: Mapping[str, str]) -> bool:

@@ -4,6 +4,7 @@ Whatever torchrun would run is left as it is. Only words that it would fail on g
 """
 
 import ast
+import itertools
 import os
 import re
 import shutil
@@ -74,7 +75,7 @@ class _Resolver:
         name = os.path.basename(program)
         runs_another = name in _RUNNERS or _PYTHON_NAME.fullmatch(name)
         if launcher := _LAUNCHERS.search(
-            _before_the_script([name, *entry.arguments[: 4 if runs_another else int(name == "accelerate")]])
+            _commands_among([name, *entry.arguments[: 4 if runs_another else int(name == "accelerate")]])
         ):
             summary = f"{launcher[2]} starts workers itself, so each of ours would start the whole job again."
             raise Faulted(refusal(summary, f"Write `forgelaunch run` in place of `{launcher[2]}`, not before it."))
@@ -100,10 +101,15 @@ class _Resolver:
         return shebang is not None and self._is_our_interpreter(os.fsdecode(shebang[3] or shebang[2]))
 
 
-def _before_the_script(words: list[str]) -> str:
-    """A script's own arguments may be any word."""
-    ends = [index for index, word in enumerate(words) if word.endswith((".py", ".sh"))]
-    return " ".join(words[: min(ends, default=len(words))])
+def _commands_among(words: list[str]) -> str:
+    """An option's value, and a script's own arguments, may be any word."""
+    found = words[:1]
+    for before, word in itertools.pairwise(words):
+        if word.endswith((".py", ".sh")):
+            break
+        if before == "-m" or not before.startswith("-"):
+            found.append(word)
+    return " ".join(found)
 
 
 def _without_interpreter(arguments: tuple[str, ...]) -> Entry | None:

@@ -106,9 +106,11 @@ def build(config: NodeConfig, own: Mapping[str, str]) -> Environment:
     if request and not request.read_by_nccl and earlier and request.value not in ("none", earlier):
         said.append(f"The interface {request.value} from {request.origin} overrides {IFNAME}={earlier}.")
 
-    gpus = devices.listing(variables)
-    variables |= devices.selection(config, gpus, variables)
-    if gpus.entries:
+    # A job's id that only came over ssh says nothing of this host's GPUs.
+    gpus = devices.listing({name: value for name, value in variables.items() if name != "SLURM_JOB_ID" or name in own})
+    chosen = devices.selection(config, gpus, variables)
+    variables |= chosen
+    if gpus.entries and chosen:
         gpus = replace(devices.listing(variables), source=gpus.source)
     warnings = (*(Fault(FaultKind.ENVIRONMENT, each) for each in said), *devices.compare_with_grant(config, own))
     return Environment(variables, conf, request, gpus, warnings)

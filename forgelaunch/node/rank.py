@@ -39,7 +39,6 @@ class Rank:
         self._is_program = entry is not None and entry.kind == "program"
         self._is_python = entry is not None and not self._is_program
         self._wrapped_pid = 0  # of the Python process behind a wrapper whose watch speaks for the rank
-        self.was_watched = self._is_python
 
         self.worker: Child | None = None
         self._release: int | None = None
@@ -208,7 +207,7 @@ class Rank:
         """Whether the sender is the rank. A wrapper may run several Python processes, in turn or side by side."""
         self._forget_ended_script()
         if not self._wrapped_pid or (_takes_part(report.progress) and not _takes_part(self.progress)):
-            self._wrapped_pid, self.was_watched = report.pid, True
+            self._wrapped_pid = report.pid
         return report.pid == self._wrapped_pid
 
     def _forget_ended_script(self) -> None:

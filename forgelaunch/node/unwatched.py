@@ -5,6 +5,7 @@ import contextlib
 import enum
 import os
 from collections.abc import Callable, Collection
+from functools import partial
 
 from forgelaunch import linux
 from forgelaunch.diagnosis.fault import Fault, FaultKind
@@ -23,21 +24,23 @@ class _Sight(enum.IntEnum):
 
 
 async def look_out(ranks: Collection[Rank], program: str, warn: Callable[[Fault], None], patience_s: float) -> None:
-    """Runs until each rank is watched or has ended, or until the user has been told."""
+    """Runs until the ranks have ended, or until the user has been told."""
     waited, seen, torch_looks = 0.0, _Sight.NO_PYTHON, 0
-    while unheard := [rank.worker.pid for rank in ranks if rank.worker and rank.alive and not rank.was_watched]:
-        sight = await in_thread(lambda: _look(unheard))
-        seen, torch_looks = max(seen, sight), torch_looks + 1 if sight is _Sight.TORCH else 0
+    while living := [rank for rank in ranks if rank.alive]:
+        unheard = [rank.pid for rank in living if not rank.watched]
+        sight = await in_thread(partial(_look, unheard))
+        seen = max(seen, sight if unheard else _Sight.TORCH)
+        torch_looks = torch_looks + 1 if sight is _Sight.TORCH else 0
         if torch_looks > 2:  # the watch reports before torch is loaded, so that report is not merely on its way
             summary = f"The ranks behind {program} cannot be watched. {_CONSEQUENCE}"
-            fix = "Have it add to PYTHONPATH rather than replace it, and start Python 3.10 or later without -I or -E."
+            fix = "Have it only add to PYTHONPATH, and start Python 3.10 or later without -I or -E."
             warn(Fault(FaultKind.WATCH, summary, fix))
             return
         if seen is _Sight.NO_PYTHON and waited >= patience_s:
             summary = f"The ranks behind {program} are not watched, until it starts Python and imports torch."
             warn(Fault(FaultKind.WATCH, f"{summary} {_CONSEQUENCE}"))
             return
-        pause = min(max(_LOOK_S, waited / 10), 30)
+        pause = _LOOK_S if torch_looks else min(max(_LOOK_S, waited / 10), 30)
         await asyncio.sleep(pause)
         waited += pause
 

@@ -22,6 +22,7 @@ from forgelaunch.starters.process import Process
 from forgelaunch.waiting import Tasks
 
 _CLEAN_UP_S = 20.0
+_VANISHED_S = 30.0
 _HEARTBEAT = Envelope(updates.Heartbeat()).encode()
 
 
@@ -124,9 +125,13 @@ class Follower:
             while True:
                 await self._pass_down(await channel.receive())
         except ChannelClosed:
-            if self._introduction is None or not self._is_welcome or self._meeting.started_by:
+            if not self._may_be_restarted():
                 raise
         self._coordinator = None
+
+    def _may_be_restarted(self) -> bool:
+        """Whether a leader that has gone is worth calling again."""
+        return self._introduction is not None and self._is_welcome and not self._meeting.started_by
 
     async def _pass_down(self, envelope: Envelope) -> None:
         if not isinstance(envelope.message, Welcome | updates.Heartbeat | orders.Prepare):
@@ -155,6 +160,8 @@ class Follower:
             self._coordinator.count_silence()
             if self._coordinator.silent_s > orphan_timeout:
                 self._lose_coordinator(f"it has been silent for {orphan_timeout:g} s")
+            elif self._coordinator.silent_s > _VANISHED_S and self._may_be_restarted():
+                self._coordinator.abort()  # a pod can vanish without closing its connection
             elif self._coordinator.silent_s == heartbeat.WARNING_S:
                 summary = f"The job's coordinator on {address} has been silent for {heartbeat.WARNING_S:g} s."
                 fix = f"The workers go on for up to {orphan_timeout:g} s of silence (--orphan-timeout)."

@@ -23,8 +23,6 @@ class Step:
     origin: str = ""
     """The host on which `program` runs, if that is known."""
     gpus_on_node: int | None = None
-    gpus_granted: int | None = None
-    """How many the whole job has on this host, if that is known."""
     is_wrapped: bool = False
     """The task is another program, such as a notebook server, and forgelaunch was started from that."""
 
@@ -103,6 +101,9 @@ class Scheduler(Protocol):
         """Where its own daemons find `host`, whose name need not resolve. Empty if it cannot be asked."""
 
     async def is_out_of_time(self) -> bool: ...
+
+    async def unused_gpus_warning(self) -> Fault | None:
+        """If the user's own step spans the job's hosts, and has fewer GPUs on this one than the job."""
 
     async def requeue_warning(self) -> Fault | None:
         """Why `requeue` would fail, if it would."""

@@ -11,7 +11,7 @@ from forgelaunch.schedulers import slurm_environment, slurm_gpus, slurm_place
 from forgelaunch.schedulers.protocol import NodeStart, StartCommand, StartErrors, Step
 from forgelaunch.schedulers.slurm_place import Place
 from forgelaunch.subprocesses import output_of
-from forgelaunch.text import last_lines
+from forgelaunch.text import count, last_lines
 
 _SCONTROL_S = 20
 # srun takes both sets as options, and they describe the step that the batch script meant, not ours. The script is
@@ -103,6 +103,21 @@ class Slurm:
         shown = await self._show()
         used, limit = (_seconds(shown.get(key, "")) for key in ("RunTime", "TimeLimit"))
         return shown.get("JobState") == "TIMEOUT" or shown.get("Reason") == "TimeLimit" or 0 < limit <= used
+
+    async def unused_gpus_warning(self) -> Fault | None:
+        environ, hosts = self._environ, self.hosts(required=False)
+        if self._place not in (Place.TASK, Place.PTY_SHELL) or slurm_environment.step_hosts(environ) != hosts:
+            return None
+        # The batch script's list reaches every task, and needs no scontrol. It is true of the first host.
+        if hosts[:1] == [self.node_name] and (listed := environ.get("SLURM_JOB_GPUS")):
+            granted = len(listed.split(","))
+        else:
+            _, shown = await _scontrol("--details", "show", "job", self.job_id)
+            granted = slurm_gpus.read_grant(shown).gpus.get(self.node_name, 0)
+        if (used := slurm_environment.gpu_count(environ.get("SLURM_GPUS_ON_NODE", ""))) >= granted:
+            return None
+        summary = f"The job has {count(granted, 'GPU')} on {self.node_name}, and this step has {used} of them."
+        return Fault(FaultKind.GPU, summary, "To use them all, call forgelaunch without srun.")
 
     async def requeue_warning(self) -> Fault | None:
         code, said = await _scontrol("--oneliner", "show", "job", self.job_id)

@@ -40,8 +40,6 @@ def step(environ: Mapping[str, str]) -> Step:
     node, local = _number(environ, "SLURM_NODEID"), _number(environ, "SLURM_LOCALID")
     if node is None or local is None or node >= len(hosts) or local >= tasks[node]:
         raise BadInput(f"SLURM_NODEID={node} and SLURM_LOCALID={local} do not fit SLURM_STEP_NODELIST")
-    # The batch script's list of GPUs reaches every task, but is true only of the first host.
-    job_gpus = environ.get("SLURM_JOB_GPUS", "") if allocation(environ)[:1] == [hosts[node]] else ""
     return Step(
         program="srun",
         identity=".".join(environ.get(f"SLURM_{name}", "0") for name in ("JOB_ID", "RESTART_COUNT", "STEP_ID")),
@@ -52,7 +50,6 @@ def step(environ: Mapping[str, str]) -> Step:
         names=tuple(host for host, number in zip(hosts, tasks, strict=True) for _ in range(number)),
         origin=environ.get("SLURM_LAUNCH_NODE_IPADDR", ""),
         gpus_on_node=_number(environ, "SLURM_GPUS_ON_NODE"),
-        gpus_granted=len(job_gpus.split(",")) if job_gpus else None,
         is_wrapped=_number(environ, "SLURM_TASK_PID") not in (None, os.getpid()),
     )
 

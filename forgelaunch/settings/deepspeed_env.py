@@ -36,6 +36,7 @@ def parse(text: str, environ: Mapping[str, str]) -> Contents:
 
 
 def _value(text: str, known: Mapping[str, str]) -> str:
+    text = text if text.endswith(("'", '"')) else re.sub(r"\s+#.*", "", text)
     quote = text[0] if len(text) > 1 and text[0] == text[-1] and text[0] in "'\"" else ""
     text = text[1:-1] if quote else text
     return text if quote == "'" else string.Template(text.replace("$$", "$$$$")).safe_substitute(known)

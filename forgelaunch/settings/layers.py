@@ -183,12 +183,15 @@ def _files(config: str | None, environ: Mapping[str, str]) -> tuple[list[Path], 
 
 def _from_deepspeed(path: Path, environ: Mapping[str, str], notes: list[str]) -> list[Value]:
     """torchrun would not read the file, so nothing that is wrong with it may stop the job."""
-    if not os.path.isfile(path):
-        return []
     try:
+        if not call_within(lambda: os.path.isfile(path), _HOME_S):
+            return []
         found = deepspeed_env.parse(_read(path), environ)
-    except BadInput as error:
-        notes.append(f"DeepSpeed's variables are not used: {error}.")
+    except (BadInput, OSError) as error:
+        notes.append(f"{path} is not used: {str(error) or 'its file system does not answer'}.")
+        return []
+    if "ACCELERATE_CONFIG_DS_FIELDS" in found.variables:
+        notes.append(f"{path} is not used: it holds the whole environment of an earlier `accelerate launch`.")
         return []
     if found.variables:
         notes.append(f"Setting {listed(found.variables)} for the workers, from {path}.")

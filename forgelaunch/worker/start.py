@@ -41,7 +41,7 @@ def become_worker(order: ForkWorker, descriptors: Sequence[int], *, forkable: bo
     for number in linux.NOTICE_SIGNALS:
         signal.signal(number, signal.SIG_DFL)
     if order.entry.kind == "program":
-        wrapped.inject(order.for_watch(), os.environ)
+        wrapped.inject(order.for_watch(), order.entry, os.environ)
         _execute(order.entry.target, *order.entry.arguments)
     if not order.warm:
         _boot("cold", order)

@@ -72,6 +72,8 @@ def test_a_node_with_fewer_gpus_than_granted_is_a_fault_unless_that_was_asked_fo
         slurm.batch(["-N2", "--ntasks-per-node=4", "--gpus-per-task=1"], f"srun -n2 --ntasks-per-node=1 {QUICK_PROBE}")
     )
     assert "The job has 4 GPUs on node01, and this step has 1" in slurm.output()
+    one_task = ["salloc", "-N1", "-n4", "--gpus-per-task=1", "srun", "-n1", *QUICK_PROBE.split()]
+    assert "this step has 1 of them" in work.spawn(*slurm.lab.on("login"), *one_task).ends(0).err
 
 
 @ON_BOTH_VERSIONS
@@ -100,12 +102,13 @@ def test_a_terminals_variables_do_not_make_the_job_run_twice(work, make_slurm):
 @ON_BOTH_VERSIONS
 def test_a_job_that_is_made_from_inside_a_step_gets_all_its_nodes(work, make_slurm, version):
     slurm = make_slurm(2, version)
-    outer = ["srun", "-N1", "--mem-per-cpu=100"]
+    of_an_mpirun = ["PMI_SIZE=4", "PMI_RANK=0", "MPI_LOCALNRANKS=4", "MPI_LOCALRANKID=0"]
+    outer = ["srun", "-N1", "--mem-per-cpu=100", "env", *of_an_mpirun]
     for line in (QUICK_PROBE, f"exec {QUICK_PROBE}"):
         script = work.write("job.sh", f"#!/bin/bash\n{line}\n")
         slurm.ends(slurm.do(*outer, "sbatch", "--parsable", "-N2", "--mem=200", "--output=job-%j.out", script))
         assert len(slurm.workers()) == 2
-    slurm.do(*outer, "salloc", "-N2", *QUICK_PROBE.split())
+    slurm.do(*outer[:3], "salloc", "-N2", *QUICK_PROBE.split())
     assert len(slurm.workers()) == 2
     slurm.ends(slurm.batch(["-N2"], f"srun -N1 -n1 bash -c '{QUICK_PROBE}; true'"))
     assert "Only one of the allocation's 2 nodes is used" in slurm.output()

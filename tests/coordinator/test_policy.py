@@ -85,6 +85,8 @@ def test_nodes_are_not_excluded_for_a_fault_that_others_would_have_too():
         return host_fault(kind, host, invariant(" is unfit."))
 
     gpu_a, gpu_b, gpu_c = (fault(FaultKind.GPU, host) for host in "abc")
+    assert decide("ab", (gpu_a, fault(FaultKind.LOST, "b"))) is Requeue
+    assert decide("abc", (gpu_b, gpu_c), (gpu_a,)) is Finish
     absent_b, absent_c = (fault(FaultKind.ABSENT, host) for host in "bc")
     assert [decide("ab", (gpu_a, gpu_b)), decide("a", (gpu_a,), (gpu_c,)), decide("ab", (absent_b,), (absent_c,))] == [
         Finish

@@ -54,6 +54,7 @@ def resolve(tmp_path):
         ("python -m a.b c", "module", "a.b c"),
         ("python -X faulthandler x.py", "program", "python -X faulthandler x.py"),
         ("uv run x.py deepspeed", "program", "uv run x.py deepspeed"),
+        ("uv run --extra deepspeed x.py", "program", "uv run --extra deepspeed x.py"),
         ("wrap.sh x.py", "program", "wrap.sh x.py"),
         ("wrap.sh deepspeed", "program", "wrap.sh deepspeed"),
         ("short", "program", "short"),

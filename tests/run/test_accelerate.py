@@ -60,7 +60,7 @@ def test_a_file_that_accelerate_refuses_is_refused_in_its_words(work):
 
 def test_deepspeeds_variables_and_flags_are_taken(work):
     work.write("home/.deepspeed_env", "A=home\nB=home")
-    work.write(".deepspeed_env", "# a comment\r\nexport B='two words'\r\nC=c\r\nnonsense\r\n")
+    work.write(".deepspeed_env", "# a comment\r\nexport B='two words'  # why\r\nC=c\r\nnonsense\r\n")
     script = work.script(
         'note("seen", [os.environ[name] for name in (*"AB", "WORLD_SIZE", "ACCELERATE_MIXED_PRECISION")])'
     )

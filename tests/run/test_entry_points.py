@@ -44,6 +44,11 @@ def test_ranks_that_cannot_be_watched_are_told_of(work, line, said):
     work.run(1, "--no-health", "--hang-timeout=5", "--no-python", "sh", "-c", line).sees(said)
 
 
+def test_a_wrapper_that_gives_pythonpath_a_default_still_does(work):
+    wrapper = work.program("wrap.sh", '#!/bin/sh\necho "${PYTHONPATH:-its own}"')
+    assert work.run(1, "--no-health", wrapper, env={"PYTHONPATH": None}).ends(0).out == "its own\n"
+
+
 def test_a_launch_without_run_names_it(work):
     for words in (["train.py", "--lr", "1"], ["--nproc_per_node=2", "train.py"]):
         assert f"forgelaunch run {' '.join(words)}" in work.forgelaunch(*words).ends(2).err
