@@ -52,6 +52,13 @@ def read(path: str | Path) -> str:
         return ""
 
 
+def read_bytes(path: str | Path) -> bytes:
+    try:
+        return Path(path).read_bytes()
+    except OSError:
+        return b""
+
+
 def anonymous_file() -> int:
     """In memory if libc can. conda's Python may be built without os.memfd_create."""
     in_memory = getattr(ctypes.CDLL(None), "memfd_create", None)

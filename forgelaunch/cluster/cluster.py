@@ -40,6 +40,7 @@ class Cluster:
         self.silence = SilenceWatch(self.roster, self.connections, events, settings)
         self._attempts: dict[int, AttemptListener] = {}
         self._preparations: dict[Node, int] = {}
+        self._noted: set[str] = set()
         self._arrivals: dict[Node, Arrived] = {}
 
     def hear(self, news: News) -> None:
@@ -141,6 +142,9 @@ class Cluster:
                     self.prepare(node)
             case updates.NodeWarning(warning):
                 self.events.warn(warning)
+            case updates.NodeNote(text) if text not in self._noted:  # every node may say the same
+                self._noted.add(text)
+                self.events.note(text)
             case updates.NodeError(fault):
                 self.roster.mark_failed(node, fault)
             case updates.Orphaned():

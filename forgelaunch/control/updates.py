@@ -103,6 +103,11 @@ class NodeWarning:
 
 
 @dataclass(frozen=True)
+class NodeNote:
+    text: str
+
+
+@dataclass(frozen=True)
 class NodeError:
     """The node cannot take part in the job."""
 
@@ -129,6 +134,6 @@ class AttemptError:
 
 
 Reply = Outcomes | Ready | Snapshots | Done
-NodeUpdate = Inventory | Output | Signalled | Suspended | Orphaned | NodeWarning | NodeError
+NodeUpdate = Inventory | Output | Signalled | Suspended | Orphaned | NodeWarning | NodeNote | NodeError
 AttemptUpdate = Heartbeat | StoreOpen | RankAssigned | AttemptError | Refused | GateStep | Logged | ScriptEnded | Exited
 Update = Reply | NodeUpdate | AttemptUpdate

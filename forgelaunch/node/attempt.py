@@ -35,6 +35,7 @@ from forgelaunch.worker.protocol import (
     ForkWorker,
     Gate,
     GatePlace,
+    Importing,
     Serving,
     WatchReport,
     WorkerReport,
@@ -105,6 +106,8 @@ class LocalAttempt:
                     self._context.tasks.start(self._own_stores.serve(progress.store_call))
                 if alarming:
                     self._send(updates.Heartbeat(self.progress()))
+            case Importing(number, module) if rank := self._ranks.get(number):
+                rank.importing = module
             case ScriptEnded(number) if rank := self._ranks.get(number):
                 rank.take_ending(report)
                 if report.code:
@@ -184,6 +187,11 @@ class LocalAttempt:
         """After `stop`. Leaves nothing of the attempt: no descriptor, no socket, and no process that is not spared."""
         politely, self._state = self._state is not _State.KILLING, _State.CLOSING
         self._listener.close()
+        for rank in self._ranks.values():
+            if rank.died_importing and (rank.finished or rank.progress.joined):
+                self._context.template.learn_to_start_cold(
+                    f"a warm worker died while it imported {rank.died_importing}"
+                )
         for rank in self._ranks.values():
             rank.dismiss_stand_in()
         if politely and self._setup.logs_for_user and self._ranks:
@@ -302,7 +310,7 @@ class LocalAttempt:
             cpus=rank.stand_in.cpus,
             place=place,
             entry=entry,
-            warm=self._ready.warm,
+            warm=self._ready.warm and not rank.died_importing,
             detail_flag=self._context.inspector.detail_flag,
         )
         waiting = rank.expect_worker()
@@ -320,6 +328,9 @@ class LocalAttempt:
             if place and not rank.told_to_stop:
                 self.take(GateStep(place.gate.name, rank.number, problem="died", error=ending_text(code)))
             return
+        if self._state is _State.RUNNING and rank.may_survive_cold(code):
+            self._start_again_cold(rank)
+            return
         self._send_logged(rank)
         exited = Exited(rank.number, code, rank.told_to_stop, stderr=rank.stderr_tail().last_words(100) if code else "")
         if code and rank.worker and not rank.told_to_stop:
@@ -327,6 +338,13 @@ class LocalAttempt:
             logged = code == -signal.SIGKILL and inventory.kernel_says_out_of_memory(rank.worker.pid)
             exited = replace(exited, out_of_memory=counted or logged)
         self._send(exited)
+
+    def _start_again_cold(self, rank: Rank) -> None:
+        rank.died_importing, rank.importing = rank.importing, ""
+        summary = f"A warm worker died while it imported {rank.died_importing}, so it is started again, cold."
+        self._warn(Fault(FaultKind.START, summary, "What the script did before that import happens once more."))
+        self._fork(rank, None, self._config.entry)
+        rank.release()
 
     def _stand_in_spoke(self, rank: Rank) -> None:
         asyncio.get_running_loop().remove_reader(rank.stand_in.connection)

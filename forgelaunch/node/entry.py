@@ -15,7 +15,7 @@ from dataclasses import replace
 
 from forgelaunch.control.orders import NodeConfig
 from forgelaunch.diagnosis.fault import Faulted, refusal
-from forgelaunch.worker import import_order
+from forgelaunch.warm import syntax
 from forgelaunch.worker.protocol import Entry
 
 _LAUNCHERS = re.compile(
@@ -133,10 +133,10 @@ def _is_not_python(path: str) -> bool:
     head = _head(path)
     is_for_another = head.startswith(b"#!") and b"python" not in head.partition(b"\n")[0]
     looks_like_program = head.startswith(b"\x7fELF") or is_for_another or path.endswith(".sh")
-    if not looks_like_program or (tree := import_order.parse(head)) is None:
+    if not looks_like_program or (tree := syntax.parse(head)) is None:
         return looks_like_program
     # A short shell script can happen to be valid Python, but then it imports nothing.
-    return not any(map(import_order.imported, ast.walk(tree)))
+    return not any(map(syntax.imported, ast.walk(tree)))
 
 
 def _head(path: str) -> bytes:

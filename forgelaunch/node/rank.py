@@ -20,10 +20,18 @@ from forgelaunch.node.logs import GateLog, NcclErrors, Tail
 from forgelaunch.node.pipes import OutputPipe
 from forgelaunch.node.standins import StandIn
 from forgelaunch.waiting import call_within, wait_event
-from forgelaunch.worker.protocol import ABORTING_MODES, ASYNC_ERRORS, WATCH_INTERVAL_S, Entry, WatchReport
+from forgelaunch.worker.protocol import (
+    ABORTING_MODES,
+    ASYNC_ERRORS,
+    LONGEST_IMPORTS_S,
+    WATCH_INTERVAL_S,
+    Entry,
+    WatchReport,
+)
 
 _SILENT_S = 2.2 * WATCH_INTERVAL_S
 _LAST_MOMENT_S = 1.0
+_CRASHES = (signal.SIGABRT, signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE)
 _REDIRECTED_BYTES = 1 << 20  # how far back to read in a stream that goes to a file
 _REDIRECTED_S = 0.2
 
@@ -43,6 +51,10 @@ class Rank:
         self.worker: Child | None = None
         self._release: int | None = None
         self.released = self.told_to_stop = False
+        self.importing = ""
+        """The module that a warm worker is importing, at the start of its script."""
+        self.died_importing = ""
+        self._released_at = 0.0
         self.gate_log = GateLog()
         self.gate_pipe: OutputPipe | None = None
 
@@ -104,6 +116,12 @@ class Rank:
             return replace(progress, blocked=True)
         return progress
 
+    def may_survive_cold(self, code: int) -> bool:
+        """Whether the warm start may be why the worker has ended with `code`."""
+        by_itself = not self.told_to_stop and (code > 0 or -code in _CRASHES)
+        is_at_the_start = not self.progress.joined and time.monotonic() - self._released_at < LONGEST_IMPORTS_S
+        return bool(self.importing) and by_itself and is_at_the_start
+
     def scan(self, descriptor: int, data: bytes) -> bool:
         """Whether its output holds a new error of NCCL's or the watchdog's."""
         if not self.nccl_errors.feed(descriptor, data):
@@ -131,7 +149,8 @@ class Rank:
         if self._release is not None:
             with contextlib.suppress(BrokenPipeError):
                 os.write(self._release, b"\1")
-            self.released, self._heard_at = True, time.monotonic()
+            self.released = True
+            self._released_at = self._heard_at = time.monotonic()
         self._close_release()
 
     async def stop(self, number: int, seconds: float) -> None:

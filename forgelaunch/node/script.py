@@ -4,7 +4,6 @@ import importlib.machinery
 import os
 import shutil
 import sys
-from dataclasses import dataclass
 from pathlib import Path
 
 from forgelaunch.control.orders import NodeConfig
@@ -12,39 +11,17 @@ from forgelaunch.diagnosis.fault import Faulted, has, host_refusal
 from forgelaunch.node import script_variables
 from forgelaunch.node.environment import IFNAME, Environment
 from forgelaunch.node.script_variables import ScriptVariables
-from forgelaunch.worker import import_order
+from forgelaunch.warm import syntax
 from forgelaunch.worker.protocol import Entry
 
 _MAX_SOURCE_BYTES = 4 << 20
-
-
-@dataclass(frozen=True)
-class Startup:
-    search_path: str
-    """What sys.path[0] will be."""
-    cold_reason: str = ""
-    """Why the script needs a fresh interpreter, if it does."""
-
-
-def startup(config: NodeConfig, environment: Environment) -> Startup:
-    """Raises Faulted."""
-    check_present(config, environment.variables)
-    entry = config.entry
-    if entry is None:
-        return Startup(config.folder)
-    search_path = import_order.search_path(entry, config.folder)
-    if entry.kind != "program" and config.start == "auto":
-        for source in _entry_sources(entry, config.folder, environment.variables):
-            if why := import_order.reason_for_cold(source):
-                return Startup(search_path, f"{entry.target} {why}")
-    return Startup(search_path)
 
 
 def variables(config: NodeConfig, environment: Environment) -> ScriptVariables:
     if config.entry is None or config.entry.kind == "program":
         return ScriptVariables()
     sources = _entry_sources(config.entry, config.folder, environment.variables)
-    helpers = _helper_sources(sources, import_order.search_path(config.entry, config.folder))
+    helpers = _helper_sources(sources, config.entry.search_path(config.folder))
     request = environment.request
     exported = {IFNAME: request.value} if request and not request.read_by_nccl and request.value != "none" else {}
     return script_variables.read(sources, helpers, environment.variables | exported)
@@ -85,8 +62,8 @@ def _entry_sources(entry: Entry, folder: str, variables: dict[str, str]) -> list
 
 def _helper_sources(sources: list[bytes], search_path: str) -> list[bytes]:
     """The text of the modules beside the script that it imports at its top level."""
-    statements = (each for tree in map(import_order.parse, sources) if tree for each in tree.body)
-    modules = dict.fromkeys(module for each in statements for module in import_order.imported(each))
+    statements = (each for tree in map(syntax.parse, sources) if tree for each in tree.body)
+    modules = dict.fromkeys(module for each in statements for module in syntax.imported(each))
     stems = (os.path.join(search_path, *module.split(".")) for module in modules)
     return _sources([stem + ending for stem in stems for ending in (".py", "/__init__.py")])
 

@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 from forgelaunch.node.devices import VISIBILITY
-from forgelaunch.worker import import_order
+from forgelaunch.warm import syntax
 
 _FOR_THE_GATE = ("NCCL_", "RCCL_", "OFI_NCCL_", "FI_", "UCX_", "GLOO_SOCKET_IFNAME", "CUDA_DEVICE_ORDER", *VISIBILITY)
 _STARTING_CALLS = {"init_process_group", "init_device_mesh", "dist_init", "set_device", "cuda", "is_available"}
@@ -56,11 +56,11 @@ def read(sources: Iterable[bytes], helpers: Iterable[bytes], environ: Mapping[st
     uncertain: set[str] = set()
     touched: set[str] = set()
     for source, is_main in (*((each, False) for each in helpers), *((each, True) for each in sources)):
-        if b"env" not in source or (tree := import_order.parse(source)) is None:
+        if b"env" not in source or (tree := syntax.parse(source)) is None:
             continue
-        names = _constant_names(tree)
+        names, finder = _constant_names(tree), syntax.VariableChanges(tree)
         for statement, certainty in _statements(tree.body, _Certainty.ALWAYS, is_main):
-            mentioned = _mentioned(statement)
+            mentioned = _mentioned(statement, finder)
             touched |= mentioned
             changes = list(_changes(statement))
             uncertain |= mentioned - {change.name for change in changes}
@@ -92,7 +92,7 @@ def _statements(body: list[ast.stmt], certainty: _Certainty, is_main: bool) -> I
             yield from _statements(statement.body, max(certainty, called), is_main)
         elif isinstance(statement, ast.With):
             yield from _statements(statement.body, certainty, is_main)
-        elif isinstance(statement, ast.If) and _is_main_guard(statement):
+        elif isinstance(statement, ast.If) and syntax.is_main_guard(statement) and not statement.orelse:
             yield from _statements(statement.body if is_main else [], certainty, is_main)
         elif isinstance(statement, ast.If):
             yield from _statements([*statement.body, *statement.orelse], _Certainty.SOMETIMES, is_main)
@@ -113,17 +113,14 @@ def _certainty_after(statement: ast.stmt) -> _Certainty:
     return _Certainty.ALWAYS if harmless else _Certainty.PROBABLY
 
 
-def _is_main_guard(statement: ast.If) -> bool:
-    return not statement.orelse and ast.unparse(statement.test) == "__name__ == '__main__'"
-
-
-def _mentioned(statement: ast.stmt) -> set[str]:
-    """The variables that a statement may set, in whatever way."""
-    nodes = list(ast.walk(statement))
-    words = {getattr(node, "attr", None) or getattr(node, "id", None) for node in nodes}
-    if words.isdisjoint(("environ", "putenv", "unsetenv")):
-        return set()
-    return {name for node in nodes for name in import_order.variables_set(node)}
+def _mentioned(statement: ast.stmt, finder: syntax.VariableChanges) -> set[str]:
+    """The variables that a statement may set, in whatever way. Where their names are computed, any text may be one."""
+    found = set(finder.within(statement))
+    if any(syntax.ANY_VARIABLE in each for each in found):
+        found |= {
+            node.value for node in ast.walk(statement) if isinstance(node, ast.Constant) and isinstance(node.value, str)
+        }
+    return {each for each in found if syntax.ANY_VARIABLE not in each}
 
 
 def _changes(statement: ast.stmt) -> Iterator[_Change]:

@@ -30,9 +30,10 @@ from forgelaunch.node.environment import Environment
 from forgelaunch.node.inspection import Inspector
 from forgelaunch.node.relay import Relay
 from forgelaunch.node.scratch import Scratch
+from forgelaunch.node.start_memory import StartMemory
 from forgelaunch.node.template import Template
 from forgelaunch.waiting import Tasks, in_thread
-from forgelaunch.worker.protocol import Surveyed, WorkerReport, WorkerWarning
+from forgelaunch.worker.protocol import ImportedTooEarly, Surveyed, WorkerReport, WorkerWarning
 
 _RESULT_KEPT_S = 24 * 3600.0
 
@@ -103,21 +104,22 @@ class Supervisor:
             said = invariant(f" cannot set the job up: {error}")
             self._channel.send(updates.NodeError(host_fault(FaultKind.HOST, self._config.host, said)))
 
-    def _read_disks(self) -> tuple[Environment, orders.NodeConfig, script.Startup]:
+    def _read_disks(self) -> tuple[Environment, orders.NodeConfig, StartMemory]:
         built = environment.build(self._config, os.environ)
         config = entry.settle(self._config, built.variables)
-        return built, config, script.startup(config, built)
+        script.check_present(config, built.variables)
+        return built, config, StartMemory(config)
 
     async def _take_inventory(self) -> updates.Inventory:
-        built, config, startup = await in_thread(self._read_disks)
+        built, config, known = await in_thread(self._read_disks)
         machine = inventory.machine(built)
         children = Children(self._take_report)
-        template = Template(config, built, children, self._relay, self._warn, self._template_died)
+        template = Template(config, built, known, children, self._relay, self._warn, self._note, self._template_died)
         self._context = NodeContext(
             config, built, children, template, self._relay, self._channel, Inspector(config.host), self._tasks
         )
         if not config.without_torch:
-            template.warm_up(startup)  # the slowest step, so the network is checked while it runs
+            template.warm_up()  # the slowest step, so the network is checked while it runs
 
         def look_around() -> Offer:
             self._scratch.create()
@@ -263,6 +265,8 @@ class Supervisor:
     def _take_report(self, report: WorkerReport) -> None:
         if isinstance(report, Surveyed) and self._context:
             self._context.template.take(report)
+        elif isinstance(report, ImportedTooEarly) and self._context:
+            self._context.template.learn_too_late(report)
         elif isinstance(report, WorkerWarning):
             self._warn(Fault(report.kind, report.summary, report.fix))
         elif self._attempt:
@@ -275,6 +279,9 @@ class Supervisor:
 
     def _warn(self, warning: Fault) -> None:
         self._channel.send(updates.NodeWarning(warning))
+
+    def _note(self, text: str) -> None:
+        self._channel.send(updates.NodeNote(text))
 
     def _warn_of_error(self, error: BaseException) -> None:
         self._warn(internal_error(f"on {self._config.host}", error))

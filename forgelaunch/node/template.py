@@ -17,12 +17,19 @@ from forgelaunch.node.children import Child, Children
 from forgelaunch.node.environment import Environment
 from forgelaunch.node.pipes import OutputPipe
 from forgelaunch.node.relay import Relay
-from forgelaunch.node.script import Startup
 from forgelaunch.node.script_variables import ScriptVariables
+from forgelaunch.node.start_memory import StartMemory
 from forgelaunch.text import ending_text, last_lines
 from forgelaunch.waiting import in_thread
-from forgelaunch.worker.protocol import BOOT, Fork, Load, Survey, Surveyed, order_file
+from forgelaunch.warm.prelude import TORCH
+from forgelaunch.worker import title
+from forgelaunch.worker.protocol import BOOT, Fork, ImportedTooEarly, Load, Survey, Surveyed, order_file
 
+# Nsight's and AMD's tools, which follow only a process that is executed, and Kineto's thread, which a fork would lose.
+_PROFILERS = (
+    *("CUDA_INJECTION64_PATH", "NSYS_PROFILING_SESSION_ID", "NV_COMPUTE_PROFILER_PERFWORKS_DIR"),
+    *("NV_NSIGHT_INJECTION_TRANSPORT_TYPE", "ROCP_TOOL_LIBRARIES", "KINETO_USE_DAEMON"),
+)
 _UNLISTED_GPUS_S = 10.0  # where no GPU is listed, a slow import of torch is the first hint of a wedged driver
 
 
@@ -31,19 +38,23 @@ class Template:
         self,
         config: NodeConfig,
         environment: Environment,
+        memory: StartMemory,
         children: Children,
         relay: Relay,
         warn: Callable[[Fault], None],
+        note: Callable[[str], None],
         on_death: Callable[[Fault], None],
     ) -> None:
         self._config, self._environment, self._children, self._relay = config, environment, children, relay
-        self._warn, self._on_death = warn, on_death
+        self._warn, self._note, self._on_death = warn, note, on_death
         self._pipes = (OutputPipe(relay, (0, TORCHRUN_RANK, "out")), OutputPipe(relay, (0, TORCHRUN_RANK, "err")))
         self._child: Child | None = None
         self._control: socket.socket | None = None
         self._recipe: tuple[dict[str, str], Load] | None = None
         self._answer: asyncio.Future[Surveyed] | None = None
-        self._unforkable = ""
+        self._memory = memory
+        self._cold_reason = _profiler(environment.variables) if config.start == "auto" else ""
+        self._has_served = False
         self.script = ScriptVariables()
         self.workers = devices.worker_count(config, len(environment.gpus.entries)) or 1
 
@@ -51,41 +62,32 @@ class Template:
     def pid(self) -> int:
         return self._child.pid if self._child else 0
 
-    def warm_up(self, startup: Startup) -> str:
-        """Start a template with what the job now needs, unless one runs. Returns why the start will be cold, if so."""
-        config, entry = self._config, self._config.entry
-        reason = startup.cold_reason or self._unforkable
-        warm = entry is not None and entry.kind != "program" and config.start != "cold" and not reason
-        load = Load(self._children.inbox_name, warm, config.preload, startup.search_path)
+    def warm_up(self) -> None:
+        """Start a template with what the job now needs, unless one runs."""
+        config = self._config
+        entry = config.entry if self._is_meant_warm() else None
+        load = Load(self._children.inbox_name, entry, config.preload, insists=config.start == "warm")
         recipe = (self._environment.for_workers(self.workers), load)
         if recipe != self._recipe:
             self.discard()
             self._start(*recipe)
-        return reason
 
     async def prepare(self, workers: int) -> Ready:
         """Called before each attempt, so that each runs the code that is then on disk."""
         config = self._config = replace(self._config, workers=str(workers)) if workers else self._config
-        startup = await in_thread(lambda: script.startup(config, self._environment))
+        await in_thread(lambda: script.check_present(config, self._environment.variables))
         self.script = await in_thread(lambda: script.variables(config, self._environment))
-        self.warm_up(startup)
         nvml = await self._survey_gpus()
         while True:
-            reason = self.warm_up(startup)
-            assert self._recipe
-            variables, load = self._recipe
-            found = await self._survey()
+            variables = self._environment.for_workers(self.workers)
+            found = await self._survey(reads_again=self._has_served)
             self.workers, backend = self._settle(found, nvml, variables)
-            if found.stale:
-                self.discard()
-            elif found.unforkable and load.warm:
-                self._unforkable = found.unforkable
+            if found.unforkable and self._is_meant_warm():
+                self._cold_reason = found.unforkable
             elif variables == self._environment.for_workers(self.workers):
                 break
-        if load.warm and found.shadowed and config.start == "auto":
-            reason = f"{found.shadowed} has the name of a module that torch imports"
-        if reason:
-            self._warn(Fault(FaultKind.START, f"Starting cold, because {reason}."))
+        self._has_served = True
+        is_warm = self._tell_how_warm(found)
         for flag in (each.partition("=")[0] for each in config.torchrun_flags):
             if flag not in found.torchrun_flags:
                 said = has(f"torch {found.torch}, whose torchrun does not know {flag}.")
@@ -93,7 +95,7 @@ class Template:
         for warning in devices.ungranted(config, self._listing(), backend, self._environment.variables):
             self._warn(warning)
         software = self._software(found, nvml, backend)
-        return Ready(self.workers, backend, load.warm and not reason, software, self.script.uncertain)
+        return Ready(self.workers, backend, is_warm, software, self.script.uncertain)
 
     def fork(self, order: Fork, streams: Sequence[int], on_end: Callable[[int], None]) -> Child:
         child = self._children.expect(order.name, on_end)
@@ -105,6 +107,16 @@ class Template:
         if self._answer and not self._answer.done():
             self._answer.set_result(answer)
 
+    def learn_too_late(self, report: ImportedTooEarly) -> None:
+        fix = "The next start will allow for that. To be sure of it now, use --start cold."
+        self._warn(Fault(FaultKind.START, f"A variable has had no effect: {report.reason}, ahead of the script.", fix))
+        self._memory.leave_out(report.step, report.reason)
+        self._recipe = None  # so that the next attempt gets another template
+
+    def learn_to_start_cold(self, reason: str) -> None:
+        self._memory.leave_out(TORCH, reason)
+        self._recipe = None
+
     def discard(self) -> None:
         child, self._child, self._recipe = self._child, None, None
         if child:
@@ -113,6 +125,22 @@ class Template:
         if self._control:
             self._control.close()
         self._control = None
+
+    def _is_meant_warm(self) -> bool:
+        entry = self._config.entry
+        return entry is not None and entry.kind != "program" and self._config.start != "cold" and not self._cold_reason
+
+    def _tell_how_warm(self, found: Surveyed) -> bool:
+        """Returns whether the workers are forks."""
+        learnt = found.lessons.cold_reason if self._config.start == "auto" else ""
+        if reason := self._cold_reason or learnt:
+            self._warn(Fault(FaultKind.START, f"Starting cold, because {reason}."))
+            return False
+        left_out = found.lessons.left_out
+        for why in filter(None, dict.fromkeys(left_out.values())):
+            modules = " and ".join(dict.fromkeys(step.split()[0] for step in left_out if left_out[step] == why))
+            self._note(f"each worker imports {modules} itself, because {why}")
+        return self._is_meant_warm()
 
     def _listing(self) -> devices.Listing:
         chosen = self.script.device_list()
@@ -123,7 +151,7 @@ class Template:
         config, listed = self._config, self._listing()
         if "nvml" in config.skipped_checks or (not listed.entries and listed.source != devices.DEVICE_FILES):
             return Nvml()
-        torch = asyncio.ensure_future(self._survey())
+        torch = asyncio.ensure_future(self._survey(reads_again=self._has_served))
         try:
             if not listed.entries:
                 await asyncio.wait([torch], timeout=_UNLISTED_GPUS_S)
@@ -160,18 +188,18 @@ class Template:
 
     def _start(self, variables: dict[str, str], load: Load) -> None:
         self._control, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-        title = [self._config.entry.target] if self._config.entry else []  # only so that ps shows what the workers run
+        shown = [self._config.entry.target] if self._config.entry else []  # only so that ps shows what the workers run
         with theirs:
             self._child = self._children.spawn(
-                [self._config.python, "-u", BOOT, "template", str(theirs.fileno()), *title],
+                [self._config.python, "-u", BOOT, "template", str(theirs.fileno()), *shown],
                 folder=self._config.folder,
-                variables=variables,
+                variables=variables | {title.ROOM: title.ROOM_VALUE},
                 output=(self._pipes[0].descriptor, self._pipes[1].descriptor),
                 keep=[theirs.fileno()],
                 on_end=self._died,
             )
         self._recipe = variables, load
-        self._order(load)
+        self._order(replace(load, lessons=self._memory.lessons))
 
     def _order(self, order: object, descriptors: Sequence[int] = ()) -> bool:
         if self._control is None:
@@ -185,10 +213,18 @@ class Template:
             os.close(file)
         return True
 
-    async def _survey(self) -> Surveyed:
-        self._answer = asyncio.get_running_loop().create_future()
-        self._order(Survey())
-        found = await self._answer
+    async def _survey(self, *, reads_again: bool = False) -> Surveyed:
+        """Of a template that has what the job now needs, and nothing that its script must not find."""
+        while True:
+            self.warm_up()
+            self._answer = asyncio.get_running_loop().create_future()
+            self._order(Survey(reads_again))
+            found = await self._answer
+            if found.lessons.digest and self._is_meant_warm():
+                self._memory.learn(found.lessons)
+            if not found.stale:
+                break
+            self.discard()
         if found.error:
             host, last = self._config.host, last_lines(found.error, 1)
             if found.torch:
@@ -209,8 +245,18 @@ class Template:
         )
         fix = "Find what ended it: the kernel's log shows a kill for lack of memory."
         fault = about_host(FaultKind.TEMPLATE, host, said, fix, last_lines(self._pipes[1].text(), 20))
-        if self._answer and not self._answer.done():
+        if self._answer and not self._answer.done() and self._is_meant_warm() and not self._has_served:
+            self._cold_reason = f"the process that imports the script's modules ahead {ending_text(code)}"
+            self._answer.set_result(Surveyed(stale=True))
+        elif self._answer and not self._answer.done():
             self._answer.set_exception(Faulted(fault))
         else:
             self._on_death(fault)
         self._children.fail_pending_forks()
+
+
+def _profiler(variables: dict[str, str]) -> str:
+    """Why a profiler needs a cold start. Empty if there is none."""
+    found = [name for name in _PROFILERS if variables.get(name)]
+    found += ["LD_PRELOAD"] if "ToolsInjection" in variables.get("LD_PRELOAD", "") else []
+    return f"{found[0]} shows a profiler, which follows only processes that are executed" if found else ""

@@ -27,16 +27,18 @@ def main() -> None:
     role, descriptor = sys.argv[1], int(sys.argv[2])
     if role == "template":
         from forgelaunch.worker import template
+        from forgelaunch.worker.import_guard import ImportGuard
 
-        order: object = template.serve(descriptor)  # returns only in a warm worker
-    else:
-        order = protocol.read_order(descriptor)
+        worker, ahead = template.serve(descriptor)  # returns only in a warm worker
+        handoff.run(worker, ImportGuard(ahead, worker.rank, worker.inbox))
+        return
+    order = protocol.read_order(descriptor)
     assert isinstance(order, protocol.ForkWorker)
     if role == "gate":
         from forgelaunch.worker import gate
 
         gate.run(order, int(sys.argv[3]))
-    handoff.run(order)
+    handoff.run(order, None)
 
 
 if __name__ == "__main__":

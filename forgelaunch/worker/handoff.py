@@ -12,26 +12,29 @@ import threading
 import traceback
 import types
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from forgelaunch.diagnosis.evidence import ScriptEnded
-from forgelaunch.worker import import_order
 from forgelaunch.worker.protocol import PACKAGE, Entry, ForkWorker, tell_node
 from forgelaunch.worker.watch import Watch
+
+if TYPE_CHECKING:  # a cold worker does not load it
+    from forgelaunch.worker.import_guard import ImportGuard
 
 _TELL_S = 3.0
 
 
-def run(order: ForkWorker) -> None:
+def run(order: ForkWorker, guard: "ImportGuard | None") -> None:
+    """A warm worker has a `guard`."""
     entry, pid, watch = order.entry, os.getpid(), Watch(order.for_watch())
     assert entry
     # A real module that lives until the interpreter ends. runpy.run_path would drop the script's
     # globals before that, and DDP's destructor can then deadlock with gloo.
     main = _new_main()
     importlib.invalidate_caches()
-    if order.warm:
-        import_order.watch_first_import(order.inbox)
     watch.start()
+    if guard:
+        guard.install()
     own_handlers = atexit._ncallbacks()
 
     def leave(code: int, error: BaseException | None) -> None:
@@ -47,6 +50,8 @@ def run(order: ForkWorker) -> None:
         leave(code, request if code else None)
         raise
     except BaseException as error:
+        if guard:
+            guard.leave_if_cold_may_help(error)
         _drop_our_frames(error)
         leave(130 if isinstance(error, KeyboardInterrupt) else 1, error)
         sys.excepthook(type(error), error, error.__traceback__)
@@ -73,7 +78,7 @@ def _execute(entry: Entry, main: types.ModuleType) -> None:
     path = os.path.join(os.getcwd(), entry.target)
     is_package = not is_module and (os.path.isdir(path) or path.endswith((".zip", ".pyz")))
     if is_package or not getattr(sys.flags, "safe_path", False):
-        sys.path.insert(0, path if is_package else import_order.search_path(entry, os.getcwd()))
+        sys.path.insert(0, path if is_package else entry.search_path(os.getcwd()))
     if is_module or is_package:
         # What the interpreter itself calls for -m: it runs in the existing __main__.
         run_as_main: Any = vars(runpy)["_run_module_as_main"]

@@ -1,28 +1,40 @@
 """The template's imports, and whether they leave it fit to be forked."""
 
 import contextlib
-import ctypes
 import gc
-import glob
 import importlib
-import importlib.machinery
 import inspect
-import json
 import os
-import re
 import sys
 import threading
 import traceback
-from collections.abc import Iterable, Iterator
-from dataclasses import replace
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from types import ModuleType
-from typing import Any
+from typing import NoReturn
 
-from forgelaunch import linux, wire
-from forgelaunch.worker.protocol import Load, Surveyed
+from forgelaunch import wire
+from forgelaunch.warm import conflicts, locating, prelude, recording
+from forgelaunch.warm.lessons import Lessons
+from forgelaunch.warm.prelude import TORCH, Prelude, Step
+from forgelaunch.warm.recording import ReadsRanksVariable, Record
+from forgelaunch.worker import survey
+from forgelaunch.worker.protocol import Entry, Load, Surveyed
 
-_ALWAYS = ("torch", "torch.distributed.run", "forgelaunch.worker.start", "forgelaunch.worker.torchrun")
-_WHEN_WARM = ("torch._dynamo",)  # every optimizer imports it
+_ALWAYS = (TORCH, "torch.distributed.run", "forgelaunch.worker.start", "forgelaunch.worker.torchrun")
+_DYNAMO = "torch._dynamo"  # every optimizer imports it
+_MOST_LEFT_OUT = 3  # each costs the first start another template
+
+
+@dataclass(frozen=True)
+class Imported:
+    step: Step
+    record: Record
+    has_native_code: bool
+
+
+class _StartAgain(Exception):
+    """This template has imported something that the workers must not find."""
 
 
 class Preloaded:
@@ -30,61 +42,168 @@ class Preloaded:
         self._load = load
         self._user_files: dict[str, int] = {}
         self._torch_version = ""
+        self._prelude = _read_prelude(load.entry)
+        digest = self._prelude.digest()
+        self._lessons = load.lessons if load.lessons.digest == digest else Lessons(digest)
+        self.ahead: list[Imported] = []
+        """What has been imported for the script."""
         self.unforkable = ""
         gc.disable()
         try:
             self._facts = self._import_all()
+        except _StartAgain:
+            self._facts = Surveyed(stale=True)
         except BaseException:
             self._facts = Surveyed(torch=self._torch_version, error=traceback.format_exc()[-8000:])
         # Frozen objects are never scanned, so the workers go on sharing their pages, and exit sooner.
         gc.freeze()
         gc.enable()
 
-    def survey(self) -> Surveyed:
-        stale = any(_modified(path) != when for path, when in self._user_files.items())
-        return replace(self._facts, unforkable=self.unforkable, stale=stale, shadowed=self._shadowed())
+    def survey(self, *, reads_again: bool) -> Surveyed:
+        stale = self._facts.stale or any(_modified(path) != when for path, when in self._user_files.items())
+        if reads_again and not stale:
+            importlib.invalidate_caches()
+            stale = _read_prelude(self._load.entry) != self._prelude
+        return replace(self._facts, unforkable=self.unforkable, stale=stale, lessons=self._lessons)
+
+    @property
+    def _is_warm(self) -> bool:
+        return self._load.entry is not None and (self._load.insists or not self._lessons.cold_reason)
 
     def _import_all(self) -> Surveyed:
-        with _quick_frame_lookup():
+        with _quick_frame_lookup(), _arguments_of(self._load.entry):
+            for step in self._steps():
+                if self._is_warm:
+                    self._import_ahead(step)
             for name in _ALWAYS:
                 importlib.import_module(name)
-            before = set(os.environ)
-            for name in _WHEN_WARM if self._load.warm else ():
-                importlib.import_module(name)
-        for name in os.environ.keys() - before:  # caches that it fills again on demand
-            del os.environ[name]
-        self._own_modules = {name for name in sys.modules if "." not in name}
-        # Thread pools that know about fork, such as OpenBLAS's, end at the first one.
-        facts, threads = _ask_a_fork(), _thread_count()
-        self._torch_version, culprit = facts["torch"], "importing torch"
-        if self._load.warm and self._load.preload:
-            self._import_users(self._load.preload)
-            facts, culprit = _ask_a_fork(), "preloading " + ", ".join(self._load.preload)
-        if facts.pop("cuda_started") or _driver_is_initialized():
+        facts, culprit = survey.ask_a_fork(), "importing torch"
+        self._torch_version, before = facts["torch"], recording.what_a_fork_loses()
+        if self._is_warm and self._load.preload:
+            self._import_users()
+            facts, culprit = survey.ask_a_fork(), "preloading " + ", ".join(self._load.preload)
+        if facts.pop("cuda_started") or survey.driver_is_initialized():
             self.unforkable = f"{culprit} initializes CUDA"
-        elif threading.active_count() > 1 or _thread_count() > threads:
-            self.unforkable = f"{culprit} leaves a thread running"
+        elif threading.active_count() > 1 or recording.what_a_fork_loses()[recording.THREAD] - before[recording.THREAD]:
+            self.unforkable = f"{culprit} {recording.THREAD}"
         return wire.load(Surveyed, facts)
 
-    def _import_users(self, names: Iterable[str]) -> None:
-        known = set(sys.modules)
-        sys.path.insert(0, self._load.search_path)
-        for name in names:
-            importlib.import_module(name)
-        sys.path.remove(self._load.search_path)
-        files = (vars(sys.modules[name]).get("__file__") for name in sys.modules.keys() - known if sys.modules[name])
-        self._user_files = {path: _modified(path) for path in files if isinstance(path, str)}
+    def _steps(self) -> Iterator[Step]:
+        """Those of the script in its own order, then torch and its compiler if they were not among them."""
+        left_out, found = self._lessons.left_out, self._prelude
+        for step in found.steps:
+            if step.key == TORCH or (step.key not in left_out and len(left_out) < _MOST_LEFT_OUT):
+                yield step
+        if TORCH not in sys.modules and self._is_warm:
+            if found.barrier:
+                self._go_cold(f"{found.barrier} before torch is imported")
+            yield found.later_step(TORCH)
+        if found.may_need_compiler and _DYNAMO not in sys.modules and _DYNAMO not in left_out:
+            yield found.later_step(_DYNAMO)
 
-    def _shadowed(self) -> str:
-        """A fresh interpreter would import the user's file where a fork already has the library's."""
-        if self._facts.error:
-            return ""
-        finder = importlib.machinery.FileFinder(self._load.search_path, (importlib.machinery.SourceFileLoader, [".py"]))
-        for name in self._own_modules - {"__main__", "__mp_main__", "forgelaunch"}:
-            spec, loaded = finder.find_spec(name), getattr(sys.modules.get(name), "__spec__", None)
-            if spec and spec.origin and loaded and loaded.has_location and loaded.origin != spec.origin:
-                return spec.origin
-        return ""
+    def _import_ahead(self, step: Step) -> None:
+        """Raises _StartAgain."""
+        is_torchs, known = step.key in (TORCH, _DYNAMO), set(sys.modules)
+        before, had_torch = recording.what_a_fork_loses(), TORCH in sys.modules
+        try:
+            with recording.recording(allows_ranks_variables=is_torchs) as record:
+                __import__(step.module, fromlist=step.names)
+        except ReadsRanksVariable as error:
+            self._leave_out(step, f"it {error}")
+        except BaseException:
+            if step.key == TORCH:
+                raise
+            self._leave_out(step, "")  # the worker will meet the error as the script expects to
+        if not (new := self._note_files(known)):
+            return
+        native = step.key == _DYNAMO or any(map(_is_native, new))
+        names = [*record.sought, *(name for name in sys.modules if "." not in name and not had_torch)]
+        reason = conflicts.find(step.changes, record, step.module, has_native_code=native) or _shadowed(names, step)
+        if reason and step.key == TORCH:
+            self._go_cold(reason)
+        elif reason:  # if it brought the compiler in, a further template might only find the same of that
+            self._leave_out(step, reason, *([_DYNAMO] if _DYNAMO in sys.modules.keys() - known else []))
+        elif not is_torchs and (harm := _harm_to_forks(before)):
+            self._leave_out(step, harm)
+        self.ahead.append(Imported(step, replace(record, written={}) if step.key == _DYNAMO else record, native))
+
+    def _import_users(self) -> None:
+        known, folders = set(sys.modules), list(self._prelude.folders)
+        sys.path[:0] = folders
+        for name in (name for name in self._load.preload if name not in self._lessons.left_out):
+            with recording.recording(allows_ranks_variables=True) as record:
+                importlib.import_module(name)
+            own_file = os.path.basename(getattr(sys.modules[name], "__file__", None) or "")
+            step = self._prelude.later_step(name)
+            step = next((each for each in self._prelude.steps if each.module == name), step)
+            changes = [each for each in step.changes if each.file != own_file]
+            if not self._load.insists and (reason := conflicts.find(changes, record, name, has_native_code=False)):
+                self._leave_out(replace(step, names=()), reason)
+            self.ahead.append(Imported(Step(name), record, has_native_code=False))
+        del sys.path[: len(folders)]
+        self._note_files(known)
+
+    def _note_files(self, known: set[str]) -> list[str]:
+        """The files of the modules that are new. The user's own must be read again if they change."""
+        modules = (sys.modules[name] for name in sys.modules.keys() - known)
+        files = [path for module in modules if isinstance(path := getattr(module, "__dict__", {}).get("__file__"), str)]
+        self._user_files |= {path: _modified(path) for path in files if "-packages/" not in path}
+        return files
+
+    def _go_cold(self, reason: str) -> None:
+        if not self._load.insists:
+            self._lessons = replace(self._lessons, cold_reason=reason)
+
+    def _leave_out(self, step: Step, reason: str, *also: str) -> NoReturn:
+        keys = [step.key, *also]
+        self._lessons = replace(self._lessons, left_out=self._lessons.left_out | dict.fromkeys(keys, reason))
+        raise _StartAgain
+
+
+def _read_prelude(entry: Entry | None) -> Prelude:
+    if entry is None:
+        return Prelude()
+    search_path = entry.search_path(os.getcwd())
+    try:
+        if entry.kind == "module":
+            return prelude.of_module(entry.target, search_path)
+        return prelude.of_script(os.path.abspath(entry.target), search_path)
+    except Exception as error:
+        return Prelude(barrier=f"the script could not be read ({type(error).__name__}), and may do anything")
+
+
+def _shadowed(names: list[str], step: Step) -> str:
+    """A fresh interpreter would import the user's file where a fork already has the library's."""
+    ours = ("__main__", "__mp_main__", "forgelaunch")
+    path = locating.shadowing([name for name in dict.fromkeys(names) if name not in ours], step.folders)
+    return f"{path} has the name of a module that {step.module} imports" if path else ""
+
+
+def _harm_to_forks(before: dict[str, set[object]]) -> str:
+    """Why the import that has just ended must be made by each worker itself. Empty if it need not."""
+    if survey.has_touched_cuda():
+        return "it initializes CUDA"
+    now = recording.what_a_fork_loses()
+    if now[recording.THREAD] - before[recording.THREAD]:
+        survey.fork_once()  # thread pools that know about fork, such as OpenBLAS's, end at the first one
+        now = recording.what_a_fork_loses()
+    return next((f"it {what}" for what in now if now[what] - before[what]), "")
+
+
+def _is_native(path: str) -> bool:
+    return path.endswith(".so") and "-packages/" in path
+
+
+@contextlib.contextmanager
+def _arguments_of(entry: Entry | None) -> Iterator[None]:
+    """A module may read the script's arguments when it is imported."""
+    own = sys.argv
+    if entry:
+        sys.argv = ["-m" if entry.kind == "module" else entry.target, *entry.arguments]
+    try:
+        yield
+    finally:
+        sys.argv = own
 
 
 @contextlib.contextmanager
@@ -101,62 +220,6 @@ def _quick_frame_lookup() -> Iterator[None]:
         yield
     finally:
         inspect.getmodule = search
-
-
-def _ask_a_fork() -> dict[str, Any]:
-    """Counting devices can initialize CUDA, so a throwaway child does it."""
-    reading, writing = os.pipe()
-    if not os.fork():  # it is reaped later, with the other forks
-        try:
-            os.write(writing, json.dumps(_torch_facts()).encode())
-            os.close(writing)
-        except BaseException:
-            traceback.print_exc()
-        finally:
-            os._exit(0)
-    os.close(writing)
-    with open(reading, "rb") as pipe:
-        answer = pipe.read()
-    if not answer:
-        raise RuntimeError("torch failed while counting this host's devices")
-    facts: dict[str, Any] = json.loads(answer)
-    return facts
-
-
-def _torch_facts() -> dict[str, Any]:
-    import torch
-    from torch.distributed.run import get_args_parser
-
-    from forgelaunch.worker import private
-
-    for name in [name for name in os.environ if name.startswith("PET_")]:
-        del os.environ[name]
-    return {
-        "cuda_started": private.forked_after_cuda_init(),
-        "torch": str(torch.__version__),
-        "nccl": private.nccl_version(),
-        "devices": {"gpu": torch.cuda.device_count(), "xpu": torch.xpu.device_count(), **private.plug_in_devices()},
-        "torchrun_flags": re.findall(r"--[\w-]+", get_args_parser().format_help()),
-    }
-
-
-def _driver_is_initialized() -> bool:
-    """Catches libraries that start the driver behind torch's back.
-
-    cuDeviceGetCount fails until cuInit has been called. It fails in a fork too, so the template itself must ask.
-    """
-    if any(os.path.realpath(path) == "/dev/kfd" for path in glob.glob("/proc/self/fd/*")):  # ROCm
-        return True
-    if "/libcuda.so" not in linux.read("/proc/self/maps"):
-        return False
-    try:
-        return bool(ctypes.CDLL("libcuda.so.1").cuDeviceGetCount(ctypes.byref(ctypes.c_int())) == 0)
-    except (OSError, AttributeError):
-        return False
-
-
-def _thread_count() -> int:
-    return len(os.listdir("/proc/self/task"))
 
 
 def _modified(path: str) -> int:

@@ -15,6 +15,7 @@ from typing import Literal
 from forgelaunch import linux
 from forgelaunch.diagnosis.evidence import GateStep, Progress, ScriptEnded, Stacks
 from forgelaunch.diagnosis.fault import FaultKind
+from forgelaunch.warm.lessons import Lessons
 from forgelaunch.wire import Codec
 
 PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
@@ -22,6 +23,7 @@ BOOT = os.path.join(os.path.dirname(__file__), "boot.py")
 STAND_IN = os.path.join(os.path.dirname(__file__), "standin.py")
 STACK_SIGNAL = 57  # SIGRTMAX - 7, which neither scripts nor libc use
 WATCH_INTERVAL_S = 1.0
+LONGEST_IMPORTS_S = 120.0  # a worker that dies in an import after this long has been at work, and is not started again
 ASYNC_ERRORS = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
 ABORTING_MODES = ("1", "3")  # its values with which torch's watchdog ends the process
 
@@ -33,6 +35,10 @@ class Entry:
     kind: Literal["script", "module", "program"]
     target: str
     arguments: tuple[str, ...] = ()
+
+    def search_path(self, folder: str) -> str:
+        """What Python puts first in sys.path for it."""
+        return folder if self.kind == "module" else os.path.dirname(os.path.realpath(os.path.join(folder, self.target)))
 
 
 @dataclass(frozen=True)
@@ -62,15 +68,18 @@ class Load:
     """The template's first order."""
 
     inbox: str
-    warm: bool
-    preload: tuple[str, ...]
-    search_path: str
-    """What sys.path[0] will be for the user's program."""
+    entry: Entry | None
+    """The script to import ahead for. None if the workers will start cold."""
+    preload: tuple[str, ...] = ()
+    lessons: Lessons = field(default_factory=Lessons)
+    insists: bool = False
+    """The user wants torch imported ahead, whatever the script does before it."""
 
 
 @dataclass(frozen=True)
 class Survey:
-    pass
+    reads_again: bool = False
+    """The script may have been edited since the template read it."""
 
 
 @dataclass(frozen=True)
@@ -133,9 +142,10 @@ class Surveyed:
     devices: dict[str, int] = field(default_factory=dict)
     torchrun_flags: tuple[str, ...] = ()
     unforkable: str = ""
-    shadowed: str = ""
-    """A module of the user's that has the name of one that the template has imported."""
+    lessons: Lessons = field(default_factory=Lessons)
+    """Those that it was given and that still hold, and those that it has learnt."""
     stale: bool = False
+    """It has imported what it should not have, or the user's code has changed. Another template is needed."""
     error: str = ""
 
 
@@ -170,6 +180,22 @@ class WatchReport:
 
 
 @dataclass(frozen=True)
+class Importing:
+    """A warm worker is in one of its script's first imports. With no `module`, it has come out of that."""
+
+    rank: int
+    module: str
+
+
+@dataclass(frozen=True)
+class ImportedTooEarly:
+    """The script has done something that the template's import `step` should have come after."""
+
+    step: str
+    reason: str
+
+
+@dataclass(frozen=True)
 class WorkerWarning:
     kind: FaultKind
     summary: str
@@ -177,7 +203,18 @@ class WorkerWarning:
 
 
 ORDERS = Codec(Load, Survey, *typing.get_args(Fork))
-WorkerReport = Surveyed | Started | Ended | Serving | GateStep | WatchReport | ScriptEnded | WorkerWarning
+WorkerReport = (
+    Surveyed
+    | Started
+    | Ended
+    | Serving
+    | GateStep
+    | WatchReport
+    | ScriptEnded
+    | WorkerWarning
+    | Importing
+    | ImportedTooEarly
+)
 REPORTS = Codec(*typing.get_args(WorkerReport))
 MAX_REPORT_BYTES = 200_000
 

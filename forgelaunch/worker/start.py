@@ -16,7 +16,8 @@ import torch
 from forgelaunch import linux
 from forgelaunch.diagnosis.evidence import GateStep
 from forgelaunch.text import ending_text
-from forgelaunch.worker import gate, wrapped
+from forgelaunch.warm import recording
+from forgelaunch.worker import gate, title, wrapped
 from forgelaunch.worker.protocol import BOOT, ForkWorker, Started, order_file, tell_node
 
 
@@ -26,8 +27,9 @@ def become_worker(order: ForkWorker, descriptors: Sequence[int], *, forkable: bo
     for number, descriptor in enumerate(streams):
         os.dup2(descriptor, number)
         os.close(descriptor)
-    os.environ.clear()
-    os.environ.update(order.environment)
+    recording.replace_environment(order.environment)
+    target = order.entry.target if order.entry else ""
+    title.show(target, order.rank)
     os.sched_setaffinity(0, order.cpus)
     for number in linux.STOP_SIGNALS:
         signal.signal(number, signal.default_int_handler if number == signal.SIGINT else signal.SIG_DFL)
@@ -73,7 +75,8 @@ def _boot(role: str, order: ForkWorker, *more: int) -> NoReturn:
     descriptors = (order_file(order), *more)
     for descriptor in descriptors:
         os.set_inheritable(descriptor, True)
-    _execute(sys.executable, "-u", BOOT, role, *map(str, descriptors), *sys.argv[3:])
+    shown = title.words(order.entry.target if order.entry else "", order.rank)
+    _execute(sys.executable, "-u", BOOT, role, *map(str, descriptors), *shown)
 
 
 def _execute(*command: str) -> NoReturn:

@@ -9,8 +9,8 @@ import traceback
 from collections.abc import Sequence
 
 from forgelaunch import linux
-from forgelaunch.worker import protocol
-from forgelaunch.worker.preload import Preloaded
+from forgelaunch.worker import protocol, title
+from forgelaunch.worker.preload import Imported, Preloaded
 from forgelaunch.worker.protocol import (
     Ended,
     Fork,
@@ -23,10 +23,11 @@ from forgelaunch.worker.protocol import (
 )
 
 
-def serve(descriptor: int) -> ForkWorker:
+def serve(descriptor: int) -> tuple[ForkWorker, list[Imported]]:
     """Take orders until the node goes. Returns only in a warm worker, which can then exit as Python does."""
     node = socket.socket(fileno=descriptor)
     node.set_inheritable(False)
+    del os.environ[title.ROOM]
     linux.adopt_orphans()
     # A scheduler may signal every process of a job. The node decides when this one ends.
     for number in (*linux.STOP_SIGNALS, *linux.NOTICE_SIGNALS):
@@ -50,7 +51,7 @@ def serve(descriptor: int) -> ForkWorker:
             continue
         order, descriptors = _next_order(node)
         if isinstance(order, Survey):
-            tell_node(load.inbox, preloaded.survey())
+            tell_node(load.inbox, preloaded.survey(reads_again=order.reads_again))
             continue
         assert isinstance(order, Fork)
         if pid := os.fork():
@@ -60,7 +61,7 @@ def serve(descriptor: int) -> ForkWorker:
         signal.set_wakeup_fd(-1)
         signal.signal(signal.SIGCHLD, on_child)
         _close([node.detach(), wakeup, waker])
-        return _in_child(order, descriptors, load.inbox, preloaded)
+        return _in_child(order, descriptors, load.inbox, preloaded), preloaded.ahead
 
 
 def _in_child(order: Fork, descriptors: list[int], inbox: str, preloaded: Preloaded) -> ForkWorker:

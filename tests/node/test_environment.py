@@ -4,7 +4,6 @@ from forgelaunch.control.orders import NodeConfig
 from forgelaunch.diagnosis.fault import Faulted
 from forgelaunch.node import devices, environment, inventory
 from forgelaunch.settings.origin import Origin
-from forgelaunch.worker import import_order
 
 
 @pytest.fixture
@@ -118,23 +117,3 @@ def test_infiniband_ports_are_read(build, tmp_path):
         (tmp_path / "class/infiniband" / port).mkdir(parents=True)
         (tmp_path / "class/infiniband" / port / "state").write_text(state + "\n")
     assert inventory.machine(build(), tmp_path).infiniband == {"mlx5_0:1": "ACTIVE", "mlx5_1:1": "DOWN"}
-
-
-@pytest.mark.parametrize(
-    ("source", "cold"),
-    [
-        ('os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "x"', True),
-        ('environ.setdefault("OMP_NUM_THREADS", "2")', True),
-        ('os.environ.update({"MKL_NUM_THREADS": "2"})', True),
-        ('os.environ.update(TORCH_LOGS="x")', True),
-        ('for name in ("OMP_NUM_THREADS",): os.environ[name] = "1"', True),
-        ('os.environ["TORCH_BLAS_PREFER_CUBLASLT"] = "1"', True),
-        ("from isaacgym.torch_utils import x", True),
-        ("def f():\n import comet_ml", True),
-        ('print(os.environ["OMP_NUM_THREADS"], os.getenv("TORCH_LOGS"))  # import isaacgym', False),
-        ('os.environ["NCCL_DEBUG"] = os.environ["CUDA_VISIBLE_DEVICES"] = ""', False),
-        ("not python (", False),
-    ],
-)
-def test_which_scripts_need_a_cold_start(source, cold):
-    assert bool(import_order.reason_for_cold(source.encode())) == cold

@@ -3,7 +3,14 @@
 import sys
 
 import pytest
+from support import JOIN
 
+# Otherwise a slow import on one rank would count towards --hang-timeout.
+IMPORTED_BY_BOTH = """
+import torch
+note("imported")
+await_file(f"imported.{1 - RANK}")
+"""
 LOOPS = """
 note("up")
 RANK == 1 and time.sleep(999)
@@ -22,7 +29,7 @@ def test_a_console_script_runs_warm_though_a_folder_has_its_name(work):
 def test_a_hang_behind_a_wrapper_is_named_with_its_stack(work):
     work.write("site/sitecustomize.py", "import os; os.environ['SITE'] = 'ran'")
     helper = "python -c 'import torch, time; time.sleep(999)' &"
-    script = work.script("assert os.environ['SITE'] == 'ran'" + LOOPS, join=True)
+    script = work.script(IMPORTED_BY_BOTH + JOIN + "assert os.environ['SITE'] == 'ran'" + LOOPS)
     wrapper = work.program("wrap.sh", f'#!/bin/bash\n[ $RANK = 1 ] && {helper}\npython "$@"\necho after')
     launch = work.run(2, "--hang-timeout=4", wrapper, script).ends(124)
     assert (launch.fault["ranks"], "time.sleep(999)" in launch.fault["detail"]) == ([1], True)
@@ -31,7 +38,7 @@ def test_a_hang_behind_a_wrapper_is_named_with_its_stack(work):
 
 
 def test_what_a_wrapper_does_after_its_script_is_no_hang(work):
-    script = work.script("time.sleep(2)", join=True)
+    script = work.script(IMPORTED_BY_BOTH + JOIN + "time.sleep(2)")
     launch = work.run(2, "--hang-timeout=4", "--no-python", "sh", "-c", f"python {script}; sleep 7").ends(0)
     assert [each for each in launch.report["warnings"] if each["kind"] == "watch"] == []
 

@@ -85,7 +85,9 @@ def test_a_script_ends_as_it_does_under_python(work, ending):
     ("files", "flags", "reason"),
     [
         ({"train.py": 'os.environ["OMP_NUM_THREADS"] = "2"'}, [], "sets OMP_NUM_THREADS"),
-        ({"train.py": "", "sympy.py": "raise ImportError"}, [], "sympy.py has the name"),
+        ({"train.py": "import quiet", "quiet.py": "import os\nos.environ['TQDM_DISABLE'] = '1'"}, [], "quiet.py sets"),
+        ({"train.py": "", "typing_extensions.py": "raise ImportError"}, [], "typing_extensions.py has the name"),
+        ({"train.py": ""}, ["--env=NSYS_PROFILING_SESSION_ID=1"], "shows a profiler"),
         (
             {
                 "train.py": "",
@@ -105,18 +107,12 @@ def test_the_start_goes_cold_and_says_why(work, files, flags, reason):
     assert work.notes("fresh") == {0: True}
 
 
-def test_a_variable_set_by_other_code_before_torch_brings_a_warning(work):
-    work.write("setup_env.py", 'import os\nos.environ["MKL_NUM_THREADS"] = "2"')
-    work.write("later.py", 'import os\nos.environ["TORCH_LOGS"] = "dynamo"')
-    work.write("heavy.py", "import os\nIMPORTED_BY = os.getpid()")
-    script = work.script(
-        'import setup_env, torch.nn, later, heavy\nnote("preloaded", heavy.IMPORTED_BY != os.getpid())'
-    )
-    launch = work.run(2, "--preload", "heavy", script).ends(0)
-    assert launch.err.count("MKL_NUM_THREADS was set before `import torch`") == 1
-    assert "--start cold" in launch.err
-    assert "TORCH_LOGS" not in launch.err
-    assert work.notes("preloaded") == {0: True, 1: True}
+def test_a_module_of_the_users_is_imported_ahead_only_if_it_is_named(work):
+    for name in ("heavy", "own"):
+        work.write(f"{name}.py", "import os\nIMPORTED_BY = os.getpid()")
+    script = work.script('import heavy, own\nnote("ahead", [each.IMPORTED_BY != os.getpid() for each in (heavy, own)])')
+    work.run(1, "--no-health", "--preload", "heavy", script).ends(0)
+    assert work.notes("ahead") == {0: [True, False]}
 
 
 def test_a_preload_that_cannot_be_imported_is_bad_input(work):

@@ -1,0 +1,54 @@
+"""What earlier starts of a script have shown, kept so that the next start need not find it out again."""
+
+import contextlib
+import hashlib
+import os
+import secrets
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from forgelaunch import wire
+
+SCHEMA = 1
+_KEPT_S = 7 * 24 * 3600  # a package may have been mended since
+
+
+@dataclass(frozen=True)
+class Lessons:
+    digest: str = ""
+    """Of the prelude that they are true of."""
+    left_out: dict[str, str] = field(default_factory=dict)
+    """Why, by the key of each step. A reason is empty if it is not worth telling."""
+    cold_reason: str = ""
+    schema: int = SCHEMA
+
+
+def path_for(*identity: str) -> Path:
+    cache = os.environ.get("XDG_CACHE_HOME", "")
+    root = Path(cache if os.path.isabs(cache) else os.path.expanduser("~/.cache")) / "forgelaunch" / "starts"
+    return root / f"{hashlib.sha256(repr(identity).encode(errors='backslashreplace')).hexdigest()[:32]}.json"
+
+
+def recall(path: Path) -> Lessons:
+    """This can block on a disk."""
+    with contextlib.suppress(OSError, wire.WireError):
+        found = wire.load(Lessons, wire.parse(path.read_bytes()))
+        if found.schema == SCHEMA and not _is_old(path):
+            return found
+    return Lessons()
+
+
+def remember(path: Path, lessons: Lessons) -> None:
+    """Many hosts may do this at once. It can block on a disk."""
+    with contextlib.suppress(OSError):
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        partial = path.with_suffix(f".{secrets.token_hex(8)}")
+        partial.write_text(wire.dumps(lessons))
+        partial.replace(path)
+        for old in filter(_is_old, list(path.parent.iterdir())):
+            old.unlink()
+
+
+def _is_old(path: Path) -> bool:
+    return time.time() - path.stat().st_mtime > _KEPT_S

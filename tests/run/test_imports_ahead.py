@@ -1,0 +1,115 @@
+"""Installed modules are imported once for all workers, unless the script could tell."""
+
+import json
+import os
+import random
+
+import psutil
+import pytest
+from support import BIN
+
+SEEDS = range(int(os.environ.get("PRELUDES", 3)))
+NOTES_ITS_IMPORT = """
+import os
+PID, WHERE = os.getpid(), "installed"
+SEEN = [os.environ.get(__name__.upper() + "_MODE"), os.environ.get("SET_BY_TWO")]
+"""
+ACTIONS = [
+    "os.environ['ONE_MODE'] = 'plain'",
+    "os.environ['two_mode'.upper()] = 'computed'",
+    "os.environ.setdefault('UNREAD', '1')",
+    "import helper",
+    "import helper; helper.configure()",
+    "sys.path.insert(0, os.path.join(os.path.dirname(__file__), 'vendor'))",
+    "sys.path.append(os.environ['HOME'])",
+    "open(f'effects.{sys.argv[1]}', 'a').write('x')",
+]
+
+
+@pytest.fixture
+def install(work):
+    work.environ["PYTHONPATH"] += f":{work.path}/site-packages"
+    return lambda name, text="": work.write(f"site-packages/{name}.py", NOTES_ITS_IMPORT + text)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_generated_prelude_has_the_effect_that_it_has_under_torchrun(work, install, seed):
+    install("one")
+    install("two", "os.environ['SET_BY_TWO'] = '1'")
+    work.write("vendor/two.py", NOTES_ITS_IMPORT.replace("installed", "vendored"))
+    work.write(
+        "helper.py", "import os\nos.environ['TWO_MODE'] = 'helper'\ndef configure(): os.environ['ONE_MODE'] = 'call'"
+    )
+    chance = random.Random(seed)
+    lines = ["import one", "import two", ACTIONS[-1], *chance.sample(ACTIONS[:-1], 2)]
+    chance.shuffle(lines)
+    script = work.script("\n".join([*lines, "note(sys.argv[1], [one.SEEN, two.SEEN, two.WHERE])"]))
+    work.spawn(BIN / "torchrun", "--standalone", script, "theirs").ends(0)
+    work.run(1, "--no-health", script, "ours").ends(0)
+    assert work.notes("ours") == work.notes("theirs"), lines
+    assert (work.path / "effects.ours").read_text() == "x"
+
+
+def test_a_module_that_a_fork_would_spoil_is_left_out_alone_and_remembered(work, install):
+    install("plain")
+    install("by_rank", "RANK = os.environ.get('RANK')")
+    install("threaded", "import threading, time\nthreading.Thread(target=time.sleep, args=[99], daemon=True).start()")
+    install("counted", "open('imports', 'a').write('x')")
+    script = work.script("""
+        import counted, by_rank, threaded, plain
+        note("seen", [by_rank.RANK, *(each.PID == os.getpid() for each in (threaded, plain))])
+    """)
+    for _ in range(2):
+        work.write("imports", "")
+        launch = work.run(2, "--no-health", script).ends(0)
+        assert work.notes("seen") == {0: ["0", True, False], 1: ["1", True, False]}
+        assert "by_rank itself, because it reads RANK" in launch.err
+        assert "threaded itself, because it leaves a thread running" in launch.err
+    assert ((work.path / "imports").read_text(), launch.report["nodes"][0]["start"]) == ("x", "warm")
+
+
+def test_a_helpers_variable_for_the_compiler_takes_effect_after_torch(work):
+    work.write("helper.py", 'import os, torch\nos.environ["TORCHINDUCTOR_MAX_AUTOTUNE"] = "1"')
+    script = work.script(
+        'import helper\nif RANK == 0:\n import torch._inductor.config as c\n note("on", c.max_autotune)'
+    )
+    launch = work.run(1, "--no-health", script).ends(0)
+    assert (work.notes("on"), launch.report["nodes"][0]["start"]) == ({0: True}, "warm")
+    assert launch.err.count("helper.py sets TORCHINDUCTOR_MAX_AUTOTUNE") == 1
+
+
+def test_a_variable_that_the_source_hides_is_told_of_and_holds_the_next_time(work, install):
+    install("one")
+    script = work.script('getattr(os, "envi" + "ron")["ONE_MODE"] = "x"\nimport one\nnote("seen", one.SEEN[0])')
+    assert "has had no effect: the script sets ONE_MODE" in work.run(1, "--no-health", script).ends(0).err
+    work.run(1, "--no-health", script).ends(0)
+    assert work.notes("seen") == {0: "x"}
+
+
+@pytest.mark.parametrize("death", ["os.abort()", "raise ImportError('import me first')"])
+def test_a_worker_that_dies_of_a_warm_import_is_started_cold(work, death):
+    work.write("first.py", f"import os\nif 'libtorch' in open('/proc/self/maps').read(): {death}")
+    script = work.script('import first\nnote("done")')
+    assert "died while it imported first" in work.run(1, "--no-health", script).ends(0).err
+    assert work.notes("done") == {0: None}
+    (lessons,) = work.path.glob("home/.cache/forgelaunch/starts/*.json")
+    assert "imported first" in json.loads(lessons.read_text())["cold_reason"]
+
+
+def test_ps_shows_each_workers_rank_and_script_until_it_sets_a_title(work):
+    script = work.script("""
+        import setproctitle
+        note("pid", os.getpid())
+        await_file("go")
+        setproctitle.setproctitle(f"trainer-{RANK}")
+        note("title", open("/proc/self/cmdline").read().strip("\\0 "))
+    """)
+    launch = work.run(2, "--no-health", script)
+    worker = psutil.Process(work.await_notes(launch, "pid", 2)[1])
+    assert "train.py (forgelaunch rank 1)" in " ".join(worker.cmdline())
+    assert worker.environ()["RANK"] == "1"
+    work.write("go", "")
+    assert (launch.ends(0).report["nodes"][0]["start"], work.notes("title")) == (
+        "warm",
+        {0: "trainer-0", 1: "trainer-1"},
+    )
