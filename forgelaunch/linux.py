@@ -7,7 +7,7 @@ import resource
 import signal
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -39,9 +39,9 @@ def process_status(pid: int) -> ProcessStatus | None:
     return ProcessStatus(fields[0], int(fields[1]), int(fields[2]), fields[4] != "0", int(fields[17]), fields[19])
 
 
-def adopt_orphans() -> None:
+def adopt_orphans(does: bool = True) -> None:
     """Become the parent of every descendant that loses its own, so that none can slip away."""
-    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, int(does), 0, 0, 0)
 
 
 def read(path: str | Path) -> str:
@@ -73,13 +73,13 @@ def namespace_id(kind: str) -> str:
     return f"{read('/proc/sys/kernel/random/boot_id')}-{os.stat(f'/proc/self/ns/{kind}').st_ino}"
 
 
-def descendants(root: int) -> list[int]:
-    """The living processes below `root`."""
+def descendants(*roots: int) -> list[int]:
+    """The living processes below `roots`."""
     children: dict[int, list[int]] = {}
     for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
         if (status := process_status(pid)) and status.is_alive:
             children.setdefault(status.parent, []).append(pid)
-    found = list(children.pop(root, ()))
+    found = [pid for root in roots for pid in children.pop(root, ())]
     for pid in found:
         found.extend(children.pop(pid, ()))
     return found
@@ -91,18 +91,22 @@ def send(pid: int, number: int) -> None:
         os.kill(pid, number)
 
 
-def kill_descendants(seconds: float = 5) -> None:
+def own_descendants() -> list[int]:
+    return descendants(os.getpid())
+
+
+def kill_all(find: Callable[[], list[int]] = own_descendants, seconds: float = 5) -> None:
     deadline = time.monotonic() + seconds
-    while (left := descendants(os.getpid())) and time.monotonic() < deadline:
+    while (left := find()) and time.monotonic() < deadline:
         for pid in left:
             send(pid, signal.SIGKILL)
         time.sleep(0.01)
 
 
-def stop_descendants() -> set[int]:
+def stop_all(find: Callable[[], list[int]]) -> set[int]:
     """SIGSTOP to each, and to those that they fork meanwhile."""
     stopped: set[int] = set()
-    while fresh := [pid for pid in descendants(os.getpid()) if pid not in stopped]:
+    while fresh := [pid for pid in find() if pid not in stopped]:
         for pid in fresh:
             send(pid, signal.SIGSTOP)
         stopped.update(fresh)

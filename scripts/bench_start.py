@@ -7,10 +7,12 @@ import argparse
 import os
 import statistics
 import sys
+import tempfile
 import time
 from pathlib import Path
 
 import labkit
+import psutil
 from benchkit import BIN, FORGELAUNCH, TORCHRUN, family, heading, kill, row, spread, stamps, start, workspace
 from gpukit import free_port
 
@@ -37,6 +39,30 @@ if "crash" in sys.argv and os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
 stamp("stepped")
 time.sleep(600)
 """
+TRAINER = """
+import os, time, torch
+from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainerCallback, TrainingArguments
+class Stamp(TrainerCallback):
+    def on_step_end(self, *arguments, **options):
+        with open(f"stepped.{os.environ['RANK']}", "w") as file:
+            file.write(repr(time.time()))
+        time.sleep(600)
+model = GPT2LMHeadModel(GPT2Config(vocab_size=32, n_embd=16, n_layer=1, n_head=2))
+data = [{"input_ids": torch.arange(8), "labels": torch.arange(8)}] * 64
+settings = TrainingArguments("out", use_cpu=True, ddp_backend="gloo", per_device_train_batch_size=2, report_to=[])
+Trainer(model, settings, train_dataset=data, callbacks=[Stamp()]).train()
+"""
+COMPILED = """
+import time, torch
+layer = torch.nn.TransformerEncoderLayer(64, 4, 128, batch_first=True)
+model, optimizer = torch.compile(layer), torch.optim.AdamW(layer.parameters())
+model(torch.ones(2, 8, 64)).sum().backward()
+optimizer.step()
+with open("stepped.0", "w") as file:
+    file.write(repr(time.time()))
+"""
+SCRIPTS = {"small": JOB, "trainer": TRAINER}
+KEPT = "forgelaunch, kept warm"
 # What no launcher can go below: the imports that a first optimizer step needs.
 FLOOR = [
     sys.executable,
@@ -46,16 +72,18 @@ FLOOR = [
 ]
 
 
-def launchers(workers: int, gpu: bool, peers: Path) -> dict[str, list[str]]:
+def launchers(workers: int, gpu: bool, peers: Path | None) -> dict[str, list[str]]:
     size, job = f"--nproc-per-node={workers}", ["job.py", *["gpu"] * gpu]
     commands = {
         "forgelaunch": [FORGELAUNCH, "run", size, *["--backend=gloo"] * (not gpu), *job],
+        # Under another name, or the launch above would use this one's template.
+        KEPT: [FORGELAUNCH, "run", "--keep-warm=600", size, *["--backend=gloo"] * (not gpu), "kept.py", *job[1:]],
         "torchrun": [TORCHRUN, "--standalone", size, *job],
     }
-    if (peers / "accelerate").exists() and workers > 1:
+    if peers and (peers / "accelerate").exists() and workers > 1:
         flags = ["--multi_gpu", f"--num_processes={workers}", f"--main_process_port={free_port()}"]
         commands["accelerate launch"] = [str(peers / "accelerate"), "launch", *flags, *job]
-    if (peers / "deepspeed").exists():
+    if peers and (peers / "deepspeed").exists():
         Path("hostfile").write_text(f"localhost slots={workers}\n")
         flags = ["--hostfile=hostfile", "--no_ssh_check", "--master_addr=127.0.0.1", f"--master_port={free_port()}"]
         commands["deepspeed"] = [str(peers / "deepspeed"), *flags, *job]
@@ -71,22 +99,57 @@ def first_step(commands: list[list[str]], workers: int) -> tuple[float, float]:
     finally:
         for process in processes:
             kill(process)
+        time.sleep(0.3)  # a kept template's copy ends its workers by itself
 
 
 def one_node(options: argparse.Namespace) -> None:
-    heading("workers", "launcher", "seconds to first step", "times forgelaunch's", "PSS, MiB")
+    heading("workers", "launcher", "seconds to first step", "times sooner than torchrun", "PSS, MiB")
     for workers in options.workers:
         results: dict[str, list[tuple[float, float]]] = {}
+        first_step([launchers(workers, options.gpu, options.peers)[KEPT]], workers)
         for _ in range(options.repeats):
             for name, command in launchers(workers, options.gpu, options.peers).items():
                 results.setdefault(name, []).append(first_step([command], workers))
-            results.setdefault("(one process, only importing)", []).append(first_step([FLOOR], 1))
-        ours = statistics.median(seconds for seconds, _ in results["forgelaunch"])
+            if options.script == "small":
+                results.setdefault("(one process, only importing)", []).append(first_step([FLOOR], 1))
+        end_kept_template()
+        theirs = statistics.median(seconds for seconds, _ in results["torchrun"])
         for name, runs in results.items():
             times, memory = zip(*runs, strict=True)
-            row(
-                workers, name, spread(times), f"{statistics.median(times) / ours:.1f}", round(statistics.median(memory))
-            )
+            own_memory = "" if name == KEPT else round(statistics.median(memory))  # its workers are not below it
+            row(workers, name, spread(times), f"{theirs / statistics.median(times):.1f}", own_memory)
+
+
+def end_kept_template() -> None:
+    """Only this benchmark's, which is known by its folder."""
+    for process in psutil.process_iter(["cwd", "cmdline"]):
+        if process.info["cwd"] == os.getcwd() and "keeper" in process.info["cmdline"]:
+            process.kill()
+
+
+def gate(options: argparse.Namespace) -> None:
+    """Under scripts/fakegpu, with each communicator taking 3 s to make."""
+    os.environ["FAKEGPU_FAULT"] = "slow-init=3"
+    flags = {"forgelaunch": [], "forgelaunch --no-health": ["--no-health"]}
+    results: dict[str, list[float]] = {name: [] for name in flags}
+    for _ in range(options.repeats):
+        for name, times in results.items():
+            times.append(first_step([[FORGELAUNCH, "run", "--nproc-per-node=2", *flags[name], "job.py"]], 2)[0])
+    compare("seconds to first step", results)
+
+
+def compile_cache(options: argparse.Namespace) -> None:
+    """A new temp folder makes a fresh node. The first launch fills the cache, and is not counted."""
+    Path("compiled.py").write_text(COMPILED)
+    commands = {"forgelaunch": [FORGELAUNCH, "run", "--compile-cache=cache"], "torchrun": [TORCHRUN, "--standalone"]}
+    results: dict[str, list[float]] = {name: [] for name in commands}
+    for name in ["forgelaunch", *list(commands) * options.repeats]:
+        began, fresh = time.time(), os.environ | {"TMPDIR": tempfile.mkdtemp(dir=os.getcwd())}
+        process = start(*commands[name], "compiled.py", env=fresh)
+        results[name].append(stamps("stepped", 1, [process])[0] - began)
+        process.wait()
+    del results["forgelaunch"][0]
+    compare("seconds to a compiled model's first step on a fresh node", results)
 
 
 def restart(options: argparse.Namespace) -> None:
@@ -129,21 +192,22 @@ def compare(what: str, results: dict[str, list[float]]) -> None:
 
 
 def main() -> None:
-    parts = {"start": one_node, "restart": restart, "hosts": three_hosts}
+    parts = {"start": one_node, "restart": restart, "hosts": three_hosts, "gate": gate, "compile": compile_cache}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=parts, nargs="?", default="start", help="hosts needs root, for the lab")
+    parser.add_argument("--script", choices=SCRIPTS, default="small", help="trainer needs transformers and accelerate")
     parser.add_argument("--workers", type=int, nargs="+", default=[2, 8])
     parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--gpu", action="store_true", help="train on GPUs, with NCCL")
     parser.add_argument(
         "--peers",
         type=lambda text: Path(text).absolute(),
-        default=BIN,
         help="a bin folder with accelerate and deepspeed",
     )
     options = parser.parse_args()
     with workspace():
-        Path("job.py").write_text(JOB)
+        for name in ("job.py", "kept.py"):
+            Path(name).write_text(SCRIPTS[options.script])
         first_step([launchers(1, options.gpu, options.peers)["forgelaunch"]], 1)  # fills the disk cache
         parts[options.part](options)
 

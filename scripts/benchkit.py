@@ -22,7 +22,9 @@ def workspace() -> Iterator[Path]:
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as undo:
         undo.callback(os.chdir, os.getcwd())
         os.chdir(folder)
-        os.environ.update(XDG_STATE_HOME=folder, TMPDIR=folder, PATH=f"{BIN}:{os.environ['PATH']}")
+        os.environ.update(
+            XDG_STATE_HOME=folder, XDG_CACHE_HOME=folder, TMPDIR=folder, PATH=f"{BIN}:{os.environ['PATH']}"
+        )
         os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
         yield Path(folder)
 

@@ -131,7 +131,7 @@ class Node:
         match order := envelope.message:
             case orders.Start():
                 self._start(order, envelope.attempt)
-            case orders.Trial(gate) if gate:
+            case orders.Trial(gate):
                 self._run_gate(gate)
             case orders.Release():
                 self.running = True
@@ -167,6 +167,8 @@ class Node:
                 await asyncio.sleep(self.link_s)
                 peers = (self.world.nodes[int(target.address.split(".")[-1]) - 1] for target in targets)
                 return updates.Outcomes(tuple(map(self._link_to, peers)))
+            case orders.StartWorkers():
+                return updates.WorkersWaiting(True)
             case orders.Inspect():
                 seen = Snapshot(self.rank or 0, self.name, "running" if self.running else "ended", self._progress())
                 await asyncio.sleep(self.inspect_s)

@@ -124,3 +124,11 @@ def config(config: Config = None, as_json: Json = False, **flags: Any) -> None:
     from forgelaunch.cli import configuration
 
     configuration.show(flags, config, as_json=as_json)
+
+
+@app.command()
+def warm(stop: Annotated[bool, typer.Option("--stop", help="End them all.")] = False) -> None:
+    """List the imports that --keep-warm has kept on this host."""
+    from forgelaunch.cli import warm as command
+
+    command.show(stop=stop)

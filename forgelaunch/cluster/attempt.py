@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from forgelaunch.cluster.cluster import Cluster
 from forgelaunch.cluster.roster import Node
 from forgelaunch.cluster.start_orders import StartOrders
+from forgelaunch.cluster.start_times import StartTimes
 from forgelaunch.control import orders, updates
 from forgelaunch.diagnosis import gate
 from forgelaunch.diagnosis.evidence import Exited, GateStep, Logged, Progress, RankResult, ScriptEnded, Snapshot
@@ -19,6 +20,7 @@ from forgelaunch.node.children import KILL_S
 from forgelaunch.worker.protocol import Gate
 
 _CLEAN_UP_S = 2 * KILL_S + 40  # more than a node's own bounds on killing, sweeping and moving logs
+_START_WORKERS_S = 2 * orders.LONGEST_LOAD_S
 
 
 class Phase(enum.Enum):
@@ -51,6 +53,7 @@ class Attempt:
         self.failing: set[int] = set()
         """The ranks that have failed, or are on their way out with an error."""
         self.failed_at = 0.0
+        self.times = StartTimes()
         self.alarm = False
         """Set when a rank prints a line of torch's watchdog."""
         self.paused_readers: set[Node] = set()
@@ -105,6 +108,22 @@ class Attempt:
     def expect(self, which: Gate, ranks: Sequence[int]) -> None:
         self.steps[which.name] = {rank: GateStep(which.name, rank) for rank in ranks}
         self.gate_logs[which.name] = {}
+
+    async def start_workers(self) -> None:
+        """Once the gate has been passed, or skipped. They then wait to be released."""
+        self.times.gate_has_ended()
+        seconds, requests = _START_WORKERS_S, dict.fromkeys(self.nodes, orders.StartWorkers())
+        answers = await self.cluster.connections.ask(requests, seconds, wait_for_silent=True)
+        for node in self.nodes:
+            match answers.get(node):
+                case updates.WorkersWaiting(warm, import_seconds):
+                    self.cluster.roster.mark_ready(node, replace(node.ready, warm=warm))
+                    self.times.imports[node.name] = import_seconds
+                case updates.Refused(fault):
+                    self.errors.append(fault)
+                case None if node.is_usable:
+                    said = invariant(f" did not start its workers in {seconds:g} s.")
+                    self.errors.append(host_fault(FaultKind.HOST, node.name, said))
 
     def release(self) -> None:
         self.phase, self.script_started = Phase.TRAINING, True
@@ -179,6 +198,8 @@ class Attempt:
                 self.errors.append(fault)
             case GateStep(name, rank) if rank in self.steps.get(name, ()):
                 self.steps[name][rank] = gate.advanced(self.steps[name][rank], update)
+                if update.stage == "device-ready":  # the later stages end on all ranks at once
+                    self.times.last_in_gate = node.name
             case Logged(rank, text, name) if name in self.gate_logs:
                 self.gate_logs[name][rank] = text
             case Logged(rank, text, "", alarm) if rank in self.results:

@@ -54,6 +54,8 @@ class Node:
     last_ready: Ready | None = None
     route: Route | None = None
     fault: Fault | None = None
+    join_s: float = 0.0
+    """How long after the launch it joined."""
     failed_at: float = 0.0
     stop_signal: int = 0
 
@@ -86,6 +88,7 @@ class Roster:
         self._failed: list[Node] = []
         self._unresolved: list[Fault] = []
         self._vacancies = 0
+        self._began = time.monotonic()
 
     @property
     def nodes(self) -> Sequence[Node]:
@@ -147,7 +150,7 @@ class Roster:
             self._update(node, host=Host(host_name), name=name, is_named=True)
 
     def mark_joined(self, node: Node, inventory: Inventory) -> None:
-        self._move(node, NodeState.JOINED, last_inventory=inventory)
+        self._move(node, NodeState.JOINED, last_inventory=inventory, join_s=time.monotonic() - self._began)
 
     def mark_preparing(self, node: Node) -> None:
         self._move(node, NodeState.JOINED)

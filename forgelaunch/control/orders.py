@@ -1,12 +1,13 @@
 """What the coordinator tells a node.
 
-A node gets its NodeConfig once; then for each attempt Prepare, Start, Release, Stop and Close; and last Finish.
+A node gets its NodeConfig once; then for each attempt Prepare, Start, StartWorkers, Release, Stop and Close; and
+last Finish.
 """
 
 from dataclasses import dataclass, field
 from typing import ClassVar, Generic, Literal, TypeVar
 
-from forgelaunch.control.updates import Done, Heartbeat, Outcomes, Ready, Reply, Snapshots, Stream
+from forgelaunch.control.updates import Done, Heartbeat, Outcomes, Ready, Reply, Snapshots, Stream, WorkersWaiting
 from forgelaunch.network.links import Target
 from forgelaunch.runs.report import Report
 from forgelaunch.settings.origin import Origin
@@ -14,6 +15,8 @@ from forgelaunch.worker.protocol import Entry, Gate
 
 INSPECT_S = 3.0
 """A node that is not slow answers Inspect within this time."""
+LONGEST_LOAD_S = 600.0
+"""A node whose template needs longer for its imports starts its workers cold."""
 R = TypeVar("R", bound=Reply, covariant=True)
 
 
@@ -69,6 +72,8 @@ class NodeConfig:
     """Overrides for torchrun's variables, where srun or mpirun runs one task for each GPU."""
     start: str = "auto"
     preload: tuple[str, ...] = ()
+    keep_warm: float = 0.0
+    compile_cache: str | None = None
     torchrun_flags: tuple[str, ...] = ()
     shutdown_timeout: float = 30.0
     orphan_timeout: float = 1800.0
@@ -123,20 +128,24 @@ class Start:
 class Trial:
     """A further gate among some of the attempt's ranks. `positions` gives this node's ranks their places in it."""
 
-    gate: Gate | None
-    """None starts the workers with no gate."""
+    gate: Gate
     size: int
     positions: dict[str, int]
     variables: dict[str, str] = field(default_factory=dict)
-    may_release: bool = False
-    """Its workers can go on into the script."""
 
 
 @dataclass(frozen=True)
 class EndGates(Request[Done]):
-    """Kill the workers that are in a gate, to make room for a trial. The attempt goes on."""
+    """Kill the gates, to make room for a trial. The attempt goes on."""
 
     reply = Done
+
+
+@dataclass(frozen=True)
+class StartWorkers(Request[WorkersWaiting]):
+    """End the gates, and fork the workers once the template has imported what they need."""
+
+    reply = WorkersWaiting
 
 
 @dataclass(frozen=True)
@@ -203,7 +212,7 @@ class Finish:
     report: Report
 
 
-Requests = CheckLinks | Reach | Prepare | EndGates | Inspect | Stop | Close
+Requests = CheckLinks | Reach | Prepare | EndGates | StartWorkers | Inspect | Stop | Close
 Order = (
     Requests
     | Heartbeat

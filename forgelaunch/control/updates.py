@@ -31,9 +31,16 @@ class Ready:
     workers: int
     backend: str
     warm: bool
+    """As far as is known. WorkersWaiting has the last word."""
     software: Software
     uncertain_variables: tuple[str, ...] = ()
     """Those that the script may set, and that the gate therefore cannot copy."""
+
+
+@dataclass(frozen=True)
+class WorkersWaiting:
+    warm: bool
+    import_seconds: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -133,7 +140,7 @@ class AttemptError:
     fault: Fault
 
 
-Reply = Outcomes | Ready | Snapshots | Done
+Reply = Outcomes | Ready | WorkersWaiting | Snapshots | Done
 NodeUpdate = Inventory | Output | Signalled | Suspended | Orphaned | NodeWarning | NodeNote | NodeError
 AttemptUpdate = Heartbeat | StoreOpen | RankAssigned | AttemptError | Refused | GateStep | Logged | ScriptEnded | Exited
 Update = Reply | NodeUpdate | AttemptUpdate

@@ -2,6 +2,7 @@
 
 import contextlib
 import time
+from collections.abc import Iterator
 from dataclasses import replace
 
 from forgelaunch.cluster.attempt import Attempt, Phase
@@ -16,6 +17,7 @@ from forgelaunch.coordinator.newcomers import Newcomers
 from forgelaunch.coordinator.phases import Phases, Shape
 from forgelaunch.coordinator.policy import Budget, Finish, Members, Preemption, Regroup, Replace, Requeue, Restart
 from forgelaunch.coordinator.signals import CutShort, Interruption, Notices
+from forgelaunch.coordinator.start_report import StartReport
 from forgelaunch.coordinator.training import Training
 from forgelaunch.diagnosis.fault import internal_error, merged
 from forgelaunch.health.checks import Health
@@ -138,7 +140,21 @@ class Job:
         self._phases.publish_nodes()
         newcomers = Newcomers(attempt, self._phases, self._health, self._shape, self._preemption)
         self._training = Training(attempt, self.interruption, newcomers, self._preemption, self._hang_grace_s)
-        return await self._training.run(will_restart=self._budget.restarts < self._budget.max_restarts)
+        with self._reporting_start(attempt):
+            return await self._training.run(will_restart=self._budget.restarts < self._budget.max_restarts)
+
+    @contextlib.contextmanager
+    def _reporting_start(self, attempt: Attempt) -> Iterator[None]:
+        if self._budget.script_starts > 1:
+            yield
+            return
+        report = StartReport(attempt)
+        following = self._cluster.tasks.start(report.follow())
+        try:
+            yield
+        finally:
+            following.cancel()
+        report.publish()
 
     def _members(self) -> Members:
         usable = set(self._cluster.roster.usable()).intersection(self._cluster.connections.connected)

@@ -135,6 +135,12 @@ class Progress:
     """Only to an address that the script has set itself."""
     rejoining: bool = field(default=False, metadata=INTERNAL)
     """It has destroyed its default group, and has not got another."""
+    joining_s: float | None = field(default=None, metadata=INTERNAL)
+    """From the script's start until it was seen in init_process_group. A rank that comes last may not be."""
+    group_s: float | None = field(default=None, metadata=INTERNAL)
+    """Until it had a process group."""
+    first_step_s: float | None = field(default=None, metadata=INTERNAL)
+    """Until an optimizer had taken a step."""
 
     def brief(self) -> "Progress":
         return replace(self, pending=(), history=None)

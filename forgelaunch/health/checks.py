@@ -78,7 +78,8 @@ class Health:
         await attempt.start(starts, gates.first)
         faults = await self._run(Subject.RANKS, self._checkup(attempt.nodes, gates=gates))
         if then_train and not faults and not attempt.is_broken():
-            await gates.restore_workers()
+            self._cluster.events.phase("importing the script's modules")
+            await attempt.start_workers()
         return faults
 
     def found_so_far(self, seconds: float) -> list[Fault]:

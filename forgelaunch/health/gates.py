@@ -74,7 +74,6 @@ class Gates:
         self._check_arithmetic = "arithmetic" not in settings.skip_check
         self._numbers = itertools.count()
         self._waited: dict[str, float] = {}
-        self._had_trials = False
         self.first = None if skipped else self._new(measure=measure)
         self.passed: Steps | None = None
         """The gate that all ranks have passed together."""
@@ -111,14 +110,8 @@ class Gates:
         """The whole job's gate once more, unchanged."""
         await self._clear()
         again = self._new(measure=self.measure)
-        self._start(again, sorted(self.attempt.owners), {}, may_release=True)
+        self._start(again, sorted(self.attempt.owners), {})
         return await self.result(again)
-
-    async def restore_workers(self) -> None:
-        """Start the workers again with no gate, unless they are waiting behind one that they passed."""
-        if self._had_trials or (self.first and not self.passed):
-            await self.attempt.end_gates()
-            self._start(None, sorted(self.attempt.owners), {}, may_release=True)
 
     async def trials(
         self,
@@ -130,10 +123,9 @@ class Gates:
     ) -> list[Steps]:
         """One round: a gate in each group of ranks, all at once. The groups must not overlap."""
         await self._clear()
-        self._had_trials = True
         started = [self._new(measure=measure) for _ in groups]
         for trial, ranks in zip(started, groups, strict=True):
-            self._start(trial, ranks, dict(variables or {}), may_release=False)
+            self._start(trial, ranks, dict(variables or {}))
         results = await asyncio.gather(*(self.result(each, patience) for each in started), return_exceptions=True)
         for result in results:
             if isinstance(result, BaseException):
@@ -160,14 +152,13 @@ class Gates:
         if self.attempt.is_broken():
             raise Faulted(*self.attempt.errors)
 
-    def _start(self, which: Gate | None, ranks: Sequence[int], variables: dict[str, str], *, may_release: bool) -> None:
-        if which:
-            self.attempt.expect(which, ranks)
+    def _start(self, which: Gate, ranks: Sequence[int], variables: dict[str, str]) -> None:
+        self.attempt.expect(which, ranks)
         positions: dict[Node, dict[str, int]] = {}
         for position, rank in enumerate(ranks):
             positions.setdefault(self.attempt.owners[rank], {})[str(rank)] = position
         for node, own in positions.items():
-            self.attempt.send([node], orders.Trial(which, len(ranks), own, variables, may_release))
+            self.attempt.send([node], orders.Trial(which, len(ranks), own, variables))
 
     async def _all_reach(self, which: Gate, stage: GateStage, patience: Patience) -> bool:
         """False if the deadline passes first, and no rank has reported a problem."""

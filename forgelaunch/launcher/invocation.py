@@ -74,6 +74,8 @@ class Invocation:
             task_variables=plan.task_variables,
             start=settings.start,
             preload=settings.preload,
+            keep_warm=settings.keep_warm if self.entry else 0,
+            compile_cache=settings.compile_cache if self.entry else None,
             torchrun_flags=settings.torchrun_flags(),
             shutdown_timeout=settings.shutdown_timeout,
             orphan_timeout=settings.orphan_timeout,

@@ -19,11 +19,13 @@ from forgelaunch.node import attempt_files, inventory, leftovers, unwatched
 from forgelaunch.node.attempt_files import AttemptFiles
 from forgelaunch.node.attempt_setup import AttemptSetup
 from forgelaunch.node.children import KILL_S, Children
+from forgelaunch.node.compile_cache import CompileCache
 from forgelaunch.node.environment import Environment
 from forgelaunch.node.inspection import Inspector
 from forgelaunch.node.logs import GateLog
 from forgelaunch.node.own_stores import OwnStores
 from forgelaunch.node.pipes import OutputPipe
+from forgelaunch.node.preparation import Preparation
 from forgelaunch.node.rank import Rank
 from forgelaunch.node.relay import Relay
 from forgelaunch.node.standins import StandIn, StandInListener
@@ -31,7 +33,6 @@ from forgelaunch.node.template import Template
 from forgelaunch.text import ending_text, last_lines, signal_name
 from forgelaunch.waiting import Tasks, wait_event
 from forgelaunch.worker.protocol import (
-    Entry,
     ForkWorker,
     Gate,
     GatePlace,
@@ -52,6 +53,8 @@ class NodeContext:
     environment: Environment
     children: Children
     template: Template
+    preparation: Preparation
+    compile_cache: CompileCache
     relay: Relay
     channel: Channel
     inspector: Inspector
@@ -75,9 +78,10 @@ class LocalAttempt:
         self._stopping: asyncio.Future[list[None]] | None = None
         self._ranks: dict[int, Rank] = {}
         self._forks = 0
+        self._is_warm = False
         self._input: int | None = None
         self._oom_kills = inventory.out_of_memory_kills()
-        self._setup = AttemptSetup(self._config, context.environment, context.template.script, start, ready, files)
+        self._setup = AttemptSetup(self._config, context.environment, context.preparation.script, start, ready, files)
 
         self._listener = StandInListener(self._assign_rank)
         self._console = [OutputPipe(context.relay, (number, TORCHRUN_RANK, stream)) for stream in _STREAMS.values()]
@@ -128,15 +132,26 @@ class LocalAttempt:
     def release(self) -> None:
         for rank in self._ranks.values():
             rank.release()
+        if 0 in self._ranks:
+            self._context.compile_cache.start_saving()
         if program := self._program():
             patience_s = unwatched.SHORT_PATIENCE_S if self._config.has_hang_timeout else unwatched.PATIENCE_S
             self._context.tasks.start(unwatched.look_out(self._ranks.values(), program, self._warn, patience_s))
 
     def run_trial(self, trial: Trial) -> None:
-        entry = self._config.entry if trial.may_release else None
         for number, position in trial.positions.items():
             rank = self._ranks[int(number)]
-            self._fork(rank, self._gate_place(rank, trial.gate, position, trial.size, trial.variables), entry)
+            self._fork(rank, self._gate_place(rank, trial.gate, position, trial.size, trial.variables))
+
+    async def start_workers(self) -> updates.WorkersWaiting:
+        """Raises Faulted. The gates must have gone first, or a GPU in exclusive mode would still be busy."""
+        await self.end_gates()
+        self._is_warm = await self._context.template.await_imports()
+        await self._context.compile_cache.await_seed()
+        if self._state is _State.RUNNING:
+            for rank in self._ranks.values():
+                self._fork(rank, None)
+        return updates.WorkersWaiting(self._is_warm, self._context.template.import_seconds)
 
     def notify(self, number: int) -> None:
         """To each worker alone, and not to its DataLoader's processes."""
@@ -201,15 +216,16 @@ class LocalAttempt:
         self._torchrun.signal(signal.SIGKILL, group=True)
         await wait_event(self._torchrun.ended, KILL_S)
         stand_ins = (rank.stand_in.pid for rank in self._ranks.values())
-        ours = {self._context.template.pid, *stand_ins, *self._own_stores.pids}
+        ours = {*self._context.template.pids, *stand_ins, *self._own_stores.pids}
         if not spare_leftovers:
             await self._end_leftovers(ours, politely=politely)
-        writers_remain = spare_leftovers and bool(leftovers.find(ours))
+        writers_remain = spare_leftovers and bool(self._context.children.descendants(ours))
         for rank in self._ranks.values():
             rank.close(writers_remain=writers_remain)
         for pipe in (*self._console, self._log):
             pipe.close()
         self.type_in(b"")
+        await self._context.compile_cache.finish_saving(is_whole=all(rank.finished for rank in self._ranks.values()))
         if self._setup.logs_for_user and (
             warning := await attempt_files.keep_torchrun_logs(self._files, self._config.host)
         ):
@@ -218,12 +234,13 @@ class LocalAttempt:
     async def _end_leftovers(self, ours: set[int], *, politely: bool) -> None:
         """The helpers of a worker that failed or was stopped end with it, so there only the detached ones are named."""
         host, scripts = self._config.host, [rank for rank in self._ranks.values() if rank.released]
+        children = self._context.children
         unfinished = [rank.worker.pid for rank in scripts if rank.worker and not rank.finished]
         if scripts and not unfinished:
-            await leftovers.await_own_end(ours)
-        if scripts and (named := leftovers.outside_sessions(leftovers.find(ours), unfinished)):
+            await leftovers.await_own_end(children, ours)
+        if scripts and (named := leftovers.outside_sessions(children.descendants(ours), unfinished)):
             self._warn(leftovers.warning(host, named))
-        if stuck := await leftovers.end_all(host, [self._context.template.pid], 2.0 if politely else 0):
+        if stuck := await leftovers.end_all(host, children, self._context.template.pids, 2.0 if politely else 0):
             self._warn(stuck)
 
     def _send(self, update: updates.AttemptUpdate) -> None:
@@ -243,18 +260,14 @@ class LocalAttempt:
             return
         number, size = (int(stand_in.environment[name]) for name in ("RANK", "WORLD_SIZE"))
         variables, streams = stand_in.environment | self._setup.variables, [self._stdin(number), *stand_in.outputs]
-        entry = self._config.entry
-        rank = self._ranks[number] = Rank(number, stand_in, variables, streams, entry)
+        rank = self._ranks[number] = Rank(number, stand_in, variables, streams, self._config.entry)
         self._pipe_streams(rank)
         asyncio.get_running_loop().add_reader(stand_in.connection, self._stand_in_spoke, rank)
         self._send(updates.RankAssigned(number))
-        self._fork(rank, self._gate_place(rank, self._start.gate, number, size, {}), entry)
+        if self._start.gate:
+            self._fork(rank, self._gate_place(rank, self._start.gate, number, size, {}))
 
-    def _gate_place(
-        self, rank: Rank, gate: Gate | None, position: int, size: int, extra: dict[str, str]
-    ) -> GatePlace | None:
-        if gate is None:
-            return None
+    def _gate_place(self, rank: Rank, gate: Gate, position: int, size: int, extra: dict[str, str]) -> GatePlace:
         own = self._context.environment.for_gate(whole_job=size == int(rank.environment["WORLD_SIZE"]))
         return GatePlace(gate, self._ready.backend, position, size, {**self._setup.gate_variables, **own, **extra})
 
@@ -300,7 +313,8 @@ class LocalAttempt:
         )
         return rank.gate_pipe
 
-    def _fork(self, rank: Rank, place: GatePlace | None, entry: Entry | None) -> None:
+    def _fork(self, rank: Rank, place: GatePlace | None) -> None:
+        """A gate, or with no `place` a worker."""
         self._forks += 1
         order = ForkWorker(
             name=f"worker-{self.number}-{self._forks}",
@@ -309,8 +323,8 @@ class LocalAttempt:
             environment=rank.environment,
             cpus=rank.stand_in.cpus,
             place=place,
-            entry=entry,
-            warm=self._ready.warm and not rank.died_importing,
+            entry=None if place else self._config.entry,
+            warm=self._is_warm and not place and not rank.died_importing,
             detail_flag=self._context.inspector.detail_flag,
         )
         waiting = rank.expect_worker()
@@ -343,7 +357,7 @@ class LocalAttempt:
         rank.died_importing, rank.importing = rank.importing, ""
         summary = f"A warm worker died while it imported {rank.died_importing}, so it is started again, cold."
         self._warn(Fault(FaultKind.START, summary, "What the script did before that import happens once more."))
-        self._fork(rank, None, self._config.entry)
+        self._fork(rank, None)
         rank.release()
 
     def _stand_in_spoke(self, rank: Rank) -> None:

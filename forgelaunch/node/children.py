@@ -2,12 +2,14 @@
 
 import asyncio
 import contextlib
+import os
 import signal
 import socket
 import subprocess
-from collections.abc import Callable, Mapping, Sequence
+import sys
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import cast
+from typing import Any, cast
 
 from forgelaunch import linux
 from forgelaunch.node import sockets
@@ -15,6 +17,7 @@ from forgelaunch.wire import WireError
 from forgelaunch.worker.protocol import MAX_REPORT_BYTES, REPORTS, Ended, Started, WatchReport, WorkerReport
 
 KILL_S = 20.0  # for SIGKILL to take effect: freeing a GPU's memory and pinned memory can be slow
+_DETACH = "import os, sys; os.fork() or (os.setsid(), os.execvp(sys.argv[1], sys.argv[1:]))"
 _MOST_AT_ONCE = 1024  # more than the kernel queues, so that only a flood is cut short
 
 
@@ -45,6 +48,7 @@ class Children:
     def __init__(self, on_report: Callable[[WorkerReport], None]) -> None:
         self._on_report = on_report
         self._named: dict[str, Child] = {}
+        self._foreign: list[Child] = []
         self._inbox, self.inbox_name = sockets.bound(socket.SOCK_DGRAM)
         linux.adopt_orphans()
         loop = asyncio.get_running_loop()
@@ -55,6 +59,25 @@ class Children:
         """A process that the template is about to fork."""
         self._named[name] = Child(on_end)
         return self._named[name]
+
+    def expect_foreign(self, name: str) -> Child:
+        """A kept template's copy. It is not below the node, but all that it starts is the node's to end."""
+        self._foreign.append(self.expect(name, lambda code: None))
+        return self._foreign[-1]
+
+    def descendants(self, ignored: Collection[int] = ()) -> list[int]:
+        roots = [os.getpid(), *(child.pid for child in self._foreign if child.pid and not child.kill_pending)]
+        return [pid for pid in linux.descendants(*roots) if pid not in ignored]
+
+    def spawn_detached(self, command: Sequence[str], **options: Any) -> Child:
+        """For a process that is to outlive the node. The Child is only the go-between that started it."""
+        linux.adopt_orphans(False)
+        try:
+            child = self.spawn([sys.executable, "-IS", "-c", _DETACH, *command], **options)
+            os.waitid(os.P_PID, child.pid, os.WEXITED | os.WNOWAIT)
+        finally:
+            linux.adopt_orphans()
+        return child
 
     def spawn(
         self,

@@ -62,8 +62,7 @@ class Inspector:
         if rank.alive and pid:
             with contextlib.suppress(TimeoutError):
                 usage = await in_thread(lambda: _usage(pid), _USAGE_S)
-            family = [pid] if rank.released else [pid, *linux.descendants(pid)]  # the gate is a child
-            stopped = any(map(linux.is_stopped, family))
+            stopped = linux.is_stopped(pid)
         state = _state(rank, stopped=stopped)
         if thorough and rank.alive and rank.silent and not stopped and (frames := await _forced_stack(rank, pid)):
             stacks = Stacks(frames)

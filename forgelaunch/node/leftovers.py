@@ -9,21 +9,17 @@ from collections.abc import Collection
 
 from forgelaunch import linux
 from forgelaunch.diagnosis.fault import Fault, FaultKind, about_host, has
-from forgelaunch.node.children import KILL_S
+from forgelaunch.node.children import KILL_S, Children
 from forgelaunch.text import count, listed, masked_arguments
 
 _POLL_S = 0.01  # they are not our children, so nothing tells us when they end
 _OWN_END_S = 3.0  # torch's shared-memory manager outlives its script by two seconds
 
 
-def find(ignored: Collection[int]) -> list[int]:
-    return [pid for pid in linux.descendants(os.getpid()) if pid not in ignored]
-
-
-async def await_own_end(ignored: Collection[int]) -> None:
+async def await_own_end(children: Children, ignored: Collection[int]) -> None:
     """Helpers such as multiprocessing's resource tracker end by themselves, a moment after their script."""
     for _ in range(int(_OWN_END_S / _POLL_S)):
-        if not find(ignored):
+        if not children.descendants(ignored):
             return
         await asyncio.sleep(_POLL_S)
 
@@ -51,11 +47,11 @@ def _command(pid: int) -> str:
     )
 
 
-async def end_all(host: str, ignored: Collection[int], polite_s: float) -> Fault | None:
+async def end_all(host: str, children: Children, ignored: Collection[int], polite_s: float) -> Fault | None:
     """SIGTERM, and SIGKILL after `polite_s`. Returns a warning of those that not even SIGKILL ends."""
     told: set[int] = set()
     for poll in range(int((polite_s + KILL_S) / _POLL_S)):
-        if not (left := find(ignored)):
+        if not (left := children.descendants(ignored)):
             return None
         for pid in left:
             if poll * _POLL_S >= polite_s:

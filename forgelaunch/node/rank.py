@@ -138,7 +138,7 @@ class Rank:
         pipe.enlarge()
 
     def expect_worker(self) -> int:
-        """Returns the descriptor on which the next worker waits after its gate."""
+        """Returns the descriptor on which the next process waits: a gate for its end, a worker for its release."""
         self._close_release()
         waiting, self._release = os.pipe()
         self.told_to_stop = False
@@ -161,10 +161,6 @@ class Rank:
             await self._stop_politely(worker, number, seconds)
         self.kill()
         await wait_event(worker.ended, KILL_S)
-        # The gate is the worker's child. Until it has gone, a GPU in exclusive mode is busy for the next trial.
-        deadline = time.monotonic() + KILL_S
-        while not self.released and worker.pid and _group_lives(worker.pid) and time.monotonic() < deadline:
-            await asyncio.sleep(0.01)
 
     def kill(self) -> None:
         self._interrupt(signal.SIGKILL)

@@ -43,7 +43,7 @@ class Scratch:
             shutil.rmtree(path, ignore_errors=True)
 
     def _create_in(self, temp: Path) -> None:
-        own = temp / f"forgelaunch-{os.getuid()}"
+        own = _usual(temp)
         self.refused = "" if _claim(own) else str(own)
         # Anybody can take a known name in a shared folder, but that must not stop the job.
         parent, prefix = (temp, f"{own.name}-") if self.refused else (own, "")
@@ -55,6 +55,16 @@ class Scratch:
         with contextlib.suppress(OSError):  # without locks the folder is just never swept
             fcntl.flock(os.open(path, _DIRECTORY), fcntl.LOCK_EX | fcntl.LOCK_NB)
             (path / _IN_USE).touch()
+
+
+def lasting_folder() -> Path | None:
+    """The user's own, for what is to outlast a run on this host. None if that name has been taken. It can block."""
+    own = _usual(Path(tempfile.gettempdir()))
+    return own if _claim(own) else None
+
+
+def _usual(temp: Path) -> Path:
+    return temp / f"forgelaunch-{os.getuid()}"
 
 
 def _claim(path: Path) -> bool:

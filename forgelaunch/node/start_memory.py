@@ -5,10 +5,12 @@ import os
 from dataclasses import replace
 
 from forgelaunch.control.orders import NodeConfig
+from forgelaunch.diagnosis.fault import unique
 from forgelaunch.waiting import call_within
 from forgelaunch.warm import lessons
-from forgelaunch.warm.lessons import Lessons
+from forgelaunch.warm.lessons import LastRun, Lessons
 from forgelaunch.warm.prelude import TORCH
+from forgelaunch.worker.protocol import OwnImports
 
 _RECALL_S, _REMEMBER_S = 0.5, 0.1
 
@@ -17,13 +19,20 @@ class StartMemory:
     def __init__(self, config: NodeConfig) -> None:
         target = os.path.join(config.folder, config.entry.target) if config.entry else ""
         self._path = lessons.path_for(config.python, target, *config.preload)
+        self._arguments = lessons.digest_of(config.entry.arguments if config.entry else ())
         self.lessons = Lessons()
         if config.entry:
             with contextlib.suppress(TimeoutError):
                 self.lessons = call_within(lambda: lessons.recall(self._path), _RECALL_S)
 
+    def note_last_run(self, report: OwnImports) -> None:
+        """A run that was given the earlier modules does not import them, so they are kept."""
+        before = self.lessons.last_run if self.lessons.last_run.arguments == self._arguments else LastRun()
+        modules, variables = unique([*before.modules, *report.modules]), unique([*before.variables, *report.variables])
+        self.learn(replace(self.lessons, last_run=LastRun(modules, variables, self._arguments)))
+
     def learn(self, learnt: Lessons) -> None:
-        is_news = learnt != self.lessons and bool(learnt.left_out or learnt.cold_reason)
+        is_news = learnt != self.lessons and bool(learnt.left_out or learnt.cold_reason or learnt.last_run.modules)
         self.lessons = learnt
         if is_news:
             with contextlib.suppress(TimeoutError):

@@ -26,14 +26,16 @@ from forgelaunch.network.reach import reach
 from forgelaunch.node import attempt_files, entry, environment, inventory, script
 from forgelaunch.node.attempt import LocalAttempt, NodeContext
 from forgelaunch.node.children import Children
+from forgelaunch.node.compile_cache import CompileCache
 from forgelaunch.node.environment import Environment
 from forgelaunch.node.inspection import Inspector
+from forgelaunch.node.preparation import Preparation
 from forgelaunch.node.relay import Relay
 from forgelaunch.node.scratch import Scratch
 from forgelaunch.node.start_memory import StartMemory
-from forgelaunch.node.template import Template
+from forgelaunch.node.template import Listener, Template
 from forgelaunch.waiting import Tasks, in_thread
-from forgelaunch.worker.protocol import ImportedTooEarly, Surveyed, WorkerReport, WorkerWarning
+from forgelaunch.worker.protocol import ImportedTooEarly, OwnImports, WorkerReport, WorkerWarning
 
 _RESULT_KEPT_S = 24 * 3600.0
 
@@ -50,6 +52,7 @@ class Supervisor:
         self._responder = links.Responder(patience_s=60)
         self._terminal = config.terminal
         self._scratch = Scratch()
+        self._compile_cache = CompileCache(config, self._tasks, self._warn)
         self._context: NodeContext | None = None
         self._preparing: asyncio.Task[None] | None = None
         self._ready: updates.Ready | None = None
@@ -73,7 +76,7 @@ class Supervisor:
             if self._context:
                 self._context.template.discard()
             if not self._spares_leftovers:
-                linux.kill_descendants()
+                linux.kill_all()
             with contextlib.suppress(TimeoutError):
                 await in_thread(self._scratch.remove, 2)
             await self._channel.close()
@@ -88,7 +91,7 @@ class Supervisor:
     @contextlib.contextmanager
     def suspended(self) -> Iterator[None]:
         self._channel.send(updates.Suspended())
-        stopped = linux.stop_descendants()
+        stopped = linux.stop_all(self._context.children.descendants if self._context else linux.own_descendants)
         try:
             yield
         finally:
@@ -106,6 +109,7 @@ class Supervisor:
 
     def _read_disks(self) -> tuple[Environment, orders.NodeConfig, StartMemory]:
         built = environment.build(self._config, os.environ)
+        built = self._compile_cache.placed_in(built)
         config = entry.settle(self._config, built.variables)
         script.check_present(config, built.variables)
         return built, config, StartMemory(config)
@@ -114,12 +118,23 @@ class Supervisor:
         built, config, known = await in_thread(self._read_disks)
         machine = inventory.machine(built)
         children = Children(self._take_report)
-        template = Template(config, built, known, children, self._relay, self._warn, self._note, self._template_died)
+        template = Template(config, known, children, self._relay, Listener(self._warn, self._note, self._template_died))
+        preparation = Preparation(config, built, template, children, self._relay, self._warn)
         self._context = NodeContext(
-            config, built, children, template, self._relay, self._channel, Inspector(config.host), self._tasks
+            config=config,
+            environment=built,
+            children=children,
+            template=template,
+            preparation=preparation,
+            compile_cache=self._compile_cache,
+            relay=self._relay,
+            channel=self._channel,
+            inspector=Inspector(config.host),
+            tasks=self._tasks,
         )
         if not config.without_torch:
-            template.warm_up()  # the slowest step, so the network is checked while it runs
+            preparation.start_importing()  # the slowest step, so the network is checked while it runs
+            self._compile_cache.start(built.variables)
 
         def look_around() -> Offer:
             self._scratch.create()
@@ -134,7 +149,7 @@ class Supervisor:
         await self._responder.start()
         port, key = self._responder.port, self._responder.key
         reads_stdin = config.stdin == "inherited"
-        return updates.Inventory(linux.namespace_id("net"), offer, port, key, machine, template.workers, reads_stdin)
+        return updates.Inventory(linux.namespace_id("net"), offer, port, key, machine, preparation.workers, reads_stdin)
 
     async def _listen(self) -> None:
         with contextlib.suppress(ChannelClosed):
@@ -207,10 +222,14 @@ class Supervisor:
             case orders.Reach(addresses, ports):
                 return updates.Outcomes(tuple(await asyncio.gather(*map(reach, addresses, ports))))
             case orders.Prepare(workers):
-                self._ready = await self._set_up_context().template.prepare(workers)
+                self._ready = await self._set_up_context().preparation.prepare(workers)
                 return self._ready
             case orders.Inspect(thorough):
                 return updates.Snapshots(await attempt.inspect(thorough=thorough) if attempt else ())
+            case orders.StartWorkers():
+                if attempt is None:
+                    raise CannotObey("it has no attempt")
+                return await attempt.start_workers()
             case orders.EndGates() if attempt:
                 await attempt.end_gates()
             case orders.Stop(number, seconds) if attempt:
@@ -263,8 +282,8 @@ class Supervisor:
         return self._attempt
 
     def _take_report(self, report: WorkerReport) -> None:
-        if isinstance(report, Surveyed) and self._context:
-            self._context.template.take(report)
+        if isinstance(report, OwnImports) and self._context:
+            self._context.template.memory.note_last_run(report)
         elif isinstance(report, ImportedTooEarly) and self._context:
             self._context.template.learn_too_late(report)
         elif isinstance(report, WorkerWarning):

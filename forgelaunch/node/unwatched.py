@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import enum
 import os
+import re
 from collections.abc import Callable, Collection
 from functools import partial
 
@@ -51,8 +52,8 @@ def _look(workers: list[int]) -> _Sight:
 
 
 def _sight_of(pid: int) -> _Sight:
-    # Just after its release, a worker is still a fork of the template.
-    if "/worker/boot.py\0template\0" in linux.read(f"/proc/{pid}/cmdline"):
+    # Just after its release, a worker is still a fork of the base.
+    if re.search(r"/worker/boot\.py\0|\(forgelaunch rank", linux.read(f"/proc/{pid}/cmdline")):
         return _Sight.NO_PYTHON
     if "/libtorch_python.so" in linux.read(f"/proc/{pid}/maps"):
         return _Sight.TORCH

@@ -8,7 +8,7 @@ from typing import Any
 from forgelaunch import wire
 from forgelaunch.diagnosis.evidence import Link
 from forgelaunch.diagnosis.fault import Fault
-from forgelaunch.runs.report import AttemptReport, Health, NodeReport, ProcessIdentity, Report, Status
+from forgelaunch.runs.report import AttemptReport, Health, NodeReport, Performance, ProcessIdentity, Report, Status
 
 SCHEMA = 1
 FILE_NAME = "events.jsonl"
@@ -76,6 +76,12 @@ class ScriptStarted:
 
 
 @dataclass(frozen=True)
+class Measured:
+    name = "performance"
+    performance: Performance
+
+
+@dataclass(frozen=True)
 class AttemptEnded:
     name = "attempt-ended"
     attempt: int
@@ -116,6 +122,7 @@ Event = (
     | LinksChecked
     | GatePassed
     | ScriptStarted
+    | Measured
     | AttemptEnded
     | Restarted
     | Ended
@@ -149,7 +156,7 @@ def report_after(report: Report, record: Record) -> Report:
             return replace(report, run_id=record.run_id, started=record.time, **vars(event))
         case Warned(fault):
             return replace(report, warnings=(*report.warnings, fault))
-        case NodesChanged() | LinksChecked():
+        case NodesChanged() | LinksChecked() | Measured():
             return replace(report, **vars(event))
         case GatePassed(health):
             return replace(report, health=health)

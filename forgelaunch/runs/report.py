@@ -50,6 +50,13 @@ class Health:
 
 
 @dataclass(frozen=True)
+class Performance:
+    phases: dict[str, float] = field(default_factory=dict)
+    """The seconds that each part of the first start took."""
+    slowest_hosts: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
 class AttemptReport:
     attempt: int
     status: Status
@@ -85,6 +92,7 @@ class Report:
     bad_links: tuple[Link, ...] = ()
     ranks: tuple[Snapshot, ...] = ()
     stalled_seconds: float | None = None
+    performance: Performance | None = None
     run_id: str | None = None
     run_dir: str | None = None
     command: tuple[str, ...] = ()

@@ -85,6 +85,10 @@ class Settings:
 
     start: str = _own("auto", choice("auto", "warm", "cold"), START, "Fork workers from one import of torch, or not.")
     preload: tuple[str, ...] = _own((), text("MODULE", many=True), START, "Import this before forking, too.")
+    keep_warm: float = _own(
+        0.0, kinds.SECONDS_OR_ZERO, START, "Keep the imports for the next launch, until idle this long."
+    )
+    compile_cache: str | None = _own(None, path("DIR"), START, "Share torch.compile's work through this folder.")
     module: bool = _torchrun(False, SWITCH, START, "SCRIPT is a module, as for python -m.", "-m")
     no_python: bool = _torchrun(False, SWITCH, START, "SCRIPT is a program to execute.")
     run_path: bool = _torchrun(False, SWITCH, START, "SCRIPT is a Python file, despite --no-python.")

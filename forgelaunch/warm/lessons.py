@@ -15,19 +15,36 @@ _KEPT_S = 7 * 24 * 3600  # a package may have been mended since
 
 
 @dataclass(frozen=True)
+class LastRun:
+    """What a worker did before it had a process group."""
+
+    modules: tuple[str, ...] = ()
+    """The installed ones that it imported itself."""
+    variables: tuple[str, ...] = ()
+    """The names of those that it changed."""
+    arguments: str = ""
+    """A digest, since they may hold secrets."""
+
+
+@dataclass(frozen=True)
 class Lessons:
     digest: str = ""
     """Of the prelude that they are true of."""
     left_out: dict[str, str] = field(default_factory=dict)
     """Why, by the key of each step. A reason is empty if it is not worth telling."""
     cold_reason: str = ""
+    last_run: LastRun = LastRun()
     schema: int = SCHEMA
+
+
+def digest_of(words: tuple[str, ...]) -> str:
+    return hashlib.sha256(repr(words).encode(errors="backslashreplace")).hexdigest()[:32]
 
 
 def path_for(*identity: str) -> Path:
     cache = os.environ.get("XDG_CACHE_HOME", "")
     root = Path(cache if os.path.isabs(cache) else os.path.expanduser("~/.cache")) / "forgelaunch" / "starts"
-    return root / f"{hashlib.sha256(repr(identity).encode(errors='backslashreplace')).hexdigest()[:32]}.json"
+    return root / f"{digest_of(identity)}.json"
 
 
 def recall(path: Path) -> Lessons:

@@ -8,6 +8,7 @@ import hashlib
 import importlib.util
 import os
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from importlib.machinery import ModuleSpec
 
@@ -50,10 +51,16 @@ class Step:
     changes: tuple[Change, ...] = ()
     folders: tuple[str, ...] = ()
     """In front of the interpreter's own sys.path."""
+    submodules: tuple[str, ...] = ()
+    """Only in a guess from the last run."""
+
+    @property
+    def is_guess(self) -> bool:
+        return bool(self.submodules)
 
     @property
     def key(self) -> str:
-        return " ".join([self.module, *self.names])
+        return " ".join([self.module, *self.names, *["(from the last run)"] * self.is_guess])
 
 
 @dataclass(frozen=True)
@@ -66,10 +73,23 @@ class Prelude:
     folders: tuple[str, ...] = ()
     may_need_compiler: bool = True
     """False if nothing in it could lead to an import of torch._dynamo."""
+    packages: tuple[str, ...] = ()
+    """The installed ones that it names anywhere, so that the digest changes when one is dropped."""
+    configured: tuple[str, ...] = ()
+    """Those that it imports from after it has set them up, or that it patches."""
 
     def later_step(self, module: str) -> Step:
         """For a module that may be imported at any time."""
         return Step(module, (), self.changes, self.folders)
+
+    def guesses(self, modules: Sequence[str], variables: Sequence[str]) -> list[Step]:
+        """A step for each package among the `modules` that the last run imported, with those `variables` changed."""
+        changes = (*self.changes, *(Change(name, "the script") for name in variables))
+        by_package: dict[str, list[str]] = {}
+        for name in () if self.barrier else modules:
+            by_package.setdefault(name.partition(".")[0], []).append(name)
+        kept = (each for each in by_package if each not in (*self.configured, *_CLAIMS_THE_PROCESS))
+        return [Step(package, (), changes, self.folders, tuple(by_package[package])) for package in kept]
 
     def digest(self) -> str:
         """Stays the same through edits that do not bear on the imports."""
@@ -126,7 +146,8 @@ class _Reader:
         self._uncalled: dict[str, list[tuple[_Module, ast.stmt]]] = {}  # the user's functions and classes, by name
         self._installed: dict[str, ModuleSpec] = {}  # the packages that are imported, less the standard library's
         self._installed_calls: set[str] = set()
-        self._is_foreseeable = True
+        self._set_up: set[str] = set()  # the installed packages that have been called for an effect, or patched
+        self._configured: set[str] = set()
         self._mentions_compiler = False
         self._bytes_left = _MOST_SOURCE_BYTES
 
@@ -136,7 +157,15 @@ class _Reader:
         while self._uncalled:
             self._call(next(iter(self._uncalled)), is_certain=False)
         may_need_compiler = self._mentions_compiler or bool(barrier) or bool(self._installed.keys() - {TORCH})
-        return Prelude(steps, barrier, tuple(self._changes), tuple(self._folders), may_need_compiler)
+        return Prelude(
+            steps,
+            barrier,
+            tuple(self._changes),
+            tuple(self._folders),
+            may_need_compiler,
+            tuple(self._installed),
+            tuple(sorted(self._configured)),
+        )
 
     def follow(self, path: str, package: str, *, is_main: bool = False, is_certain: bool = True) -> None:
         if path in self._modules:
@@ -160,6 +189,7 @@ class _Reader:
             return
         if locating.is_installed(spec) or first == TORCH:
             self._installed[first] = spec
+            self._configured |= self._set_up & {first}
             if first == TORCH:  # which is imported ahead in any case
                 self._add_step(TORCH, ())
             if is_certain:
@@ -184,7 +214,7 @@ class _Reader:
 
     def _add_step(self, module: str, names: tuple[str, ...]) -> None:
         step = Step(module, names, tuple(self._changes), tuple(self._folders))
-        if not self._barrier and (self._is_foreseeable or step.key == TORCH):
+        if not self._barrier and (not self._set_up or step.key == TORCH):
             self._steps.setdefault(step.key, step)
 
     def _stop(self, barrier: str) -> None:
@@ -270,7 +300,7 @@ class _Reader:
             self._installed_calls.add(name)
             self._take_installed_call(module, name, package)
         if package and is_for_effect:  # it may be meant for a later import, as matplotlib.use is
-            self._is_foreseeable = False
+            self._set_up.add(package.name)
 
     def _take_installed_call(self, module: _Module, name: str, package: ModuleSpec) -> None:
         for tree in locating.code_behind(name, package):
@@ -291,8 +321,9 @@ class _Reader:
                 name = module.full_name(node) or module.full_name(owner)
                 if name in ("sys.path", "sys.modules", "builtins.__import__"):
                     self._stop(f"{module.file} changes {name}")
-                if name.partition(".")[0] in self._installed:  # a later import may keep what was patched in
-                    self._is_foreseeable = False
+                if (package := name.partition(".")[0]) in self._installed:  # a later import may keep the patch
+                    self._set_up.add(package)
+                    self._configured.add(package)
             case ast.Compare(_, _, [among]) if not module.is_main and module.full_name(among) == "sys.modules":
                 self._stop(f"{module.file} looks at what has been imported")
 

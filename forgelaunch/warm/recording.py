@@ -9,7 +9,7 @@ import sys
 import threading
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 from forgelaunch import linux
@@ -23,6 +23,7 @@ _PREFIX = re.compile(r"[A-Za-z][A-Za-z0-9]+_\w*")
 _PLUMBING = ("os", "collections.abc", "_collections_abc", "posixpath", __name__)
 THREAD = "leaves a thread running"
 _FORK_SAFE_THREADS = ("jemalloc_bg_thd",)  # pyarrow's allocator, which does without it in a child
+_under_way = contextlib.ExitStack()
 
 
 class ReadsRanksVariable(BaseException):
@@ -46,17 +47,20 @@ class Record:
 def recording(*, allows_ranks_variables: bool) -> Iterator[Record]:
     """The environment is afterwards as it was. The record has what was written."""
     record, plain, before = Record(), type(os.environ), dict(os.environ)
+    copies: set[tuple[CodeType, int]] = set()  # instructions such as dict(os.environ), which ask for every name
 
     class Recorded(plain):  # type: ignore[valid-type, misc]
         def __getitem__(self, name: str) -> Any:
-            if reader := _reader(sys._getframe(1)):
+            if (reader := _reader(sys._getframe(1))) and _instruction(reader) not in copies:
                 module = record.read.setdefault(name, reader.f_globals.get("__name__", "?"))
                 if not allows_ranks_variables and _RANKS_OWN.fullmatch(name) and not module.startswith("torch."):
                     raise ReadsRanksVariable(f"reads {name}, which differs between workers")
             return super().__getitem__(name)
 
         def __iter__(self) -> Any:
-            record.scanned = _prefixes(sys._getframe(1)) | record.scanned
+            if scanner := _beyond_plumbing(sys._getframe(1)):
+                record.scanned = _prefixes(scanner) | record.scanned
+                copies.add(_instruction(scanner))
             return super().__iter__()
 
     class Finder:
@@ -65,15 +69,22 @@ def recording(*, allows_ranks_variables: bool) -> Iterator[Record]:
             if path is None:
                 record.sought.append(name)
 
-    os.environ.__class__ = Recorded
-    sys.meta_path.insert(0, Finder)
-    try:
-        yield record
-    finally:
+    def stop() -> None:
         os.environ.__class__ = plain
         sys.meta_path.remove(Finder)
         record.written = {name: value for name, value in os.environ.items() if before.get(name) != value}
         replace_environment(before)
+
+    os.environ.__class__ = Recorded
+    sys.meta_path.insert(0, Finder)
+    _under_way.callback(stop)
+    with _under_way:
+        yield record
+
+
+def abandon() -> None:
+    """In a fork that will never return from the import that is being recorded."""
+    _under_way.close()
 
 
 def replace_environment(variables: dict[str, str]) -> None:
@@ -114,12 +125,18 @@ def _reader(frame: FrameType | None) -> FrameType | None:
     return frame
 
 
-def _prefixes(frame: FrameType | None) -> dict[str, str]:
-    """tqdm, for one, takes every variable that starts with a prefix of its own."""
+def _beyond_plumbing(frame: FrameType | None) -> FrameType | None:
     while frame and frame.f_globals.get("__name__") in _PLUMBING:
         frame = frame.f_back
-    if frame is None:
-        return {}
+    return frame
+
+
+def _instruction(frame: FrameType) -> tuple[CodeType, int]:
+    return frame.f_code, frame.f_lasti
+
+
+def _prefixes(frame: FrameType) -> dict[str, str]:
+    """tqdm, for one, takes every variable that starts with a prefix of its own."""
     module = frame.f_globals.get("__name__", "?")
     frames = [frame, *filter(None, [frame.f_back if frame.f_code.co_name.startswith("<") else None])]
     values: list[Any] = [each for one in frames for each in (*one.f_code.co_consts, *one.f_locals.values())]

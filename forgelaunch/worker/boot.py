@@ -25,11 +25,11 @@ def main() -> None:
     from forgelaunch.worker import handoff, protocol
 
     role, descriptor = sys.argv[1], int(sys.argv[2])
-    if role == "template":
+    if role in ("template", "base", "keeper"):
         from forgelaunch.worker import template
         from forgelaunch.worker.import_guard import ImportGuard
 
-        worker, ahead = template.serve(descriptor)  # returns only in a warm worker
+        worker, ahead = template.serve(role, descriptor)  # returns only in a warm worker
         handoff.run(worker, ImportGuard(ahead, worker.rank, worker.inbox))
         return
     order = protocol.read_order(descriptor)

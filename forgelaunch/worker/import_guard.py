@@ -22,7 +22,8 @@ _NOT_FROM_A_WARM_START = (ModuleNotFoundError, SyntaxError, NameError)
 
 class ImportGuard:
     def __init__(self, ahead: Sequence[Imported], rank: int, inbox: str) -> None:
-        self._awaited, self._rank, self._inbox = list(ahead), rank, inbox
+        self._ahead, self._rank, self._inbox = ahead, rank, inbox
+        self._awaited = [each for each in ahead if not each.step.is_guess]  # a guess has the last run's variables
         self._original, self._pid = builtins.__import__, os.getpid()
         self._began = time.monotonic()
         self._variables: dict[str, str] = {}
@@ -30,7 +31,7 @@ class ImportGuard:
         self._failed_module = ""
 
     def install(self) -> None:
-        for each in self._awaited:
+        for each in self._ahead:
             os.environ.update(each.record.written)
         self._variables = dict(os.environ)
         if self._awaited:

@@ -3,25 +3,23 @@
 import contextlib
 import gc
 import importlib
-import inspect
+import importlib.machinery
 import os
 import sys
 import threading
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from types import ModuleType
-from typing import NoReturn
+from typing import Any, NoReturn
 
-from forgelaunch import wire
-from forgelaunch.warm import conflicts, locating, prelude, recording
+from forgelaunch.warm import conflicts, lessons, locating, prelude, recording, validity
 from forgelaunch.warm.lessons import Lessons
 from forgelaunch.warm.prelude import TORCH, Prelude, Step
 from forgelaunch.warm.recording import ReadsRanksVariable, Record
 from forgelaunch.worker import survey
-from forgelaunch.worker.protocol import Entry, Load, Surveyed
+from forgelaunch.worker.protocol import Entry, Load, Loaded
 
-_ALWAYS = (TORCH, "torch.distributed.run", "forgelaunch.worker.start", "forgelaunch.worker.torchrun")
 _DYNAMO = "torch._dynamo"  # every optimizer imports it
 _MOST_LEFT_OUT = 3  # each costs the first start another template
 
@@ -37,56 +35,85 @@ class _StartAgain(Exception):
     """This template has imported something that the workers must not find."""
 
 
+class _StartCold(Exception):
+    """The base will say what is wrong with torch."""
+
+
 class Preloaded:
-    def __init__(self, load: Load) -> None:
+    def __init__(self, load: Load, on_torch: Callable[[], None]) -> None:
+        """`on_torch` is called as soon as torch is imported."""
         self._load = load
-        self._user_files: dict[str, int] = {}
-        self._torch_version = ""
+        self._user_files: dict[str, validity.Stamp] = {}
         self._prelude = _read_prelude(load.entry)
         digest = self._prelude.digest()
         self._lessons = load.lessons if load.lessons.digest == digest else Lessons(digest)
+        self._is_stale, self._error = False, ""
+        self._top_level_names: list[str] = []
         self.ahead: list[Imported] = []
         """What has been imported for the script."""
-        self.unforkable = ""
+        self.records: list[Record] = []
+        """Of those imports, and of our own."""
+        self.unforkable = self.not_kept = ""
         gc.disable()
         try:
-            self._facts = self._import_all()
+            with survey.quick_frame_lookup(), _arguments_of(load.entry), _after_importing_torch(on_torch):
+                self._import_all()
+        except _StartCold:
+            self.unforkable = "torch cannot be imported ahead"
         except _StartAgain:
-            self._facts = Surveyed(stale=True)
+            self._is_stale = True
         except BaseException:
-            self._facts = Surveyed(torch=self._torch_version, error=traceback.format_exc()[-8000:])
-        # Frozen objects are never scanned, so the workers go on sharing their pages, and exit sooner.
-        gc.freeze()
-        gc.enable()
+            self._error = traceback.format_exc()[-8000:]
+        survey.freeze()
 
-    def survey(self, *, reads_again: bool) -> Surveyed:
-        stale = self._facts.stale or any(_modified(path) != when for path, when in self._user_files.items())
-        if reads_again and not stale:
-            importlib.invalidate_caches()
-            stale = _read_prelude(self._load.entry) != self._prelude
-        return replace(self._facts, unforkable=self.unforkable, stale=stale, lessons=self._lessons)
+    @property
+    def is_fit_to_keep(self) -> bool:
+        return self._is_warm and not (self._is_stale or self._error or self.unforkable)
+
+    def check(self, *, reads_again: bool) -> Loaded:
+        stale = self._is_stale or (reads_again and bool(self.why_unfit_for(self._load)))
+        return Loaded(self._lessons, self.unforkable, stale, self._error, not_kept=self.not_kept)
+
+    def why_unfit_for(self, load: Load) -> str:
+        """For a later attempt, or another launch of the same script. Empty if it still fits."""
+        importlib.invalidate_caches()
+        if path := validity.changed_file(self._user_files):
+            return f"{path} has changed"
+        if _read_prelude(load.entry) != self._prelude:
+            return "the script's imports or variables have changed"
+        learnt, own = load.lessons, self._lessons
+        if learnt.digest == own.digest and (
+            learnt.cold_reason != own.cold_reason or learnt.left_out.keys() - own.left_out
+        ):
+            return "the last run showed that it has imported too much"
+        if any(each.step.is_guess for each in self.ahead) and _arguments(load) != _arguments(self._load):
+            return "it has imported what the script needed with other arguments"
+        if self._is_warm and not load.insists:
+            return _shadowed(self._top_level_names, self._prelude.later_step("the template"))
+        return ""
 
     @property
     def _is_warm(self) -> bool:
-        return self._load.entry is not None and (self._load.insists or not self._lessons.cold_reason)
+        return self._load.insists or not self._lessons.cold_reason
 
-    def _import_all(self) -> Surveyed:
-        with _quick_frame_lookup(), _arguments_of(self._load.entry):
-            for step in self._steps():
-                if self._is_warm:
-                    self._import_ahead(step)
-            for name in _ALWAYS:
-                importlib.import_module(name)
-        facts, culprit = survey.ask_a_fork(), "importing torch"
-        self._torch_version, before = facts["torch"], recording.what_a_fork_loses()
-        if self._is_warm and self._load.preload:
+    def _import_all(self) -> None:
+        for step in self._steps():
+            if self._is_warm:
+                self._import_ahead(step)
+        if not self._is_warm:
+            return
+        with recording.recording(allows_ranks_variables=True) as record:
+            survey.import_own_modules()
+        self.records.append(record)
+        culprit, is_spoilt = "importing torch", survey.fork_is_spoilt()
+        threads = recording.what_a_fork_loses()[recording.THREAD]
+        if self._load.preload:
             self._import_users()
-            facts, culprit = survey.ask_a_fork(), "preloading " + ", ".join(self._load.preload)
-        if facts.pop("cuda_started") or survey.driver_is_initialized():
+            culprit, is_spoilt = "preloading " + ", ".join(self._load.preload), survey.fork_is_spoilt()
+        if is_spoilt or survey.has_touched_cuda():
             self.unforkable = f"{culprit} initializes CUDA"
-        elif threading.active_count() > 1 or recording.what_a_fork_loses()[recording.THREAD] - before[recording.THREAD]:
+        elif threading.active_count() > 1 or recording.what_a_fork_loses()[recording.THREAD] - threads:
             self.unforkable = f"{culprit} {recording.THREAD}"
-        return wire.load(Surveyed, facts)
 
     def _steps(self) -> Iterator[Step]:
         """Those of the script in its own order, then torch and its compiler if they were not among them."""
@@ -98,6 +125,10 @@ class Preloaded:
             if found.barrier:
                 self._go_cold(f"{found.barrier} before torch is imported")
             yield found.later_step(TORCH)
+        last_run = self._lessons.last_run
+        if last_run.arguments == _arguments(self._load):
+            guesses = found.guesses(last_run.modules, last_run.variables)
+            yield from (step for step in guesses if step.key not in left_out and len(left_out) < _MOST_LEFT_OUT)
         if found.may_need_compiler and _DYNAMO not in sys.modules and _DYNAMO not in left_out:
             yield found.later_step(_DYNAMO)
 
@@ -108,21 +139,27 @@ class Preloaded:
         try:
             with recording.recording(allows_ranks_variables=is_torchs) as record:
                 __import__(step.module, fromlist=step.names)
+                for name in step.submodules:
+                    importlib.import_module(name)
         except ReadsRanksVariable as error:
             self._leave_out(step, f"it {error}")
-        except BaseException:
-            if step.key == TORCH:
-                raise
-            self._leave_out(step, "")  # the worker will meet the error as the script expects to
+        except BaseException:  # the worker will meet the error as the script expects to
+            if step.key != TORCH:
+                self._leave_out(step, "")
+            raise _StartCold from None
+        self.records.append(record)
         if not (new := self._note_files(known)):
             return
         native = step.key == _DYNAMO or any(map(_is_native, new))
         names = [*record.sought, *(name for name in sys.modules if "." not in name and not had_torch)]
         reason = conflicts.find(step.changes, record, step.module, has_native_code=native) or _shadowed(names, step)
+        self._top_level_names += names
         if reason and step.key == TORCH:
             self._go_cold(reason)
         elif reason:  # if it brought the compiler in, a further template might only find the same of that
             self._leave_out(step, reason, *([_DYNAMO] if _DYNAMO in sys.modules.keys() - known else []))
+        elif step.is_guess and record.written:
+            self._leave_out(step, "")
         elif not is_torchs and (harm := _harm_to_forks(before)):
             self._leave_out(step, harm)
         self.ahead.append(Imported(step, replace(record, written={}) if step.key == _DYNAMO else record, native))
@@ -139,6 +176,7 @@ class Preloaded:
             changes = [each for each in step.changes if each.file != own_file]
             if not self._load.insists and (reason := conflicts.find(changes, record, name, has_native_code=False)):
                 self._leave_out(replace(step, names=()), reason)
+            self.records.append(record)
             self.ahead.append(Imported(Step(name), record, has_native_code=False))
         del sys.path[: len(folders)]
         self._note_files(known)
@@ -147,7 +185,7 @@ class Preloaded:
         """The files of the modules that are new. The user's own must be read again if they change."""
         modules = (sys.modules[name] for name in sys.modules.keys() - known)
         files = [path for module in modules if isinstance(path := getattr(module, "__dict__", {}).get("__file__"), str)]
-        self._user_files |= {path: _modified(path) for path in files if "-packages/" not in path}
+        self._user_files |= {path: validity.stamp(path) for path in files if "-packages/" not in path}
         return files
 
     def _go_cold(self, reason: str) -> None:
@@ -185,7 +223,7 @@ def _harm_to_forks(before: dict[str, set[object]]) -> str:
         return "it initializes CUDA"
     now = recording.what_a_fork_loses()
     if now[recording.THREAD] - before[recording.THREAD]:
-        survey.fork_once()  # thread pools that know about fork, such as OpenBLAS's, end at the first one
+        survey.fork_is_spoilt()  # which ends the threads that know about fork
         now = recording.what_a_fork_loses()
     return next((f"it {what}" for what in now if now[what] - before[what]), "")
 
@@ -206,24 +244,34 @@ def _arguments_of(entry: Entry | None) -> Iterator[None]:
         sys.argv = own
 
 
+def _arguments(load: Load) -> str:
+    return lessons.digest_of(load.entry.arguments if load.entry else ())
+
+
 @contextlib.contextmanager
-def _quick_frame_lookup() -> Iterator[None]:
-    """torch asks for the module of each frame that registers an operator, and inspect searches them all for it."""
-    search = inspect.getmodule
+def _after_importing_torch(call: Callable[[], None]) -> Iterator[None]:
+    """Whoever imports it. If sitecustomize already has, that is now."""
 
-    def getmodule(object: object, _filename: str | None = None) -> ModuleType | None:
-        named = sys.modules.get(object.f_globals.get("__name__", "")) if inspect.isframe(object) else None
-        return named or search(object, _filename)
+    class Finder:
+        @staticmethod
+        def find_spec(name: str, path: object = None, target: object = None) -> Any:
+            if name != TORCH or (spec := importlib.machinery.PathFinder.find_spec(name)) is None:
+                return None
+            loader: Any = spec.loader
 
-    inspect.getmodule = getmodule
+            def execute(module: ModuleType) -> None:
+                del loader.exec_module
+                loader.exec_module(module)
+                call()
+
+            loader.exec_module = execute
+            return spec
+
+    if TORCH in sys.modules:
+        call()
+    place = sys.meta_path.index(importlib.machinery.PathFinder)
+    sys.meta_path.insert(place, Finder)
     try:
         yield
     finally:
-        inspect.getmodule = search
-
-
-def _modified(path: str) -> int:
-    try:
-        return os.stat(path).st_mtime_ns
-    except OSError:
-        return 0
+        sys.meta_path.remove(Finder)

@@ -31,7 +31,7 @@ class Group:
 
 
 def forked_after_cuda_init() -> bool:
-    return bool(getattr(sys.modules["torch"].cuda, "_is_in_bad_fork", lambda: False)())
+    return bool(getattr(sys.modules["torch.cuda"], "_is_in_bad_fork", lambda: False)())
 
 
 def nccl_version() -> str:
@@ -64,6 +64,19 @@ def groups() -> list[Group] | None:
         return [_group(group, name, ranks[group]) for group, name in names.items() if group in ranks]
     except AttributeError:
         return None
+
+
+def has_had_group() -> bool:
+    c10d = sys.modules.get("torch.distributed.distributed_c10d")
+    world = getattr(c10d, "_world", None)
+    return bool(getattr(c10d, "_default_pg_init_method", None) or getattr(world, "default_pg", None))
+
+
+def can_add_step_hook() -> bool:
+    """Only while there is no other, since the script's thread could be going through them."""
+    hooks = getattr(sys.modules.get("torch.optim.optimizer"), "_global_optimizer_post_hooks", None)
+    is_imported = not getattr(getattr(sys.modules.get("torch"), "__spec__", None), "_initializing", False)
+    return is_imported and hooks is not None and not hooks and "torch.compiler" in sys.modules
 
 
 def is_joining_again() -> bool:

@@ -1,13 +1,14 @@
 """What a node and the processes below it say to each other.
 
-Orders reach the template in anonymous files, since they can be large and hold secrets. Everything
-comes back as datagrams to the node's inbox, so a worker holds no descriptor of ours. The inbox is an abstract socket,
-which no cleaning of the temp folder can remove.
+Orders reach the template in anonymous files, since they can be large and hold secrets. It answers questions on the same
+connection. All else comes back as datagrams to the node's inbox, so a worker holds no descriptor of ours. The inbox is
+an abstract socket, which no cleaning of the temp folder can remove.
 """
 
-import _socket  # the script may patch `socket`, as gevent does
+import _socket  # inside a script, which may patch `socket` as gevent does
 import contextlib
 import os
+import socket
 import typing
 from dataclasses import dataclass, field
 from typing import Literal
@@ -64,22 +65,50 @@ class GatePlace:
 
 
 @dataclass(frozen=True)
+class Keep:
+    """A launch's terms for a kept template."""
+
+    address: str
+    name: str
+    """Of the copy that is forked for this launch."""
+    seconds: float
+    """0 uses a template that is there, and keeps no new one."""
+    variables: dict[str, str]
+
+
+@dataclass(frozen=True)
 class Load:
-    """The template's first order."""
+    """The first order. Descriptors: the base's connection if it is to be forked, or a kept template's two streams."""
 
     inbox: str
     entry: Entry | None
-    """The script to import ahead for. None if the workers will start cold."""
+    """The script to import ahead for. None for a base."""
     preload: tuple[str, ...] = ()
     lessons: Lessons = field(default_factory=Lessons)
     insists: bool = False
     """The user wants torch imported ahead, whatever the script does before it."""
+    keep: Keep | None = None
+    base_name: str = field(default_factory=lambda: f"base-{os.urandom(4).hex()}")
 
 
 @dataclass(frozen=True)
 class Survey:
+    """The base answers with Surveyed."""
+
+
+@dataclass(frozen=True)
+class Check:
+    """The template answers with Loaded."""
+
     reads_again: bool = False
     """The script may have been edited since the template read it."""
+
+
+@dataclass(frozen=True)
+class Describe:
+    """A kept template answers with its Description."""
+
+    stop: bool = False
 
 
 @dataclass(frozen=True)
@@ -110,6 +139,7 @@ class WatchOrder:
     store_port: int
     inbox: str
     detail_flag: str
+    tells_imports: bool = False
 
 
 @dataclass(frozen=True)
@@ -129,7 +159,10 @@ class ForkWorker:
 
     def for_watch(self) -> WatchOrder:
         size, port = (int(self.environment[name]) for name in ("WORLD_SIZE", "MASTER_PORT"))
-        return WatchOrder(self.rank, size, self.environment["MASTER_ADDR"], port, self.inbox, self.detail_flag)
+        tells_imports = self.warm and self.environment.get("LOCAL_RANK") == "0"
+        return WatchOrder(
+            self.rank, size, self.environment["MASTER_ADDR"], port, self.inbox, self.detail_flag, tells_imports
+        )
 
 
 Fork = ForkTorchrun | ForkWorker | ForkStore
@@ -141,12 +174,30 @@ class Surveyed:
     nccl: str = ""
     devices: dict[str, int] = field(default_factory=dict)
     torchrun_flags: tuple[str, ...] = ()
-    unforkable: str = ""
+    error: str = ""
+
+
+@dataclass(frozen=True)
+class Loaded:
     lessons: Lessons = field(default_factory=Lessons)
     """Those that it was given and that still hold, and those that it has learnt."""
+    unforkable: str = ""
     stale: bool = False
     """It has imported what it should not have, or the user's code has changed. Another template is needed."""
     error: str = ""
+    """Of a --preload module."""
+    not_reused: str = ""
+    not_kept: str = ""
+
+
+@dataclass(frozen=True)
+class Description:
+    pid: int
+    script: str
+    folder: str
+    python: str
+    launches: int
+    seconds_left: float
 
 
 @dataclass(frozen=True)
@@ -196,16 +247,24 @@ class ImportedTooEarly:
 
 
 @dataclass(frozen=True)
+class OwnImports:
+    """The installed modules that a warm worker imported before it had a process group, and the variables it changed."""
+
+    modules: tuple[str, ...]
+    variables: tuple[str, ...]
+
+
+@dataclass(frozen=True)
 class WorkerWarning:
     kind: FaultKind
     summary: str
     fix: str = ""
 
 
-ORDERS = Codec(Load, Survey, *typing.get_args(Fork))
+ORDERS = Codec(Load, Survey, Check, Describe, *typing.get_args(Fork))
+ANSWERS = Codec(Surveyed, Loaded, Description)
 WorkerReport = (
-    Surveyed
-    | Started
+    Started
     | Ended
     | Serving
     | GateStep
@@ -214,6 +273,7 @@ WorkerReport = (
     | WorkerWarning
     | Importing
     | ImportedTooEarly
+    | OwnImports
 )
 REPORTS = Codec(*typing.get_args(WorkerReport))
 MAX_REPORT_BYTES = 200_000
@@ -230,6 +290,20 @@ def order_file(order: object) -> int:
 def read_order(descriptor: int) -> object:
     with open(descriptor, "rb") as file:
         return ORDERS.decode(file.read())
+
+
+def receive_order(connection: socket.socket) -> tuple[object | None, list[int]]:
+    """With its descriptors. It is None if the other side has gone."""
+    try:
+        _, descriptors, _, _ = socket.recv_fds(connection, 1, 8)
+    except OSError:
+        return None, []
+    return (read_order(descriptors[0]), descriptors[1:]) if descriptors else (None, [])
+
+
+def answer(connection: socket.socket, message: Surveyed | Loaded | Description) -> None:
+    with contextlib.suppress(OSError):
+        connection.send(ANSWERS.encode(message))
 
 
 def tell_node(inbox: str, message: WorkerReport, seconds: float | None = None) -> None:

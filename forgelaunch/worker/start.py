@@ -1,4 +1,4 @@
-"""From a fork of the template to a worker that has passed the gate."""
+"""From a fork of the template to a gate, or to a worker that has been released."""
 
 import atexit
 import gc
@@ -14,8 +14,6 @@ from typing import NoReturn
 import torch
 
 from forgelaunch import linux
-from forgelaunch.diagnosis.evidence import GateStep
-from forgelaunch.text import ending_text
 from forgelaunch.warm import recording
 from forgelaunch.worker import gate, title, wrapped
 from forgelaunch.worker.protocol import BOOT, ForkWorker, Started, order_file, tell_node
@@ -28,18 +26,19 @@ def become_worker(order: ForkWorker, descriptors: Sequence[int], *, forkable: bo
         os.dup2(descriptor, number)
         os.close(descriptor)
     recording.replace_environment(order.environment)
-    target = order.entry.target if order.entry else ""
-    title.show(target, order.rank)
+    title.show(_shown(order), order.rank)
     os.sched_setaffinity(0, order.cpus)
     for number in linux.STOP_SIGNALS:
         signal.signal(number, signal.default_int_handler if number == signal.SIGINT else signal.SIG_DFL)
     tell_node(order.inbox, Started(order.name, os.getpid()))
 
-    released = _pass_gate(order, release, gate_output, forkable) if order.place else bool(os.read(release, 1))
+    if order.place:
+        _become_gate(order, release, gate_output, forkable)
+    is_released = bool(os.read(release, 1))
     os.close(release)
     os.close(gate_output)
-    if not released or order.entry is None:
-        os._exit(0 if released else 1)
+    if not is_released or order.entry is None:
+        os._exit(1)
     for number in linux.NOTICE_SIGNALS:
         signal.signal(number, signal.SIG_DFL)
     if order.entry.kind == "program":
@@ -51,31 +50,30 @@ def become_worker(order: ForkWorker, descriptors: Sequence[int], *, forkable: bo
     return order
 
 
-def _pass_gate(order: ForkWorker, release: int, output: int, forkable: bool) -> bool:
-    """A child does the all-reduce, so that the script finds CUDA and NCCL untouched."""
+def _become_gate(order: ForkWorker, release: int, output: int, forkable: bool) -> NoReturn:
+    """A process of its own does the all-reduce, so that the script finds CUDA and NCCL untouched."""
     assert order.place
-    if not (child := os.fork()):
-        os.dup2(output, 1)
-        os.dup2(output, 2)
-        for name, value in order.place.variables.items():
-            if value is None:
-                os.environ.pop(name, None)
-            else:
-                os.environ[name] = value
-        if forkable:
-            gate.run(order, release)
-        _boot("gate", order, release)
-    code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-    if code:
-        tell_node(order.inbox, GateStep(order.place.gate.name, order.rank, problem="died", error=ending_text(code)))
-    return code == 0
+    os.dup2(output, 1)
+    os.dup2(output, 2)
+    for name, value in order.place.variables.items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value
+    if forkable:
+        gate.run(order, release)
+    _boot("gate", order, release)
+
+
+def _shown(order: ForkWorker) -> str:
+    return order.entry.target if order.entry else "gate"
 
 
 def _boot(role: str, order: ForkWorker, *more: int) -> NoReturn:
     descriptors = (order_file(order), *more)
     for descriptor in descriptors:
         os.set_inheritable(descriptor, True)
-    shown = title.words(order.entry.target if order.entry else "", order.rank)
+    shown = title.words(_shown(order), order.rank)
     _execute(sys.executable, "-u", BOOT, role, *map(str, descriptors), *shown)
 
 

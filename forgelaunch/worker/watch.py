@@ -19,6 +19,7 @@ from forgelaunch.diagnosis.evidence import Progress, Stacks, StoreCall, Watchdog
 from forgelaunch.diagnosis.fault import FaultKind
 from forgelaunch.worker import activity, frames, private, recorder
 from forgelaunch.worker.frames import Position
+from forgelaunch.worker.milestones import Milestones
 from forgelaunch.worker.private import Group
 from forgelaunch.worker.protocol import (
     ABORTING_MODES,
@@ -34,6 +35,7 @@ from forgelaunch.worker.protocol import (
 _RELAXED_CAPTURE = 2  # CU_STREAM_CAPTURE_MODE_RELAXED
 _UNREADABLE = (KeyError, TypeError, ValueError, RuntimeError)  # a recorder of a form that we do not know
 _LOCK_S = 5.0
+_PARTS = 10
 _CRASHES = {signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGABRT}
 
 
@@ -53,6 +55,7 @@ class Watch:
         self._verified: tuple[int, str] | None = None  # the ticks at the last full read, and what was then unfinished
         self._position: Position | None = None  # the main thread's, if it has not run since that was taken
         self._warnings: set[str] = set()
+        self._milestones, self._owes_imports = Milestones(), order.tells_imports
 
     def start(self) -> None:
         faulthandler.enable(2)
@@ -76,7 +79,10 @@ class Watch:
             on_nccl = self._read_counters(set(private.BUILT_IN_BACKENDS) - {"gloo"})
             detailed = isinstance(error, RuntimeError) or bool(on_nccl) or not on_gloo
             live = self._count(set(private.BUILT_IN_BACKENDS), ran=True, detailed=detailed)
-            return self._progress(live, set(private.BUILT_IN_BACKENDS), Position(), ran=True, detailed=detailed)
+            progress = self._progress(live, set(private.BUILT_IN_BACKENDS), Position(), ran=True, detailed=detailed)
+            if error is None:
+                self._tell_imports()
+            return progress
         finally:
             self._lock.release()
 
@@ -93,7 +99,22 @@ class Watch:
                 tell_node(self._order.inbox, self._look(), 0)
             if self._begun.locked():
                 self._begun.release()
-            sleep(WATCH_INTERVAL_S)
+            self._pause()
+
+    def _pause(self) -> None:
+        """Until the next look. A start is timed more finely than that."""
+        for part in range(_PARTS):
+            if not self._milestones.wants_close_watch:
+                sleep(WATCH_INTERVAL_S * (_PARTS - part) / _PARTS)
+                return
+            sleep(WATCH_INTERVAL_S / _PARTS)
+            with self._lock, contextlib.suppress(Exception):
+                self._milestones.look()
+
+    def _tell_imports(self) -> None:
+        if self._owes_imports:
+            self._owes_imports = False
+            tell_node(self._order.inbox, self._milestones.own_imports(), 0)
 
     def _look(self) -> WatchReport:
         detailed = self._wants_detail()
@@ -111,6 +132,8 @@ class Watch:
         position = self._position or Position()
         ran = self._activity.look(main_ran, position)
         progress = self._progress(live, set(), position, ran=ran, detailed=detailed)
+        if not self._milestones.wants_close_watch:
+            self._tell_imports()
         stacks = frames.all_stacks(self._main) if detailed else Stacks(position.stack)
         return WatchReport(self._order.rank, progress, stacks, detailed, _thread.get_native_id())
 
@@ -141,6 +164,8 @@ class Watch:
     def _progress(
         self, live: list[Group], backends: set[str], position: Position, *, ran: bool, detailed: bool
     ) -> Progress:
+        milestones = self._milestones
+        milestones.look(is_joining=position.call == "init_process_group")
         progress = Progress(
             self._ticks,
             joined=bool(self._seen or self._counters),
@@ -150,6 +175,9 @@ class Watch:
             awaits_every_rank=position.awaits_every_rank,
             store_call=self._own_store_call(position),
             rejoining=private.is_joining_again(),
+            joining_s=milestones.joining_s,
+            group_s=milestones.group_s,
+            first_step_s=milestones.first_step_s,
         )
         if detailed:
             progress = self._with_recording(progress, backends | self._backends_in_use(), live, position)

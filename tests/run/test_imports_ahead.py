@@ -6,7 +6,7 @@ import random
 
 import psutil
 import pytest
-from support import BIN
+from support import BIN, JOIN
 
 SEEDS = range(int(os.environ.get("PRELUDES", 3)))
 NOTES_ITS_IMPORT = """
@@ -113,3 +113,56 @@ def test_ps_shows_each_workers_rank_and_script_until_it_sets_a_title(work):
         "warm",
         {0: "trainer-0", 1: "trainer-1"},
     )
+
+
+def test_what_only_the_last_run_shows_is_imported_ahead_for_the_same_arguments(work, install):
+    install("late")
+    script = work.script("""
+        if "--late" in sys.argv:
+            import late
+        note("seen", "late" in sys.modules and sys.modules["late"].PID != os.getpid())
+    """)
+    seen = []
+    for arguments in (["--late"], ["--late"], []):
+        work.run(1, "--no-health", script, *arguments).ends(0)
+        seen.append(work.notes("seen")[0])
+    assert seen == [False, True, False]
+
+
+def test_the_gate_passes_while_the_template_imports_and_the_report_says_where_the_start_went(work, install):
+    install("slow", "import time, torch\nwhile not os.path.exists('go'): time.sleep(0.02)")
+    script = work.script(f"""import slow\n{JOIN}
+time.sleep(1)
+torch.optim.SGD([torch.ones(1, requires_grad=True)]).step()
+""")
+    launch = work.run(2, script)
+    launch.sees("healthy:")
+    work.write("go", "")
+    performance = launch.ends(0).report["performance"]
+    assert (
+        list(performance["phases"])
+        == list(performance["slowest_hosts"])
+        == ["join", "imports", "gate", "script", "first_step"]
+    )
+    assert performance["phases"]["first_step"] > 0
+    assert launch.report["nodes"][0]["start"] == "warm"
+
+
+def test_the_first_step_is_timed_with_no_break_in_a_compiled_optimizer(work):
+    script = work.script("""
+        import torch
+        from torch._dynamo.utils import counters
+        from torch.optim.optimizer import _global_optimizer_post_hooks as hooks
+        weight = torch.ones(1, requires_grad=True)
+        weight.grad, optimizer = torch.ones(1), torch.optim.SGD([weight])
+        def breaks():
+            torch.compiler.reset(), counters.clear()
+            torch.compile(lambda: optimizer.step(), backend="eager")()
+            return [sum(counters["graph_break"].values()), len(hooks)]
+        with_ours = breaks()
+        hooks.clear()
+        note("breaks", [with_ours, breaks()])
+    """)
+    work.run(1, "--no-health", script).ends(0)
+    (with_ours, hooks), (without, _) = work.notes("breaks")[0]
+    assert (with_ours, hooks) == (without, 1)

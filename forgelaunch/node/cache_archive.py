@@ -1,0 +1,61 @@
+"""A compile cache as one file, which a network disk serves quickly and which can be replaced in one step.
+
+Entries are named by their content, so a file that is already there is never overwritten. All of this can block.
+"""
+
+import contextlib
+import os
+import secrets
+import shutil
+import tarfile
+from collections.abc import Iterator
+from pathlib import Path
+
+NAME = "compile-cache-1.tar"
+Damaged = tarfile.TarError
+
+
+def unpack(archive: Path, local: Path) -> set[str]:
+    """Returns the names that the archive has. Raises OSError or Damaged."""
+    names = set()
+    with contextlib.suppress(FileNotFoundError), tarfile.open(archive, "r|") as tar:
+        for member in tar:
+            target = local / member.name
+            if not member.isfile() or os.path.isabs(member.name) or ".." in target.parts:
+                continue
+            names.add(member.name)
+            if not target.exists() and (source := tar.extractfile(member)):
+                target.parent.mkdir(parents=True, exist_ok=True)
+                with _replacing(target) as partial, open(partial, "wb") as file:
+                    shutil.copyfileobj(source, file)
+    return names
+
+
+def settled_files(local: Path, before: float) -> set[str]:
+    """Those last written `before` that time. A compiler writes a library in place, so a newer one may be half done."""
+    names = set()
+    for path in local.rglob("*"):
+        with contextlib.suppress(OSError):
+            is_temporary = path.suffix in (".lock", ".tmp", ".partial") or path.parent.name.startswith("tmp.")
+            if not is_temporary and path.is_file() and path.stat().st_mtime <= before:
+                names.add(str(path.relative_to(local)))
+    return names
+
+
+def pack(names: set[str], local: Path, archive: Path) -> None:
+    """Raises OSError."""
+    archive.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    with _replacing(archive) as partial, tarfile.open(partial, "w", dereference=True) as tar:
+        for name in sorted(names):
+            with contextlib.suppress(FileNotFoundError):
+                tar.add(local / name, name)
+
+
+@contextlib.contextmanager
+def _replacing(path: Path) -> Iterator[Path]:
+    partial = path.with_name(f".{secrets.token_hex(8)}.partial")
+    try:
+        yield partial
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)

@@ -1,0 +1,42 @@
+"""What one node has compiled reaches the next through --compile-cache."""
+
+import os
+
+from forgelaunch.node import cache_archive, compile_cache
+
+COMPILES = """
+import pathlib
+folders = [pathlib.Path(os.environ[name]) for name in ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")]
+note("found", sorted(path.read_text() for folder in folders for path in folder.glob("ab/*")))
+for folder in folders:
+    (folder / "ab").mkdir(parents=True, exist_ok=True)
+    (folder / "ab" / sys.argv[1]).write_text(f"{folder.name} {sys.argv[1]}")
+"""
+
+
+def on_a_fresh_node(work, name):
+    (work.path / name).mkdir()
+    return work.run(1, "--no-health", "--compile-cache=shared", "train.py", name, env={"TMPDIR": str(work.path / name)})
+
+
+def test_a_fresh_node_starts_with_what_others_compiled_and_a_damaged_cache_costs_a_warning(work):
+    work.script(COMPILES)
+    work.write(f"shared/{cache_archive.NAME}", "not an archive")
+    assert "is passed over: it cannot be read" in on_a_fresh_node(work, "first").ends(0).err
+    assert on_a_fresh_node(work, "second").ends(0).report["warnings"] == []
+    assert work.notes("found") == {0: ["inductor first", "triton first"]}
+    assert os.listdir(work.path / "shared") == [cache_archive.NAME]
+    assert len(cache_archive.unpack(work.path / "shared" / cache_archive.NAME, work.path / "third")) == 4
+
+
+def test_a_file_that_may_be_half_written_is_not_saved(tmp_path):
+    for name, written in {"old.so": 100, "new.so": 200, "old.lock": 100}.items():
+        (tmp_path / name).touch()
+        os.utime(tmp_path / name, (written, written))
+    assert cache_archive.settled_files(tmp_path, before=150) == {"old.so"}
+
+
+def test_a_folders_disk_is_that_of_the_nearest_mount():
+    mounts = "/dev/a / ext4 rw\nsrv:/ /my\\040home nfs4 rw\ntmpfs /my\\040home/fast tmpfs rw\n"
+    paths = ("/my home/me/.triton", "/my home/fast/x", "/my homestead")
+    assert [compile_cache.disk_kind(path, mounts) for path in paths] == ["nfs4", "tmpfs", "ext4"]
