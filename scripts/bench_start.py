@@ -13,7 +13,7 @@ from pathlib import Path
 
 import labkit
 import psutil
-from benchkit import BIN, FORGELAUNCH, TORCHRUN, family, heading, kill, row, spread, stamps, start, workspace
+from benchkit import FORGELAUNCH, TORCHRUN, family, heading, kill, row, spread, stamps, start, workspace
 from gpukit import free_port
 
 JOB = """

@@ -80,6 +80,7 @@ class Health:
         if then_train and not faults and not attempt.is_broken():
             self._cluster.events.phase("importing the script's modules")
             await attempt.start_workers()
+            return list(attempt.errors)
         return faults
 
     def found_so_far(self, seconds: float) -> list[Fault]:

@@ -41,7 +41,10 @@ class Invocation:
         return self.resolved.settings
 
     def notes(self) -> tuple[Fault, ...]:
-        return (*self.plan.notes, *(Fault(FaultKind.ENVIRONMENT, note) for note in self.resolved.notes))
+        notes = [*self.plan.notes, *(Fault(FaultKind.ENVIRONMENT, note) for note in self.resolved.notes)]
+        if self.entry and self.settings.keep_warm and self._ends_with_its_step():
+            notes.append(Fault(FaultKind.START, "Nothing is kept warm, because SLURM's step ends with this launch."))
+        return tuple(notes)
 
     def command(self) -> tuple[str, ...]:
         """Fit to be shown."""
@@ -74,7 +77,7 @@ class Invocation:
             task_variables=plan.task_variables,
             start=settings.start,
             preload=settings.preload,
-            keep_warm=settings.keep_warm if self.entry else 0,
+            keep_warm=0 if self._ends_with_its_step() else settings.keep_warm,
             compile_cache=settings.compile_cache if self.entry else None,
             torchrun_flags=settings.torchrun_flags(),
             shutdown_timeout=settings.shutdown_timeout,
@@ -93,6 +96,9 @@ class Invocation:
         folder = {"PWD": os.environ["PWD"]} if "PWD" in os.environ else {}  # a node starts in another
         sent = ssh.variables(host, self.settings).on_channel if way == "ssh" else {}
         return (folder, sent) if self.settings.node_prefix else (sent | folder, {})
+
+    def _ends_with_its_step(self) -> bool:
+        return self.plan.way == "srun" or os.environ.get("SLURM_TASK_PID") == str(os.getpid())
 
     def _workers(self, host: Host) -> str | None:
         if self.plan.one_worker:

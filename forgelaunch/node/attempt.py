@@ -217,7 +217,8 @@ class LocalAttempt:
         await wait_event(self._torchrun.ended, KILL_S)
         stand_ins = (rank.stand_in.pid for rank in self._ranks.values())
         ours = {*self._context.template.pids, *stand_ins, *self._own_stores.pids}
-        if not spare_leftovers:
+        # Where no script has run, any other process is of a template that may still be importing.
+        if not spare_leftovers and any(rank.released for rank in self._ranks.values()):
             await self._end_leftovers(ours, politely=politely)
         writers_remain = spare_leftovers and bool(self._context.children.descendants(ours))
         for rank in self._ranks.values():

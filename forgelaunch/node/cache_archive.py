@@ -7,11 +7,13 @@ import contextlib
 import os
 import secrets
 import shutil
+import struct
 import tarfile
 from collections.abc import Iterator
 from pathlib import Path
 
 NAME = "compile-cache-1.tar"
+_ELF_HEADER = struct.Struct("<4s36xQ10xHH")
 Damaged = tarfile.TarError
 
 
@@ -37,7 +39,7 @@ def settled_files(local: Path, before: float) -> set[str]:
     for path in local.rglob("*"):
         with contextlib.suppress(OSError):
             is_temporary = path.suffix in (".lock", ".tmp", ".partial") or path.parent.name.startswith("tmp.")
-            if not is_temporary and path.is_file() and path.stat().st_mtime <= before:
+            if not is_temporary and path.is_file() and path.stat().st_mtime <= before and not _is_cut_short(path):
                 names.add(str(path.relative_to(local)))
     return names
 
@@ -49,6 +51,15 @@ def pack(names: set[str], local: Path, archive: Path) -> None:
         for name in sorted(names):
             with contextlib.suppress(FileNotFoundError):
                 tar.add(local / name, name)
+
+
+def _is_cut_short(path: Path) -> bool:
+    """Whether it is a library whose linker was killed. A whole one ends with the table that its header points to."""
+    if path.suffix != ".so":
+        return False
+    with open(path, "rb") as file:
+        magic, table_at, entry_bytes, entries = _ELF_HEADER.unpack(file.read(_ELF_HEADER.size).ljust(_ELF_HEADER.size))
+    return bool(magic != b"\x7fELF" or table_at + entry_bytes * entries > path.stat().st_size)
 
 
 @contextlib.contextmanager

@@ -108,6 +108,13 @@ class Children:
         for name in [name for name, child in self._named.items() if not child.pid]:
             self._named.pop(name).end(-signal.SIGKILL)
 
+    def kill_forks(self) -> None:
+        """For those that the node can neither wait for, nor hear of any more."""
+        for name in [name for name in self._named if not name.isdecimal()]:
+            child = self._named.pop(name)
+            child.signal(signal.SIGKILL, group=True)
+            child.end(-signal.SIGKILL)
+
     def _reap(self) -> None:
         self._read_inbox()  # last words come before the end
         for pid, code in linux.reap():

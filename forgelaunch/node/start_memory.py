@@ -31,6 +31,11 @@ class StartMemory:
         modules, variables = unique([*before.modules, *report.modules]), unique([*before.variables, *report.variables])
         self.learn(replace(self.lessons, last_run=LastRun(modules, variables, self._arguments)))
 
+    def take(self, templates: Lessons) -> None:
+        """A kept template knows only of the runs before it."""
+        is_same = templates.digest == self.lessons.digest
+        self.learn(replace(templates, last_run=self.lessons.last_run) if is_same else templates)
+
     def learn(self, learnt: Lessons) -> None:
         is_news = learnt != self.lessons and bool(learnt.left_out or learnt.cold_reason or learnt.last_run.modules)
         self.lessons = learnt

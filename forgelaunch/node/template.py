@@ -32,7 +32,7 @@ _PROFILERS = (
     *("CUDA_INJECTION64_PATH", "NSYS_PROFILING_SESSION_ID", "NV_COMPUTE_PROFILER_PERFWORKS_DIR"),
     *("NV_NSIGHT_INJECTION_TRANSPORT_TYPE", "ROCP_TOOL_LIBRARIES", "KINETO_USE_DAEMON"),
 )
-_MOST_TEMPLATES = 8  # for one attempt
+_MOST_TEMPLATES = 12  # for one attempt
 
 
 @dataclass(frozen=True)
@@ -171,7 +171,7 @@ class Template:
         if loaded.not_reused:
             self._listener.note(f"the kept template is not used, because {loaded.not_reused}")
         else:
-            self.memory.learn(loaded.lessons)
+            self.memory.take(loaded.lessons)
         return loaded
 
     def _tell_how_warm(self, loaded: Loaded) -> bool:
@@ -179,7 +179,11 @@ class Template:
         if reason := self._cold_reason or loaded.unforkable or learnt:
             self._listener.warn(Fault(FaultKind.START, f"Starting cold, because {reason}."))
         is_warm = self.is_meant_warm and not reason
-        if self._config.keep_warm and (why := loaded.not_kept if is_warm else "the start is cold"):
+        if (
+            self._config.entry
+            and self._config.keep_warm
+            and (why := loaded.not_kept if is_warm else "the start is cold")
+        ):
             self._listener.note(f"nothing is kept warm, because {why}")
         left_out = loaded.lessons.left_out if is_warm else {}
         for why in filter(None, dict.fromkeys(left_out.values())):
@@ -252,6 +256,8 @@ class Template:
         if server.has_answered:
             self._listener.on_death(self._death(server))
             self._children.fail_pending_forks()
+            if self._base is self._warm:  # its forks do not pass to the node, so nobody would tell of their ends
+                self._children.kill_forks()
         self._base = None if server is self._base else self._base
         self._warm = None if server is self._warm else self._warm
 

@@ -32,6 +32,9 @@ class Lessons:
     """Of the prelude that they are true of."""
     left_out: dict[str, str] = field(default_factory=dict)
     """Why, by the key of each step. A reason is empty if it is not worth telling."""
+    written: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    """The variables that each of those sets."""
+    restarts: int = 0
     cold_reason: str = ""
     last_run: LastRun = LastRun()
     schema: int = SCHEMA

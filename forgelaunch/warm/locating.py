@@ -24,6 +24,7 @@ _PURE_ATTRIBUTES = {
 }
 _PURE_NODES = (ast.Name, ast.Constant, ast.Attribute, ast.Call, ast.BinOp, ast.Subscript, ast.Load, ast.Div, ast.Add)
 _PURE_NAMES = {"os": os, "osp": os.path, "pathlib": pathlib, "Path": pathlib.Path, "str": str}
+_PURE_NAMES |= {name: getattr(os.path, name) for name in ("join", "dirname", "abspath", "realpath")}
 
 
 def find(module: str, folders: Sequence[str]) -> ModuleSpec | None:

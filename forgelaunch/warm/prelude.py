@@ -20,7 +20,7 @@ _MOST_SOURCE_BYTES = 3 << 20
 _LEADS_TO_COMPILER = re.compile(rb"optim|compil|dynamo|inductor|[Pp]arallel|fsdp|checkpoint|runpy|import_module")
 # After one of these there is no telling what a later import would do.
 _UNFORESEEABLE = (
-    *("exec", "eval", "__import__", "setattr", "importlib.import_module", "importlib.reload", "runpy.", "site."),
+    *("exec", "eval", "importlib.reload", "runpy.", "site."),
     *(
         "ctypes.CDLL",
         "ctypes.cdll",
@@ -75,8 +75,8 @@ class Prelude:
     """False if nothing in it could lead to an import of torch._dynamo."""
     packages: tuple[str, ...] = ()
     """The installed ones that it names anywhere, so that the digest changes when one is dropped."""
-    configured: tuple[str, ...] = ()
-    """Those that it imports from after it has set them up, or that it patches."""
+    allows_guesses: bool = False
+    """Nothing but variables can bear on the imports that are not steps."""
 
     def later_step(self, module: str) -> Step:
         """For a module that may be imported at any time."""
@@ -86,9 +86,9 @@ class Prelude:
         """A step for each package among the `modules` that the last run imported, with those `variables` changed."""
         changes = (*self.changes, *(Change(name, "the script") for name in variables))
         by_package: dict[str, list[str]] = {}
-        for name in () if self.barrier else modules:
+        for name in modules if self.allows_guesses else ():
             by_package.setdefault(name.partition(".")[0], []).append(name)
-        kept = (each for each in by_package if each not in (*self.configured, *_CLAIMS_THE_PROCESS))
+        kept = (each for each in by_package if each not in _CLAIMS_THE_PROCESS)
         return [Step(package, (), changes, self.folders, tuple(by_package[package])) for package in kept]
 
     def digest(self) -> str:
@@ -147,13 +147,13 @@ class _Reader:
         self._installed: dict[str, ModuleSpec] = {}  # the packages that are imported, less the standard library's
         self._installed_calls: set[str] = set()
         self._set_up: set[str] = set()  # the installed packages that have been called for an effect, or patched
-        self._configured: set[str] = set()
-        self._mentions_compiler = False
+        self._allows_guesses = True
+        self._mentions_compiler = self._has_unknown_folder = False
         self._bytes_left = _MOST_SOURCE_BYTES
 
     def result(self) -> Prelude:
         steps, barrier = tuple(self._steps.values()), self._barrier
-        self._stop("the script has ended")
+        self._barrier = barrier or "the script has ended"
         while self._uncalled:
             self._call(next(iter(self._uncalled)), is_certain=False)
         may_need_compiler = self._mentions_compiler or bool(barrier) or bool(self._installed.keys() - {TORCH})
@@ -164,7 +164,7 @@ class _Reader:
             tuple(self._folders),
             may_need_compiler,
             tuple(self._installed),
-            tuple(sorted(self._configured)),
+            self._allows_guesses,
         )
 
     def follow(self, path: str, package: str, *, is_main: bool = False, is_certain: bool = True) -> None:
@@ -181,15 +181,16 @@ class _Reader:
         if first in _CLAIMS_THE_PROCESS:
             self._stop(f"the script imports {first}")
             return
-        if (
-            (spec := locating.find(first, self._folders)) is None
-            or locating.is_standard(spec)
-            or first == "forgelaunch"
-        ):
+        spec = locating.find(first, self._folders)
+        if spec is None and self._has_unknown_folder:
+            self._stop(f"the script imports {first} from a computed folder")
+        if spec is None or locating.is_standard(spec) or first == "forgelaunch":
             return
         if locating.is_installed(spec) or first == TORCH:
             self._installed[first] = spec
-            self._configured |= self._set_up & {first}
+            self._allows_guesses &= not self._set_up or name == TORCH
+            if not is_certain and first != TORCH:
+                self._take_installed_code(first, spec)
             if first == TORCH:  # which is imported ahead in any case
                 self._add_step(TORCH, ())
             if is_certain:
@@ -218,7 +219,7 @@ class _Reader:
             self._steps.setdefault(step.key, step)
 
     def _stop(self, barrier: str) -> None:
-        self._barrier = self._barrier or barrier
+        self._barrier, self._allows_guesses = self._barrier or barrier, False
 
     def _run(self, module: _Module, body: list[ast.stmt], is_certain: bool) -> None:
         for statement in body:
@@ -226,6 +227,8 @@ class _Reader:
                 case ast.Import() | ast.ImportFrom():
                     self._import(module, statement, is_certain)
                 case ast.FunctionDef() | ast.AsyncFunctionDef():
+                    for decorator in statement.decorator_list:
+                        self._evaluate(module, decorator, False)
                     self._define(module, statement.name, statement)
                 case ast.ClassDef():
                     self._run(module, statement.body, is_certain)
@@ -293,25 +296,43 @@ class _Reader:
         name = module.full_name(call.func)
         package = self._installed.get(name.partition(".")[0])
         if name in ("sys.path.insert", "sys.path.append") and call.args:
-            self._add_folder(module, locating.evaluate_path(call.args[-1], module.paths))
+            self._add_folder(module, locating.evaluate_path(call.args[-1], module.paths), comes_last="append" in name)
+        elif name in ("importlib.import_module", "__import__") and call.args:
+            self._take_dynamic_import(module, call.args[0])
+        elif name == "os.chdir" or (name == "setattr" and call.args and syntax.dotted(call.args[0]) in module.aliases):
+            self._set_up.add(name)
+        elif name.rpartition(".")[2] in self._uncalled and any(
+            syntax.dotted(each).endswith("environ") for each in call.args
+        ):
+            self._changes[Change(syntax.ANY_VARIABLE, module.file)] = None
         elif name in _UNFORESEEABLE or any(name.startswith(each) for each in _UNFORESEEABLE if "." in each):
             self._stop(f"{module.file} calls {name}")
         if package and package.name != TORCH and name not in self._installed_calls:
             self._installed_calls.add(name)
-            self._take_installed_call(module, name, package)
+            self._take_installed_code(name, package)
         if package and is_for_effect:  # it may be meant for a later import, as matplotlib.use is
             self._set_up.add(package.name)
 
-    def _take_installed_call(self, module: _Module, name: str, package: ModuleSpec) -> None:
+    def _take_installed_code(self, name: str, package: ModuleSpec) -> None:
         for tree in locating.code_behind(name, package):
             self._changes |= {Change(variable, name): None for variable in syntax.VariableChanges(tree).within(tree)}
             if any(syntax.dotted(node) == "sys.path.insert" for node in ast.walk(tree)):
-                self._stop(f"{module.file} calls {name}")
+                self._stop(f"{name} changes sys.path")
 
-    def _add_folder(self, module: _Module, folder: object) -> None:
+    def _take_dynamic_import(self, module: _Module, name: ast.expr) -> None:
+        """The last run can tell which module a computed name stood for, and which variables that one set."""
+        if isinstance(name, ast.Constant) and isinstance(name.value, str):
+            self.take_import(name.value, (), is_certain=False)
+        else:
+            self._barrier = self._barrier or f"{module.file} imports a module by a computed name"
+            self._allows_guesses &= not self._set_up
+
+    def _add_folder(self, module: _Module, folder: object, *, comes_last: bool) -> None:
         """An appended folder is taken to come first too. That can only make the start colder."""
         if isinstance(folder, str | os.PathLike):
             self._folders.insert(0, os.path.abspath(folder))
+        elif comes_last:  # it hides nothing, so it matters only if a module is then found nowhere else
+            self._has_unknown_folder = True
         else:
             self._stop(f"{module.file} adds a computed folder to sys.path")
 
@@ -321,9 +342,11 @@ class _Reader:
                 name = module.full_name(node) or module.full_name(owner)
                 if name in ("sys.path", "sys.modules", "builtins.__import__"):
                     self._stop(f"{module.file} changes {name}")
+                if name in ("sys.stdout", "sys.stderr", "sys.argv"):  # a module may keep what it finds there
+                    self._set_up.add(name)
                 if (package := name.partition(".")[0]) in self._installed:  # a later import may keep the patch
                     self._set_up.add(package)
-                    self._configured.add(package)
+                    self._allows_guesses = False
             case ast.Compare(_, _, [among]) if not module.is_main and module.full_name(among) == "sys.modules":
                 self._stop(f"{module.file} looks at what has been imported")
 

@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import os
+import random
 import re
 import signal
 import sys
@@ -21,7 +22,7 @@ _RANKS_OWN = re.compile(
 )
 _PREFIX = re.compile(r"[A-Za-z][A-Za-z0-9]+_\w*")
 _PLUMBING = ("os", "collections.abc", "_collections_abc", "posixpath", __name__)
-THREAD = "leaves a thread running"
+THREAD, SEED = "leaves a thread running", "seeds a random generator"
 _FORK_SAFE_THREADS = ("jemalloc_bg_thd",)  # pyarrow's allocator, which does without it in a child
 _under_way = contextlib.ExitStack()
 
@@ -45,22 +46,27 @@ class Record:
 
 @contextlib.contextmanager
 def recording(*, allows_ranks_variables: bool) -> Iterator[Record]:
-    """The environment is afterwards as it was. The record has what was written."""
     record, plain, before = Record(), type(os.environ), dict(os.environ)
     copies: set[tuple[CodeType, int]] = set()  # instructions such as dict(os.environ), which ask for every name
+
+    def refuse_ranks_variable(name: str, reader: FrameType) -> None:
+        is_torchs = reader.f_globals.get("__name__", "").startswith("torch.")
+        if not allows_ranks_variables and not is_torchs and _RANKS_OWN.fullmatch(name):
+            raise ReadsRanksVariable(f"reads {name}, which differs between workers")
 
     class Recorded(plain):  # type: ignore[valid-type, misc]
         def __getitem__(self, name: str) -> Any:
             if (reader := _reader(sys._getframe(1))) and _instruction(reader) not in copies:
-                module = record.read.setdefault(name, reader.f_globals.get("__name__", "?"))
-                if not allows_ranks_variables and _RANKS_OWN.fullmatch(name) and not module.startswith("torch."):
-                    raise ReadsRanksVariable(f"reads {name}, which differs between workers")
+                record.read.setdefault(name, reader.f_globals.get("__name__", "?"))
+                refuse_ranks_variable(name, reader)
             return super().__getitem__(name)
 
         def __iter__(self) -> Any:
             if scanner := _beyond_plumbing(sys._getframe(1)):
                 record.scanned = _prefixes(scanner) | record.scanned
                 copies.add(_instruction(scanner))
+                for name in (each for each in scanner.f_code.co_consts if isinstance(each, str)):
+                    refuse_ranks_variable(name, scanner)  # it may be looked up in the copy
             return super().__iter__()
 
     class Finder:
@@ -73,7 +79,6 @@ def recording(*, allows_ranks_variables: bool) -> Iterator[Record]:
         os.environ.__class__ = plain
         sys.meta_path.remove(Finder)
         record.written = {name: value for name, value in os.environ.items() if before.get(name) != value}
-        replace_environment(before)
 
     os.environ.__class__ = Recorded
     sys.meta_path.insert(0, Finder)
@@ -105,8 +110,20 @@ def what_a_fork_loses() -> dict[str, set[object]]:
         },
         "leaves a file or a connection open": set(_shared_descriptors()),
         "handles a signal": {(number, signal.getsignal(number)) for number in handled},
+        SEED: set(_seeds()),
         "sets up logging": set(logging.root.handlers),  # the script's own basicConfig may have come first
     }
+
+
+def _seeds() -> Iterator[object]:
+    """Each worker seeds them anew. NumPy's forgets its source of entropy when it is given a seed."""
+    if (state := random.getstate()[1])[-1] == len(state) - 1:  # nothing has been drawn since the last seeding
+        yield state
+    numpys = getattr(sys.modules.get("numpy.random"), "get_bit_generator", None)
+    if numpys and getattr(numpys(), "seed_seq", True) is None:
+        yield "numpy"
+    if torch := sys.modules.get("torch"):
+        yield torch.initial_seed()
 
 
 def _shared_descriptors() -> Iterator[tuple[str, str]]:

@@ -8,16 +8,17 @@ import builtins
 import os
 import sys
 import time
+import traceback
 from collections.abc import Sequence
 from typing import Any
 
 from forgelaunch.warm import conflicts
 from forgelaunch.warm.prelude import Change
+from forgelaunch.worker import private
 from forgelaunch.worker.preload import Imported
 from forgelaunch.worker.protocol import LONGEST_IMPORTS_S, ImportedTooEarly, Importing, tell_node
 
 _TELL_S = 1.0
-_NOT_FROM_A_WARM_START = (ModuleNotFoundError, SyntaxError, NameError)
 
 
 class ImportGuard:
@@ -40,8 +41,7 @@ class ImportGuard:
     def leave_if_cold_may_help(self, error: BaseException) -> None:
         """`error` is about to end the script. If this does not return, the node starts the rank again, cold."""
         is_early = time.monotonic() - self._began < LONGEST_IMPORTS_S / 2  # the node counts from a little sooner
-        may_help = isinstance(error, Exception) and not isinstance(error, _NOT_FROM_A_WARM_START)
-        if error is self._failure and is_early and may_help:
+        if error is self._failure and is_early and _may_come_of_order(error):
             self._tell(Importing(self._rank, self._failed_module))
             os._exit(1)
 
@@ -73,8 +73,17 @@ class ImportGuard:
 
     def _is_at_the_start(self) -> bool:
         """A script may do all its work inside one import, and that is not to be done again."""
-        return not sys.modules["torch.distributed"].is_initialized()
+        return not private.has_had_group()
 
     def _tell(self, message: Importing | ImportedTooEarly) -> None:
         if os.getpid() == self._pid:
             tell_node(self._inbox, message, _TELL_S)
+
+
+def _may_come_of_order(error: BaseException) -> bool:
+    """A plain mistake in the user's code does not, and a second start would repeat what came before it."""
+    if isinstance(error, ModuleNotFoundError | SyntaxError) or not isinstance(error, Exception):
+        return False
+    codes = [frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)]
+    importing = [code.co_filename for code in codes if code.co_name == "<module>"][-1]
+    return isinstance(error, ImportError) or "-packages/" in importing or "import" in str(error).lower()

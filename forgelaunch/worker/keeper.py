@@ -3,6 +3,7 @@
 import contextlib
 import os
 import select
+import signal
 import socket
 import struct
 import sys
@@ -47,6 +48,7 @@ class Keeper:
             return self._first
         for descriptor in (1, 2):  # they are the first launch's
             os.dup2(0, descriptor)
+        signal.signal(signal.SIGTERM, self._expire)
         while self._listener or self._copies:
             launch = self._await_launch()
             if launch and self._fork(launch):
@@ -77,6 +79,9 @@ class Keeper:
         if self._listener:
             self._listener.close()
         self._listener = None
+
+    def _expire(self, *_: object) -> None:
+        self._seconds = -1
 
     def _idle_s(self) -> float:
         return 0 if self._copies else time.monotonic() - self._idle_since
@@ -144,6 +149,7 @@ class Keeper:
             return False
         self._retire()
         os.setsid()
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
         for number, descriptor in enumerate(launch.output, 1):
             os.dup2(descriptor, number)
             os.close(descriptor)

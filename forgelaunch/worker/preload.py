@@ -15,13 +15,13 @@ from typing import Any, NoReturn
 
 from forgelaunch.warm import conflicts, lessons, locating, prelude, recording, validity
 from forgelaunch.warm.lessons import Lessons
-from forgelaunch.warm.prelude import TORCH, Prelude, Step
+from forgelaunch.warm.prelude import TORCH, Change, Prelude, Step
 from forgelaunch.warm.recording import ReadsRanksVariable, Record
 from forgelaunch.worker import survey
 from forgelaunch.worker.protocol import Entry, Load, Loaded
 
 _DYNAMO = "torch._dynamo"  # every optimizer imports it
-_MOST_LEFT_OUT = 3  # each costs the first start another template
+_MOST_RESTARTS = 5  # each module that is left out costs the first start another template
 
 
 @dataclass(frozen=True)
@@ -49,14 +49,21 @@ class Preloaded:
         self._lessons = load.lessons if load.lessons.digest == digest else Lessons(digest)
         self._is_stale, self._error = False, ""
         self._top_level_names: list[str] = []
+        self._before_step: dict[str, set[object]] = {}
         self.ahead: list[Imported] = []
         """What has been imported for the script."""
         self.records: list[Record] = []
         """Of those imports, and of our own."""
         self.unforkable = self.not_kept = ""
+
+        def after_torch() -> None:
+            self._before_step.get(recording.SEED, set()).add(sys.modules[TORCH].initial_seed())  # torch's own
+            on_torch()
+
+        variables = dict(os.environ)
         gc.disable()
         try:
-            with survey.quick_frame_lookup(), _arguments_of(load.entry), _after_importing_torch(on_torch):
+            with survey.quick_frame_lookup(), _arguments_of(load.entry), _after_importing_torch(after_torch):
                 self._import_all()
         except _StartCold:
             self.unforkable = "torch cannot be imported ahead"
@@ -64,6 +71,7 @@ class Preloaded:
             self._is_stale = True
         except BaseException:
             self._error = traceback.format_exc()[-8000:]
+        recording.replace_environment(variables)  # a warm worker sets what the imports wrote, and a cold one must not
         survey.freeze()
 
     @property
@@ -118,9 +126,15 @@ class Preloaded:
     def _steps(self) -> Iterator[Step]:
         """Those of the script in its own order, then torch and its compiler if they were not among them."""
         left_out, found = self._lessons.left_out, self._prelude
+        written: tuple[Change, ...] = ()  # by those that are left out, and which a later step was to come after
+        has_met_one = False
         for step in found.steps:
-            if step.key == TORCH or (step.key not in left_out and len(left_out) < _MOST_LEFT_OUT):
-                yield step
+            if self._is_left_out(step):
+                written += tuple(Change(name, step.module) for name in self._lessons.written.get(step.key, ()))
+                has_met_one = True
+            elif step.key == TORCH or not (has_met_one and self._has_tried_enough()):
+                yield replace(step, changes=step.changes + written)
+        found = replace(found, changes=found.changes + written)
         if TORCH not in sys.modules and self._is_warm:
             if found.barrier:
                 self._go_cold(f"{found.barrier} before torch is imported")
@@ -128,24 +142,33 @@ class Preloaded:
         last_run = self._lessons.last_run
         if last_run.arguments == _arguments(self._load):
             guesses = found.guesses(last_run.modules, last_run.variables)
-            yield from (step for step in guesses if step.key not in left_out and len(left_out) < _MOST_LEFT_OUT)
+            yield from (step for step in guesses if not (self._is_left_out(step) or self._has_tried_enough()))
         if found.may_need_compiler and _DYNAMO not in sys.modules and _DYNAMO not in left_out:
             yield found.later_step(_DYNAMO)
+
+    def _is_left_out(self, step: Step) -> bool:
+        """A module cannot be imported without the packages around it."""
+        left_out = self._lessons.left_out
+        return step.key in left_out or any(f"{step.module}.".startswith(f"{key}.") for key in left_out)
+
+    def _has_tried_enough(self) -> bool:
+        return self._lessons.restarts >= _MOST_RESTARTS
 
     def _import_ahead(self, step: Step) -> None:
         """Raises _StartAgain."""
         is_torchs, known = step.key in (TORCH, _DYNAMO), set(sys.modules)
         before, had_torch = recording.what_a_fork_loses(), TORCH in sys.modules
+        self._before_step = before
         try:
             with recording.recording(allows_ranks_variables=is_torchs) as record:
                 __import__(step.module, fromlist=step.names)
                 for name in step.submodules:
                     importlib.import_module(name)
         except ReadsRanksVariable as error:
-            self._leave_out(step, f"it {error}")
+            self._leave_out(step, record, f"it {error}", *([] if step.module in sys.modules else [step.module]))
         except BaseException:  # the worker will meet the error as the script expects to
             if step.key != TORCH:
-                self._leave_out(step, "")
+                self._leave_out(step, record, "")
             raise _StartCold from None
         self.records.append(record)
         if not (new := self._note_files(known)):
@@ -157,11 +180,11 @@ class Preloaded:
         if reason and step.key == TORCH:
             self._go_cold(reason)
         elif reason:  # if it brought the compiler in, a further template might only find the same of that
-            self._leave_out(step, reason, *([_DYNAMO] if _DYNAMO in sys.modules.keys() - known else []))
+            self._leave_out(step, record, reason, *([_DYNAMO] if _DYNAMO in sys.modules.keys() - known else []))
         elif step.is_guess and record.written:
-            self._leave_out(step, "")
+            self._leave_out(step, record, "")
         elif not is_torchs and (harm := _harm_to_forks(before)):
-            self._leave_out(step, harm)
+            self._leave_out(step, record, harm)
         self.ahead.append(Imported(step, replace(record, written={}) if step.key == _DYNAMO else record, native))
 
     def _import_users(self) -> None:
@@ -175,7 +198,7 @@ class Preloaded:
             step = next((each for each in self._prelude.steps if each.module == name), step)
             changes = [each for each in step.changes if each.file != own_file]
             if not self._load.insists and (reason := conflicts.find(changes, record, name, has_native_code=False)):
-                self._leave_out(replace(step, names=()), reason)
+                self._leave_out(replace(step, names=()), record, reason)
             self.records.append(record)
             self.ahead.append(Imported(Step(name), record, has_native_code=False))
         del sys.path[: len(folders)]
@@ -192,9 +215,14 @@ class Preloaded:
         if not self._load.insists:
             self._lessons = replace(self._lessons, cold_reason=reason)
 
-    def _leave_out(self, step: Step, reason: str, *also: str) -> NoReturn:
+    def _leave_out(self, step: Step, record: Record, reason: str, *also: str) -> NoReturn:
         keys = [step.key, *also]
-        self._lessons = replace(self._lessons, left_out=self._lessons.left_out | dict.fromkeys(keys, reason))
+        self._lessons = replace(
+            self._lessons,
+            left_out=self._lessons.left_out | dict.fromkeys(keys, reason),
+            written=self._lessons.written | {step.key: tuple(record.written)},
+            restarts=self._lessons.restarts + 1,
+        )
         raise _StartAgain
 
 

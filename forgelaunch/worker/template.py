@@ -32,15 +32,18 @@ def serve(role: str, descriptor: int) -> WarmWorker:
     if role == "keeper":
         from forgelaunch.worker.keeper import Keeper, Launch
 
+        assert load.keep
+        tell_node(load.inbox, Started(load.keep.name, os.getpid()))  # until it has a copy, it is the node's to end
         preloaded = Preloaded(load, lambda: None)
         launch = Keeper(Launch(node, load, descriptors), preloaded).serve()
         return _take_orders(launch.control, launch.load.inbox, preloaded, is_forkable=not preloaded.unforkable)
-    preloaded = Preloaded(load, lambda: _fork_base(node, load, descriptors))
+    variables = dict(os.environ)
+    preloaded = Preloaded(load, lambda: _fork_base(node, load, descriptors, variables))
     _close(descriptors)  # if torch was never imported, this tells the node to start a base itself
     return _take_orders(node, load.inbox, preloaded, is_forkable=not preloaded.unforkable)
 
 
-def _fork_base(node: socket.socket, load: Load, descriptors: list[int]) -> None:
+def _fork_base(node: socket.socket, load: Load, descriptors: list[int], variables: dict[str, str]) -> None:
     """Called as soon as torch is imported, perhaps from inside another import, to which the base never returns."""
     if not descriptors:
         return
@@ -55,6 +58,7 @@ def _fork_base(node: socket.socket, load: Load, descriptors: list[int]) -> None:
             os.setsid()
             tell_node(load.inbox, Started(load.base_name, os.getpid()))
             recording.abandon()
+            recording.replace_environment(variables)
             _take_orders(control, load.inbox, None, is_forkable=is_forkable)
     finally:
         os._exit(0)

@@ -4,6 +4,7 @@ import os
 import re
 import sys
 
+import psutil
 import pytest
 
 pytestmark = pytest.mark.emulated
@@ -35,7 +36,7 @@ def test_what_the_driver_calls_unusable_is_a_fault_and_the_rest_a_warning(work, 
     assert [each for each in said(report["warnings"]) if "CPU" not in each] == [
         "has a row of memory on GPU 0 that waits to be remapped.",
         "has 2 uncorrectable ECC errors on GPU 0.",
-        f"has GPU 2 held by process {os.getpid()} ({os.path.basename(sys.orig_argv[0])}).",
+        f"has GPU 2 held by process {os.getpid()} ({os.path.basename(psutil.Process().cmdline()[0])}).",
         "has not registered GPU 3 with the NVLink fabric.",
         "has 12 active NVLinks on GPU 2, where its peers have 18.",
         "has a PCIe link of x8 to GPU 0, where its peers have x16.",

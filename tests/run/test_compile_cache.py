@@ -1,6 +1,8 @@
 """What one node has compiled reaches the next through --compile-cache."""
 
+import _ctypes
 import os
+from pathlib import Path
 
 from forgelaunch.node import cache_archive, compile_cache
 
@@ -30,8 +32,10 @@ def test_a_fresh_node_starts_with_what_others_compiled_and_a_damaged_cache_costs
 
 
 def test_a_file_that_may_be_half_written_is_not_saved(tmp_path):
-    for name, written in {"old.so": 100, "new.so": 200, "old.lock": 100}.items():
-        (tmp_path / name).touch()
+    library = Path(_ctypes.__file__).read_bytes()
+    files = {"old.so": (library, 100), "new.so": (library, 200), "cut.so": (library[:999], 100), "old.lock": (b"", 100)}
+    for name, (data, written) in files.items():
+        (tmp_path / name).write_bytes(data)
         os.utime(tmp_path / name, (written, written))
     assert cache_archive.settled_files(tmp_path, before=150) == {"old.so"}
 

@@ -13,7 +13,6 @@ QUICK = ["--start=cold", "--health-timeout=3"]
         ),
         ("all_reduce", "os.kill(os.getpid(), signal.SIGSTOP)", [], "was stopped"),
         ("all_reduce", "os.kill(os.getpid(), signal.SIGKILL)", [], "killed by SIGKILL"),
-        ("all_reduce", "os.kill(os.getppid(), signal.SIGKILL); time.sleep(999)", [], "killed by SIGKILL"),
         ("all_reduce", "args[0].add_(1)", [], "wrong sum even alone"),
         ("all_reduce", "work = real(*args, **options); work.wait(); args[0][-1] += 1; return work", [], "wrong result"),
         ("all_reduce", "raise RuntimeError('CUDA error: uncorrectable ECC error encountered')", [], "memory is faulty"),
@@ -26,6 +25,13 @@ def test_a_bad_rank_is_named_and_the_script_never_starts(work, function, action,
     launch = work.run(3, *QUICK, *flags, work.script('note("ran")')).ends(69)
     assert (launch.report["status"], launch.fault["ranks"]) == ("unhealthy", [1])
     assert words in launch.err
+    assert (work.notes("ran"), work.processes()) == ({}, [])
+
+
+def test_the_death_of_the_base_during_the_gate_blames_no_rank(work):
+    work.sabotage("RANK == 1", "os.kill(os.getppid(), signal.SIGKILL); time.sleep(999)")
+    launch = work.run(2, *QUICK, work.script('note("ran")')).ends(69)
+    assert (launch.fault["kind"], launch.fault["ranks"]) == ("template", [])
     assert (work.notes("ran"), work.processes()) == ({}, [])
 
 

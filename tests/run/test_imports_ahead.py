@@ -68,6 +68,24 @@ def test_a_module_that_a_fork_would_spoil_is_left_out_alone_and_remembered(work,
     assert ((work.path / "imports").read_text(), launch.report["nodes"][0]["start"]) == ("x", "warm")
 
 
+def test_one_import_finds_what_another_wrote_and_a_seed_survives(work, install):
+    install("two", "os.environ['SET_BY_TWO'] = '1'")
+    install("one")
+    install("seeded", "import torch; torch.manual_seed(7)")
+    script = work.script(
+        'import two, one, seeded, torch\nnote("seen", [one.SEEN[1], one.PID != os.getpid(), torch.initial_seed()])'
+    )
+    work.run(1, "--no-health", script).ends(0)
+    assert work.notes("seen") == {0: ["1", True, 7]}
+
+
+def test_a_plain_error_in_an_import_does_not_start_the_script_again(work):
+    work.write("config.py", "open('missing.yaml')")
+    script = work.script("open('effects', 'a').write('x')\nimport config, torch")
+    assert "FileNotFoundError" in work.run(1, "--no-health", script).ends(1).fault["summary"]
+    assert (work.path / "effects").read_text() == "x"
+
+
 def test_a_helpers_variable_for_the_compiler_takes_effect_after_torch(work):
     work.write("helper.py", 'import os, torch\nos.environ["TORCHINDUCTOR_MAX_AUTOTUNE"] = "1"')
     script = work.script(

@@ -105,3 +105,19 @@ def test_a_change_conflicts_only_with_what_was_read(variable, native, reader):
     record = Record(read={"HF_HOME": "hub.constants"}, scanned={"TQDM_": "tqdm.utils"}, written={"ITS_OWN": "1"})
     reason = conflicts.find([Change(variable, "train.py")], record, "hub", has_native_code=native)
     assert f" {reader} reads" in reason if reader else reason == ""
+
+
+@pytest.mark.parametrize(
+    ("source", "allowed"),
+    [
+        ("import torch\nif sys.argv[1:]: import one\ntorch.manual_seed(0)", True),
+        ("import torch, importlib\nimportlib.import_module(sys.argv[1])", True),
+        ("import torch\ntorch.set_default_dtype(torch.float64)\nimport one", False),
+        ("import torch\ntorch.load = print", False),
+        ("import torch\nexec(sys.argv[1])", False),
+    ],
+)
+def test_the_last_run_counts_only_if_nothing_was_set_up_before_an_import(read, source, allowed):
+    assert [step.submodules for step in read(source).guesses(["one", "one.inner"], [])] == [
+        ("one", "one.inner")
+    ] * allowed
