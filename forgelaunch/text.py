@@ -91,6 +91,14 @@ def ranks_text(ranks: Iterable[int]) -> str:
     return ("rank " if len(numbers) == 1 else "ranks ") + listed(words)
 
 
+def duration_text(seconds: float) -> str:
+    """`40 s`, `12 min` or `3 h 05 min`."""
+    minutes = round(seconds / 60)
+    if seconds < 100:
+        return f"{seconds:.0f} s"
+    return f"{minutes} min" if minutes < 100 else f"{minutes // 60} h {minutes % 60:02d} min"
+
+
 def signal_name(number: int) -> str:
     try:
         return signal.Signals(number).name

@@ -45,7 +45,7 @@ def dumps(value: object) -> str:
 
 def dumps_public(value: object, indent: int | None = None) -> str:
     """Without the internal fields."""
-    return json.dumps(value, default=_public, indent=indent)
+    return json.dumps(value, default=public, indent=indent)
 
 
 def parse(text: bytes) -> object:
@@ -65,7 +65,7 @@ def _plain(value: object) -> object:
     return base64.b64encode(value).decode() if isinstance(value, bytes) else vars(value)
 
 
-def _public(value: Any) -> object:
+def public(value: Any) -> dict[str, Any]:
     return {each.name: getattr(value, each.name) for each in dataclasses.fields(value) if each.metadata != INTERNAL}
 
 

@@ -22,11 +22,13 @@ model = torch.nn.parallel.DistributedDataParallel(torch.nn.Sequential(*(torch.nn
 watch = set(sys._current_frames()) - {each.ident for each in threading.enumerate()}
 def watch_seconds():
     return sum(time.clock_gettime(time.pthread_getcpuclockid(thread)) for thread in watch)
+optimizer = torch.optim.SGD(model.parameters(), lr=0)
 began, spent = time.perf_counter(), watch_seconds()
-for _ in range(2000):
+for _ in range(4000):
     model(torch.ones(64, 256)).sum().backward()
+    optimizer.step()
 stamp("share", (watch_seconds() - spent) / (time.perf_counter() - began) * 100)
-stamp("step", (time.perf_counter() - began) / 2)
+stamp("step", (time.perf_counter() - began) / 4)
 dist.destroy_process_group()
 """
 IDLE = """

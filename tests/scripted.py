@@ -169,6 +169,8 @@ class Node:
                 return updates.Outcomes(tuple(map(self._link_to, peers)))
             case orders.StartWorkers():
                 return updates.WorkersWaiting(True)
+            case orders.MeasurePace():
+                return updates.Paces(())
             case orders.Inspect():
                 seen = Snapshot(self.rank or 0, self.name, "running" if self.running else "ended", self._progress())
                 await asyncio.sleep(self.inspect_s)

@@ -105,6 +105,7 @@ def status(
         ),
     ] = None,
     stacks: Annotated[bool, typer.Option("--stacks", help="Show where each rank is.")] = False,
+    watch: Annotated[bool, typer.Option("--watch", help="Keep showing it until it ends.")] = False,
     recent: Annotated[bool, typer.Option("--list", help="List the recent runs.")] = False,
     stalled_after: Annotated[str, typer.Option(metavar="S", help="A wait this long is a stall.")] = "10",
     as_json: Json = False,
@@ -112,9 +113,9 @@ def status(
     """Show a live or ended run. Exits with 0 unless it is stalled, dead or failed."""
     from forgelaunch.cli import status as command
 
-    raise typer.Exit(
-        command.list_runs(as_json) if recent else command.show(run, stalled_after, stacks=stacks, as_json=as_json)
-    )
+    if recent:
+        raise typer.Exit(command.list_runs(as_json))
+    raise typer.Exit(command.show(run, stalled_after, stacks=stacks, as_json=as_json, watch=watch))
 
 
 @app.command()

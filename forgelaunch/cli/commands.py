@@ -69,7 +69,7 @@ def probe(
 def _verdict(ended: Report) -> bytes:
     from forgelaunch.cli import drawing, verdict
 
-    return drawing.render(2, *verdict.verdict(ended))
+    return drawing.render(2, *verdict.pace_line(ended), *verdict.verdict(ended))
 
 
 def _resolve(flags: Mapping[str, Any], config: str | None) -> layers.Resolved:
@@ -86,7 +86,7 @@ def _resolve(flags: Mapping[str, Any], config: str | None) -> layers.Resolved:
 
 def _launch(asked: Invocation, present: Callable[[Report], bytes]) -> NoReturn:
     async def run_to_the_end() -> Report:
-        console = Console(asked.settings.console)
+        console = Console(asked.settings.console, asked.settings.debug_rank or 0)
         view = LiveView(console, for_probe=asked.entry is None)
         return await launch.launch(asked, console, view.take, lambda ended: console.own(present(ended)))
 

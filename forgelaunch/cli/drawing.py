@@ -5,7 +5,6 @@ import textwrap
 from collections.abc import Iterable, Sequence
 
 from rich.console import Console, RenderableType
-from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
@@ -13,6 +12,8 @@ from forgelaunch.cli.streams import supports_color, width, write
 from forgelaunch.diagnosis.fault import Fault, FaultKind
 from forgelaunch.hosts import nodelist
 from forgelaunch.text import printable
+
+_SHORT_CELL = 24
 
 
 def plain(text: str, style: str = "") -> Text:
@@ -25,7 +26,10 @@ def render(descriptor: int, *parts: RenderableType) -> bytes:
         file=file, width=width(descriptor), force_terminal=colored, color_system="standard" if colored else None
     )
     for part in parts:
-        console.print(part, soft_wrap=isinstance(part, Text) and bool(part.no_wrap))
+        if isinstance(part, Text):
+            console.print(_wrapped(part, console.width), soft_wrap=True)
+        else:
+            console.print(part)
     return "".join(line.rstrip(" ") + "\n" for line in file.getvalue().splitlines()).encode(errors="backslashreplace")
 
 
@@ -41,23 +45,34 @@ def line(label: str, style: str, text: str) -> Text:
     return Text.assemble(("forgelaunch: ", "dim"), (label, style), plain(text))
 
 
-def indented(text: str, style: str = "") -> RenderableType:
-    return Padding(plain(text, style), (0, 0, 0, 2), expand=False)
+def indented(text: str, style: str = "", depth: int = 2) -> Text:
+    return Text(textwrap.indent(printable(text), " " * depth), style=style)
 
 
-def verbatim(text: str, style: str = "", depth: int = 0) -> Text:
-    """Left to the terminal to wrap, so that a path or a flag can be copied whole."""
-    return Text(textwrap.indent(printable(text), " " * depth), style=style, no_wrap=True)
+def _wrapped(text: Text, columns: int) -> Text:
+    """Only at spaces, so that a path or a flag can be copied whole. A line's indentation carries on."""
+    rows = []
+    for whole in text.split("\n", allow_blank=True):
+        whole.expand_tabs()
+        rest = whole.plain.lstrip(" ")
+        margin = whole.plain.removesuffix(rest)
+        start = len(margin)
+        for words in textwrap.wrap(rest, max(1, columns - len(margin)), break_long_words=False, break_on_hyphens=False):
+            start = whole.plain.index(words, start)
+            rows.append(Text(margin[: max(0, columns - len(words))]) + whole[start : start + len(words)])
+            start += len(words)
+        rows += [] if rest else [Text()]
+    return Text("\n").join(rows)
 
 
 def fault(found: Fault, label: str, style: str, *, advise: bool = True) -> list[RenderableType]:
     """What and where, then the evidence, then what to do."""
     first, _, rest = found.summary.partition("\n")
     parts: list[RenderableType] = [line(label, style, first)]
-    if rest:
-        parts.append(indented(rest))
     if found.detail.strip() and found.detail.strip() not in found.summary:
-        parts.append(verbatim(found.detail.rstrip(), depth=4))
+        parts.append(indented(found.detail.rstrip(), depth=4))
+    if rest:  # such as the bystanders
+        parts.append(indented(rest))
     if found.fix:
         parts.append(indented(found.fix, "cyan"))
     if advise and found.exclude:
@@ -76,13 +91,16 @@ def exclusion(found: Fault) -> RenderableType:
         return indented(f"The report lists the {len(hosts)} hosts to leave out, in fault.exclude.", "cyan")
     quoted = f"'{value}'" if "[" in value else value
     whom = "them" if len(hosts) > 1 else "it" if len(found.hosts) == 1 else "one of them"
-    return verbatim(f"To run without {whom}: --exclude {quoted}", "bold cyan", 2)
+    return indented(f"To run without {whom}: --exclude {quoted}", "bold cyan")
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[str | Text]]) -> Table:
-    result = Table(box=None, pad_edge=False, header_style="bold")
-    for heading in headings:
-        result.add_column(heading, overflow="fold")
-    for row in rows:
-        result.add_row(*(cell if isinstance(cell, Text) else plain(cell) for cell in row))
+    """Only the columns of long texts give way on a narrow screen."""
+    cells = [[cell if isinstance(cell, Text) else plain(cell) for cell in row] for row in rows]
+    result = Table(box=None, pad_edge=False, padding=(0, 1, 0, 0) if len(headings) > 7 else (0, 1), header_style="bold")
+    for number, heading in enumerate(headings):
+        texts = [heading, *(row[number].plain for row in cells)]
+        result.add_column(heading, overflow="fold", no_wrap=max(map(len, texts)) <= _SHORT_CELL)
+    for row in cells:
+        result.add_row(*row)
     return result

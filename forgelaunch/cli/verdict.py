@@ -3,10 +3,32 @@
 from rich.console import RenderableType
 
 from forgelaunch.cli import drawing
-from forgelaunch.runs.report import BAD_INPUT, Report, Status
-from forgelaunch.text import count, signal_name
+from forgelaunch.runs.report import BAD_INPUT, Performance, Report, Status
+from forgelaunch.text import count, duration_text, signal_name
 
 _MOST_FAULTS = 5
+_LOSSES = {
+    "start": "before the first step",
+    "restarts": "in restarts",
+    "input": "waiting for the DataLoader",
+    "waiting": "waiting in collectives",
+    "pauses": "in unusually long steps",
+    "end": "after the last step",
+}
+
+
+def pace_line(report: Report) -> list[RenderableType]:
+    """Nothing for a script that took no steps."""
+    return [drawing.line("", "", text)] if (text := pace_text(report.performance)) else []
+
+
+def pace_text(performance: Performance | None) -> str:
+    if not (performance and performance.steps and performance.goodput is not None):
+        return ""
+    each = f" of {performance.step_seconds:.3g} s" if performance.step_seconds else ""
+    cause, seconds = max(performance.lost_seconds.items(), key=lambda loss: loss[1])
+    loss = f"the largest loss is {duration_text(seconds)} {_LOSSES.get(cause, cause)}"
+    return f"{count(performance.steps, 'step')}{each}, goodput {performance.goodput:.0%}; {loss}"
 
 
 def verdict(report: Report) -> list[RenderableType]:
@@ -26,7 +48,7 @@ def verdict(report: Report) -> list[RenderableType]:
     if parts and (first := _first_failure(report)):
         parts.append(drawing.indented(first))
     if parts and report.run_dir and report.attempts:
-        parts.append(drawing.verbatim(f"Logs: {report.run_dir}/{report.attempts[-1].logs}", "dim", 2))
+        parts.append(drawing.indented(f"Logs: {report.run_dir}/{report.attempts[-1].logs}", "dim"))
     return parts
 
 

@@ -202,8 +202,8 @@ class Attempt:
                     self.times.last_in_gate = node.name
             case Logged(rank, text, name) if name in self.gate_logs:
                 self.gate_logs[name][rank] = text
-            case Logged(rank, text, "", alarm) if rank in self.results:
-                self.results[rank] = replace(self.results[rank], logged=text)
+            case Logged(rank, text, "", alarm, printed) if rank in self.results:
+                self.results[rank] = replace(self.results[rank], logged=text, printed=printed)
                 self.alarm |= alarm
             case ScriptEnded(rank, code) if rank in self.results:
                 self.results[rank] = replace(self._ordered(rank, code), script_ended=update)

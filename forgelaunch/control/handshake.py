@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from forgelaunch import __version__
 from forgelaunch.diagnosis.fault import Fault, FaultKind, has, host_fault
 
-PROTOCOL = 4
+PROTOCOL = 5
 
 
 @dataclass(frozen=True)

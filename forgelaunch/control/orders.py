@@ -7,7 +7,18 @@ last Finish.
 from dataclasses import dataclass, field
 from typing import ClassVar, Generic, Literal, TypeVar
 
-from forgelaunch.control.updates import Done, Heartbeat, Outcomes, Ready, Reply, Snapshots, Stream, WorkersWaiting
+from forgelaunch.control.updates import (
+    Done,
+    Heartbeat,
+    Outcomes,
+    Paces,
+    Profiles,
+    Ready,
+    Reply,
+    Snapshots,
+    Stream,
+    WorkersWaiting,
+)
 from forgelaunch.network.links import Target
 from forgelaunch.runs.report import Report
 from forgelaunch.settings.origin import Origin
@@ -32,6 +43,8 @@ class Terminal:
     """Which of the launcher's streams are terminals."""
     rows: int = 24
     columns: int = 80
+    is_one_file: bool = False
+    """The two streams lead to the same place, where their order shows."""
 
 
 @dataclass(frozen=True)
@@ -80,6 +93,8 @@ class NodeConfig:
     has_hang_timeout: bool = False
     terminal: Terminal = Terminal()
     raw_console: bool = False
+    debug_rank: int | None = None
+    measures_pace: bool = True
     stdin: Literal["inherited", "relayed", "none"] = "none"
     without_torch: bool = False
     skipped_checks: tuple[str, ...] = ()
@@ -160,6 +175,19 @@ class Inspect(Request[Snapshots]):
 
 
 @dataclass(frozen=True)
+class MeasurePace(Request[Paces]):
+    reply = Paces
+
+
+@dataclass(frozen=True)
+class TakeProfile(Request[Profiles]):
+    """Have the ranks note for `seconds` at which lines they are, and ask their GPUs whether they are throttled."""
+
+    reply = Profiles
+    seconds: float
+
+
+@dataclass(frozen=True)
 class Notify:
     signal: int
 
@@ -212,7 +240,7 @@ class Finish:
     report: Report
 
 
-Requests = CheckLinks | Reach | Prepare | EndGates | StartWorkers | Inspect | Stop | Close
+Requests = CheckLinks | Reach | Prepare | EndGates | StartWorkers | Inspect | MeasurePace | TakeProfile | Stop | Close
 Order = (
     Requests
     | Heartbeat

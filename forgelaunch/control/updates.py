@@ -16,6 +16,7 @@ from forgelaunch.diagnosis.evidence import (
 from forgelaunch.diagnosis.fault import Fault
 from forgelaunch.network.choice import Offer
 from forgelaunch.network.outcomes import LinkOutcome
+from forgelaunch.pace.evidence import RankPace, RankProfile
 
 Stream = Literal["out", "err"]
 TORCHRUN_RANK = -1  # the source of what torchrun itself prints for --tee
@@ -46,6 +47,16 @@ class WorkersWaiting:
 @dataclass(frozen=True)
 class Snapshots:
     snapshots: tuple[Snapshot, ...]
+
+
+@dataclass(frozen=True)
+class Paces:
+    ranks: tuple[RankPace, ...]
+
+
+@dataclass(frozen=True)
+class Profiles:
+    ranks: tuple[RankProfile, ...]
 
 
 @dataclass(frozen=True)
@@ -140,7 +151,7 @@ class AttemptError:
     fault: Fault
 
 
-Reply = Outcomes | Ready | WorkersWaiting | Snapshots | Done
+Reply = Outcomes | Ready | WorkersWaiting | Snapshots | Paces | Profiles | Done
 NodeUpdate = Inventory | Output | Signalled | Suspended | Orphaned | NodeWarning | NodeNote | NodeError
 AttemptUpdate = Heartbeat | StoreOpen | RankAssigned | AttemptError | Refused | GateStep | Logged | ScriptEnded | Exited
 Update = Reply | NodeUpdate | AttemptUpdate

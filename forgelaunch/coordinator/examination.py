@@ -7,9 +7,11 @@ from typing import TypeVar
 
 from forgelaunch.cluster.attempt import Attempt
 from forgelaunch.cluster.roster import Node
+from forgelaunch.diagnosis import stacks
 from forgelaunch.diagnosis.evidence import Snapshot
 from forgelaunch.diagnosis.fault import Fault
 from forgelaunch.health import links
+from forgelaunch.runs.events import StacksTaken
 from forgelaunch.waiting import in_thread
 
 T = TypeVar("T")
@@ -36,6 +38,8 @@ async def examine(attempt: Attempt) -> Examination:
     # A rank that waits for nobody explains the stall already, so a bad link must fail twice to overrule that.
     if bad_links and any(each.state == "running" and not each.progress.waiting for each in found.snapshots):
         bad_links = await links.recheck(attempt.cluster, attempt.nodes)
+    if text := await reason(lambda: stacks.whole(found.snapshots)):
+        attempt.cluster.events.emit(StacksTaken(attempt.number, text))
     silence = attempt.cluster.silence.blame(found.unheard, "it has stopped answering")
     return Examination(found.snapshots, bad_links, found.unheard, silence)
 

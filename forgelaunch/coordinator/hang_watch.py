@@ -1,5 +1,7 @@
 """Watching a job whose ranks all still run, for a wait that will not end."""
 
+import math
+import os
 import time
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
@@ -18,6 +20,7 @@ _LOOK_S = 0.5
 _SAMPLING_S = 2.0  # counters this old may just not have arrived yet
 _ALARM_PAUSE_S = 60.0  # a script that keeps printing the watchdog's words is looked into only so often
 _AFTER_ERROR_S = 10.0
+_COMPILING_FACTOR = 10  # a compiler can hang too
 _JOINING_S = 8.0  # longer than it takes a node to open a store that the script waits for, and torch to call again
 
 
@@ -36,6 +39,7 @@ class HangWatch:
         self._warned_of_stall = self._warned_of_abort = self._warned_of_join = False
         self._next_alarm_at = 0.0
         self._state_checked_for_exits: object = None
+        self._explained_state: object = None
         self._examined: dict[float, dict[int, int]] = {}
 
     async def run(self) -> Discovery:
@@ -76,14 +80,27 @@ class HangWatch:
             return Discovery(Incident(time.monotonic(), Cause.FAILED, 1, (fault,)))
         if hopeless := self._check_joining():
             return Discovery(Incident(time.monotonic(), Cause.HUNG, HUNG, (hopeless,), unhealable=True))
-        if self._settings.hang_timeout:
-            saving_s = 0 if self._preemption() is Preemption.NONE else self._settings.shutdown_timeout
-            found, hang = await self._stall(self._settings.hang_timeout + saving_s)
+        if self._is_being_debugged():
+            return None
+        if limit_s := self._limit_s():
+            found, hang = await self._stall(limit_s)
             if hang:
                 return Discovery(Incident(time.monotonic(), Cause.HUNG, HUNG, (hang,)), found)
-        if not self._warned_of_stall:
+        if not self._warned_of_stall and self.stalls.state != self._explained_state:
             await self._warn_of_stall()
         return None
+
+    def _is_being_debugged(self) -> bool:
+        """Only the rank that has the console can have a person at its prompt."""
+        progress = self._attempt.progress.get(self._settings.debug_rank or 0)
+        can_be_typed_to = os.isatty(0) or self._settings.debug_rank is not None
+        return progress is not None and progress.doing == "debugger" and can_be_typed_to
+
+    def _limit_s(self) -> float | None:
+        if not (limit_s := self._settings.hang_timeout):
+            return None
+        saving_s = 0 if self._preemption() is Preemption.NONE else self._settings.shutdown_timeout
+        return limit_s * (_COMPILING_FACTOR if self.stalls.is_compiling() else 1) + saving_s
 
     def _check_joining(self) -> Fault | None:
         """With a fault if the ranks cannot meet at the address that the script has set. A mere suspicion is told."""
@@ -99,11 +116,21 @@ class HangWatch:
         return None
 
     async def _warn_of_stall(self) -> None:
-        _, hang = await self._stall(self._settings.hang_warning)
-        if hang:
-            self._warned_of_stall = True
-            fix = f"{hang.fix} Nothing was stopped, as this may be meant; --hang-timeout would end it."
-            self._cluster.events.warn(replace(hang, fix=fix))
+        settings = self._settings
+        is_spared = self.stalls.is_compiling() and settings.hang_timeout
+        found, hang = await self._stall(min(settings.hang_warning, is_spared or math.inf))
+        if hang is None:
+            return
+        # A job that was only compiling may still come to hang.
+        is_explained = hangs.common_doing(found.snapshots) in hangs.EXPLAINED
+        self._warned_of_stall, self._explained_state = not is_explained, self.stalls.state
+        if is_explained:
+            outcome = "Nothing was stopped."
+        elif hang.kind == FaultKind.HANG and not settings.hang_timeout:
+            outcome = "Nothing was stopped, as a long evaluation looks the same; --hang-timeout would end it."
+        else:
+            outcome = "Nothing has been stopped yet."
+        self._cluster.events.warn(replace(hang, fix=f"{hang.fix} {outcome}".lstrip()))
 
     def _has_new_alarm(self) -> bool:
         return self._attempt.alarm and time.monotonic() >= self._next_alarm_at

@@ -2,7 +2,6 @@
 
 import contextlib
 import time
-from collections.abc import Iterator
 from dataclasses import replace
 
 from forgelaunch.cluster.attempt import Attempt, Phase
@@ -14,12 +13,12 @@ from forgelaunch.control import orders
 from forgelaunch.coordinator import ending, live, policy
 from forgelaunch.coordinator.ending import Cause, Ending, Incident
 from forgelaunch.coordinator.newcomers import Newcomers
+from forgelaunch.coordinator.performance import PerformanceReport
 from forgelaunch.coordinator.phases import Phases, Shape
 from forgelaunch.coordinator.policy import Budget, Finish, Members, Preemption, Regroup, Replace, Requeue, Restart
 from forgelaunch.coordinator.signals import CutShort, Interruption, Notices
-from forgelaunch.coordinator.start_report import StartReport
 from forgelaunch.coordinator.training import Training
-from forgelaunch.diagnosis.fault import internal_error, merged
+from forgelaunch.diagnosis.fault import Fault, internal_error, merged, refusal
 from forgelaunch.health.checks import Health
 from forgelaunch.runs import folder
 from forgelaunch.runs.events import Restarted, ScriptStarted
@@ -49,6 +48,7 @@ class Job:
         self._health = Health(cluster, thorough=False)
         self._phases = Phases(cluster, starter, shape, self._health)
         self._training: Training | None = None
+        self._performance = PerformanceReport(cluster)
         self._trained_on: frozenset[str] = frozenset()
         self._budget = Budget(
             max_restarts=settings.max_restarts,
@@ -87,7 +87,8 @@ class Job:
 
     async def live_report(self, stacks: bool) -> Report:
         watch = self._training.hang_watch if self._training else None
-        return await live.report(self._cluster.events.report, self.attempt, watch, with_stacks=stacks)
+        so_far = replace(self._cluster.events.report, performance=await self._performance.live())
+        return await live.report(so_far, self.attempt, watch, with_stacks=stacks)
 
     async def _run_attempt(self, *, first: bool) -> Ending:
         try:
@@ -115,6 +116,7 @@ class Job:
         starts = replace(self._starts, script_starts=self._budget.script_starts)
         faults = await self._phases.check_ranks(starts, then_train=True)
         assert self.attempt
+        faults = faults or _without_debug_rank(self._settings.debug_rank, len(self.attempt.owners))
         return [ending.unhealthy(time.monotonic(), faults)] if faults or self.attempt.is_broken() else []
 
     async def _hear_every_node(self) -> None:
@@ -140,21 +142,8 @@ class Job:
         self._phases.publish_nodes()
         newcomers = Newcomers(attempt, self._phases, self._health, self._shape, self._preemption)
         self._training = Training(attempt, self.interruption, newcomers, self._preemption, self._hang_grace_s)
-        with self._reporting_start(attempt):
+        async with self._performance.following(attempt):
             return await self._training.run(will_restart=self._budget.restarts < self._budget.max_restarts)
-
-    @contextlib.contextmanager
-    def _reporting_start(self, attempt: Attempt) -> Iterator[None]:
-        if self._budget.script_starts > 1:
-            yield
-            return
-        report = StartReport(attempt)
-        following = self._cluster.tasks.start(report.follow())
-        try:
-            yield
-        finally:
-            following.cancel()
-        report.publish()
 
     def _members(self) -> Members:
         usable = set(self._cluster.roster.usable()).intersection(self._cluster.connections.connected)
@@ -226,3 +215,9 @@ class Job:
             self.interruption.cut_short()  # there is nothing to save yet
         else:
             self._cluster.events.note(f"{signal_name(number)} came while no script was running, and was not passed on")
+
+
+def _without_debug_rank(rank: int | None, size: int) -> list[Fault]:
+    if rank is None or rank < size:
+        return []
+    return [refusal(f"--debug-rank {rank} names no rank: the job's last is {size - 1}.")]

@@ -67,6 +67,12 @@ class Stalls:
         elsewhere = (not each.waiting and not results[rank].exited for rank, each in self._progress.items())
         return self.someone_waits() and any(elsewhere)
 
+    def is_compiling(self) -> bool:
+        """Whether all ranks that wait for no other are."""
+        results = self._attempt.results
+        free = (each for rank, each in self._progress.items() if not each.waiting and not results[rank].exited)
+        return {each.doing for each in free} == {"compiling"}
+
     def still_ranks(self, seconds: float) -> dict[int, int]:
         """The ranks whose ticks have not changed for `seconds`, if they make up a whole group in which one waits."""
         progress = self._progress

@@ -11,6 +11,8 @@ OperationState = Literal["on-host", "connecting", "scheduled", "started"]
 """gloo runs an operation on the host. NCCL connects, then schedules it on the GPU. "started" needs timing to be on."""
 WatchdogState = Literal["ok", "unknown", "failed", "aborting"]
 """What torch's NCCL watchdog has found. After "aborting" it will end the process, and after "failed" it will not."""
+Doing = Literal["", "input", "compiling", "debugger", "output"]
+"""Why a rank issues no collectives: it waits for a DataLoader, compiles, is at a breakpoint, or cannot write."""
 RankState = Literal["starting", "running", "silent", "stopped", "exiting", "ended"]
 
 
@@ -54,6 +56,16 @@ class GateStep:
 
 
 @dataclass(frozen=True)
+class PrintedError:
+    """A traceback, or a line that names an exception, in a rank's output."""
+
+    text: str
+    age_s: float
+    thread: str = ""
+    """The one that it killed."""
+
+
+@dataclass(frozen=True)
 class Logged:
     """The errors that NCCL and torch's watchdog have lately printed in a rank, or in its part of a gate."""
 
@@ -62,6 +74,8 @@ class Logged:
     gate: str = ""
     alarm: bool = False
     """The watchdog has just spoken, and may be about to abort the rank."""
+    printed: tuple[PrintedError, ...] = ()
+    """The script's own errors, at the rank's end."""
 
 
 @dataclass(frozen=True)
@@ -129,6 +143,7 @@ class Progress:
     blocked: bool = False
     """The script is held by an unfinished collective, so that it can run no signal handler."""
     watchdog: WatchdogState = "ok"
+    doing: Doing = ""
     awaits_every_rank: bool = False
     """It is in init_process_group, for a world of all the job's ranks rather than a smaller one."""
     store_call: StoreCall | None = field(default=None, metadata=INTERNAL)
@@ -163,6 +178,8 @@ class Stacks:
     """The exception that the main thread is handling, in `except` or `finally`."""
     raised_at: tuple[Frame, ...] = ()
     others: tuple[tuple[Frame, ...], ...] = ()
+    loader: tuple[Frame, ...] = ()
+    """Of the DataLoader's process that it waits for."""
 
 
 @dataclass(frozen=True)
@@ -179,6 +196,7 @@ class Snapshot:
     cpu_percent: float = 0.0
     memory_bytes: int = 0
     stacks: Stacks = field(default=Stacks(), metadata=INTERNAL)
+    printed: tuple[PrintedError, ...] = field(default=(), metadata=INTERNAL)
 
 
 @dataclass(frozen=True)
@@ -223,6 +241,7 @@ class RankResult:
     """Its end was first heard of after the order to stop."""
     logged: str = ""
     """The errors that NCCL and torch's watchdog printed shortly before."""
+    printed: tuple[PrintedError, ...] = ()
     watchdog: WatchdogState = "ok"
     abort_due: bool = False
     """It was stuck while torch was about to abort it, and that counts as the abort."""

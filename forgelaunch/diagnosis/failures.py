@@ -5,10 +5,11 @@ import signal
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
-from forgelaunch.diagnosis import hangs, joining, signatures
+from forgelaunch.diagnosis import hangs, joining, printed, signatures
 from forgelaunch.diagnosis.culprits import rank_fault, who
 from forgelaunch.diagnosis.evidence import RankResult, Snapshot
 from forgelaunch.diagnosis.fault import Fault, FaultKind
+from forgelaunch.diagnosis.folding import folded, library_of
 from forgelaunch.diagnosis.waits import Reason, Suspects, WaitGraph
 from forgelaunch.linux import NOTICE_SIGNALS, STOP_SIGNALS
 from forgelaunch.text import ending_text, last_lines, ranks_text
@@ -18,7 +19,7 @@ _CRASHES = (signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE)  # writ
 _NOT_ROOTS = ("timeout", "secondary", "mismatch")
 _BUGS = (FaultKind.ERROR, FaultKind.CRASH, FaultKind.NCCL, FaultKind.OOM, FaultKind.INPUT)
 _OUR_FRAME = re.compile(r'^  File ".*/forgelaunch/worker/\w+\.py", line.*\n?', re.M)
-_EARLY_FIX = "Every rank must take part in every collective. Look for a return or an exit that only some ranks reach."
+_LOADERS_ERROR = re.compile(r"Caught \w+ in (DataLoader worker process|pin memory thread)")
 
 
 @dataclass(frozen=True)
@@ -123,7 +124,7 @@ def _root_failure(first: RankResult, results: Sequence[RankResult], nccl_version
     kind, said, fix, detail = _describe(first, nccl_version)
     fault = rank_fault(kind, same, hosts, said, fix, detail, avoidable=role_of(first) == "hardware")
     unhealable = bool(first.script_ended and first.script_ended.unhealable) or _module_is_missing(first)
-    return Failure(_with_bystanders(fault, results), code_of(first), unhealable)
+    return Failure(_with_bystanders(_with_printed(fault, results), results), code_of(first), unhealable)
 
 
 def _failed_to_join_again(result: RankResult) -> bool:
@@ -156,7 +157,11 @@ def _with_log(fault: Fault, result: RankResult) -> Fault:
 def left_early(ranks: Collection[int], results: Sequence[RankResult]) -> Fault:
     hosts = {result.rank: result.host for result in results}
     said = "exited early, with status 0, while the others were still waiting in a collective."
-    return rank_fault(FaultKind.EARLY_EXIT, ranks, hosts, said, _EARLY_FIX)
+    return _with_printed(rank_fault(FaultKind.EARLY_EXIT, ranks, hosts, said, hangs.EARLY_FIX), results)
+
+
+def _with_printed(fault: Fault, results: Sequence[RankResult]) -> Fault:
+    return printed.added_to(fault, {result.rank: result.printed for result in results})
 
 
 def _furthest_behind(early: Collection[int], results: Sequence[RankResult]) -> list[int]:
@@ -198,8 +203,8 @@ def _words(result: RankResult) -> str:
         return result.logged
     if errors := result.script_ended.errors if result.script_ended else ():
         # Before a plain exit, the error, if any, was only printed.
-        printed = result.exited.stderr if result.exited and errors[0].startswith("SystemExit") else ""
-        return "".join(errors) + last_lines(printed, 5)
+        shown = result.exited.stderr if result.exited and errors[0].startswith("SystemExit") else ""
+        return "".join(errors) + last_lines(shown, 5)
     stderr = result.exited.stderr if result.exited and _killed_by(result) in (0, signal.SIGABRT) else ""
     return "\n".join(filter(None, [stderr, _trusted_log(result)]))
 
@@ -245,17 +250,33 @@ def _describe(result: RankResult, nccl_version: str) -> tuple[FaultKind, str, st
         return kind, f"{ending_text(-number)}.", fix, detail
     errors = result.script_ended.errors if result.script_ended else ()
     if errors and not errors[-1].startswith("SystemExit"):
-        headline = next((line for line in errors[-1].splitlines() if line[:1] != " "), "")  # a SyntaxError is indented
-        return FaultKind.ERROR, f"raised {headline[:300]}", fix, detail
+        if errors[-1].startswith("bdb.BdbQuit"):
+            fix = f"To type there, run with --debug-rank {result.rank}."
+            return FaultKind.ERROR, "left a breakpoint, by `quit` or for lack of input.", fix, detail
+        return FaultKind.ERROR, _raised(errors[-1]), fix, detail
     if len(errors) < 2:  # a plain exit: the reason, if any, was printed
         detail = "\n".join(filter(None, [last_lines(stderr, 15), detail if traceback else ""]))
     return FaultKind.EXIT, f"exited with status {code_of(result)}.", fix, detail
 
 
+def _raised(error: str) -> str:
+    """torch raises a loader's error again in the rank, with the loader's whole traceback as the message."""
+    lines = [line for line in error.splitlines() if line[:1].strip()]  # a SyntaxError is indented, as are frames
+    if (caught := _LOADERS_ERROR.search(lines[0] if lines else "")) is None:
+        return f"raised {lines[0][:300] if lines else ''}"
+    own = next((line for line in reversed(lines) if re.match(r"[\w.]+(: |$)", line)), lines[0])
+    return f"had a {caught[1].removesuffix(' process')} raise {own[:300]}"
+
+
 def _clipped(traceback: str) -> str:
-    lines = traceback.rstrip().splitlines()
+    """What is still too long once it is folded loses its middle, but for the user's own frames."""
+    lines = folded(traceback).rstrip().splitlines()
     if len(lines) > _TRACEBACK_LINES:
-        lines[10 : 10 - _TRACEBACK_LINES] = [f"  [{len(lines) - _TRACEBACK_LINES} more lines are in the rank's log]"]
+        middle = lines[10 : 10 - _TRACEBACK_LINES]
+        kept = [
+            line for line in dict.fromkeys(middle) if line.startswith("  File ") and not library_of(line.split('"')[1])
+        ]
+        lines[10 : 10 - _TRACEBACK_LINES] = [*kept, f"  [{len(middle) - len(kept)} more lines are in the rank's log]"]
     return "\n".join(lines)
 
 

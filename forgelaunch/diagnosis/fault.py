@@ -52,6 +52,10 @@ class FaultKind(StrEnum):
     LEFTOVER = "leftover"
     LOGS = "logs"
     REQUEUE = "requeue"
+    STRAGGLER = "straggler"
+    DATA_WAIT = "data-wait"
+    SLOWDOWN = "slowdown"
+    DEBUGGER = "debugger"
 
 
 class Scope(StrEnum):

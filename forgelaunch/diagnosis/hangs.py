@@ -1,32 +1,50 @@
 """The verdict on a stalled job: the wait-for graph's suspects in words, with the stacks."""
 
+import math
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 
-from forgelaunch.diagnosis import stacks
+from forgelaunch.diagnosis import printed, stacks
 from forgelaunch.diagnosis.culprits import rank_fault
-from forgelaunch.diagnosis.evidence import Operation, Snapshot
+from forgelaunch.diagnosis.evidence import Doing, Operation, Snapshot
 from forgelaunch.diagnosis.fault import Fault, FaultKind
-from forgelaunch.diagnosis.waits import Reason, Suspects, WaitGraph
+from forgelaunch.diagnosis.waits import Reason, Suspects, WaitGraph, is_waiting
 from forgelaunch.text import count, listed, ranks_text
 
 _SAME_ORDER = "Every rank of a group must issue the same collectives, with the same sizes and in the same order."
+EARLY_FIX = "Every rank must take part in every collective. Look for a return or an exit that only some ranks reach."
 _CHECK_GPU = "Look for a kernel that never ends, and for Xid errors in the host's kernel log."
 _TIMING = (
     "To learn whose GPU is stuck, run with TORCH_NCCL_ENABLE_TIMING=1, which records when each GPU starts a "
     "collective. The NCCL backend of torch 2.15 and later does not record that."
 )
 _STATES = {
-    "stopped": "stopped (by SIGSTOP or a debugger)",
-    "silent": "holding the GIL",
-    "exiting": "stuck while exiting",
+    "stopped": ("stopped (by SIGSTOP or a debugger)", "SIGCONT lets it go on, as does a debugger that detaches."),
+    "silent": ("holding the GIL", "The stack shows the call that does not return."),
+    "exiting": ("stuck while exiting", "Look for a thread or an exit handler that does not end."),
 }
+_DOINGS: dict[Doing, tuple[str, str]] = {
+    "input": (
+        "waiting for a DataLoader",
+        "Look at the dataset's code, and at the disk that it reads. With num_workers=0 it runs in the rank itself.",
+    ),
+    "compiling": ("compiling", "Allow for that in the time-outs. --compile-cache saves later starts the work."),
+    "debugger": ("at a breakpoint", "To type there, run with --debug-rank {rank}."),
+    "output": ("blocked on its output", "Whatever it writes to has stopped reading."),
+}
+EXPLAINED: tuple[Doing, ...] = ("compiling", "debugger", "output")
+"""A job that waits for one of these is not hung."""
 
 
 def blame(snapshots: Sequence[Snapshot], seconds: float) -> Fault:
     """Why the job has stood still for `seconds`. It names no rank if no operation was recorded, and all wait alike."""
     graph = WaitGraph(snapshots)
     suspects = graph.suspects()
+    if suspects is None and (doing := common_doing(snapshots)):
+        hosts, (words, fix) = {each.rank: each.host for each in snapshots}, _DOINGS[doing]
+        ranks = [each.rank for each in snapshots if each.progress.doing]
+        said = f"{_verb(ranks, 'is', 'are')} {words}, and no collective has completed for {seconds:.0f} s."
+        return rank_fault(FaultKind.HANG, ranks, hosts, said, fix.format(rank=min(ranks)), stacks.in_brief(snapshots))
     if suspects is None:
         calls = _calls(each for each in snapshots if each.rank in graph.waiters)
         how = f"every rank waits in {calls}" if graph.waiters else "no rank is in a collective"
@@ -37,16 +55,23 @@ def blame(snapshots: Sequence[Snapshot], seconds: float) -> Fault:
         ending = f"; {ranks_text(others)} {_verb(others, 'has', 'have')} waited in {calls} for {seconds:.0f} s."
     else:
         ending = f", and the job has stood still for {seconds:.0f} s."
-    return describe(suspects, snapshots, ending)
+    return describe(suspects, snapshots, ending, seconds)
 
 
-def describe(suspects: Suspects, snapshots: Sequence[Snapshot], ending: str) -> Fault:
+def describe(suspects: Suspects, snapshots: Sequence[Snapshot], ending: str, stalled_s: float = math.inf) -> Fault:
     """`ending` closes the first sentence, and says what became of the other ranks."""
     said, fix = _wording(suspects, snapshots)
     doubt = "" if suspects.exact else "\nThere is no telling which of them is at fault."
     hosts = {each.rank: each.host for each in snapshots}
     detail = stacks.in_brief(snapshots, suspects.ranks)
-    return rank_fault(FaultKind.HANG, suspects.ranks, hosts, said + ending + doubt, fix, detail)
+    fault = rank_fault(FaultKind.HANG, suspects.ranks, hosts, said + ending + doubt, fix, detail)
+    return printed.added_to(fault, {each.rank: each.printed for each in snapshots}, stalled_s)
+
+
+def common_doing(snapshots: Iterable[Snapshot]) -> Doing:
+    """What all the ranks that wait for no other are doing, if that is known and the same."""
+    doings = {each.progress.doing for each in snapshots if each.state != "ended" and not is_waiting(each)}
+    return doings.pop() if len(doings) == 1 else ""
 
 
 def early_exits(snapshots: Sequence[Snapshot], counted: Collection[int]) -> list[int]:
@@ -110,13 +135,16 @@ def _wording(suspects: Suspects, snapshots: Sequence[Snapshot]) -> tuple[str, st
     states = {each.state for each in snapshots if each.rank in ranks}
     fix = f"The stack shows where it is. {_SAME_ORDER}"
     if states == {"ended"}:
-        return f"{has_have} already exited", fix
-    if len(states) == 1 and (state := _STATES.get(states.pop())):
-        return f"{is_are} {state}", fix
+        return f"{has_have} already exited", EARLY_FIX
+    doing = common_doing(each for each in snapshots if each.rank in ranks)
+    if known := (_STATES.get(states.pop()) if len(states) == 1 else None) or _DOINGS.get(doing):
+        return f"{is_are} {known[0]}", known[1].format(rank=min(ranks))
     if suspects.reason is Reason.STALLED:
         return f"{has_have} stalled", fix
     joining = any(each.progress.waiting == "init_process_group" for each in snapshots)
-    return f"{has_have} not reached {'init_process_group' if joining else 'the collective'}", fix
+    if joining:
+        return f"{has_have} not reached init_process_group", "The stack shows where it is. Every rank must call that."
+    return f"{has_have} not reached the collective", fix
 
 
 def _verb(ranks: Collection[int], singular: str, plural: str) -> str:
@@ -137,7 +165,12 @@ def _call(op: Operation) -> str:
 
 def _calls(waiters: Iterable[Snapshot]) -> str:
     names = (each.progress.pending[0].operation if each.progress.pending else each.progress.waiting for each in waiters)
-    return listed(dict.fromkeys(filter(None, names)), 3) or "a collective"
+    return listed(dict.fromkeys(map(call_text, filter(None, names))), 3) or "a collective"
+
+
+def call_text(call: str) -> str:
+    """Of an isend or an irecv on gloo, all that is seen is the call of wait()."""
+    return "an asynchronous call" if call == "wait" else call
 
 
 def with_stacks(fault: Fault, hang: Fault) -> Fault:

@@ -1,28 +1,33 @@
 """The ranks' stacks as text, with each distinct one shown once."""
 
+import itertools
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from forgelaunch.diagnosis.evidence import Frame, Snapshot, Stacks
-from forgelaunch.text import last_lines, ranks_text
+from forgelaunch.diagnosis.folding import folded
+from forgelaunch.text import ranks_text
 
 _MOST_STACKS = 4
-_STACK_LINES = 16
 _MOST_THREADS = 3
 
 
 def text(stacks: Stacks) -> str:
     """All threads of one rank."""
     others = (f"Another thread:\n{_listing(frames)}" for frames in stacks.others)
-    return "\n".join(filter(None, [_main_thread(stacks), *others]))
+    return "\n".join(filter(None, [_main_thread(stacks), _loader(stacks), *others]))
 
 
 def in_brief(snapshots: Sequence[Snapshot], culprits: Collection[int] = ()) -> str:
     """For a verdict. The culprits' stacks lead, and then the rarer ones."""
-    parts = _grouped(snapshots, {each.rank: _innermost(each.stacks) for each in snapshots}, culprits)
+    parts = _grouped(snapshots, {each.rank: folded(_telling(each.stacks)) for each in snapshots}, culprits)
     if len(parts) > _MOST_STACKS:
         more = len(parts) - _MOST_STACKS
-        parts[_MOST_STACKS:] = [f"... and {more} more; `forgelaunch status --stacks` shows all of a live run's."]
+        parts[_MOST_STACKS:] = [f"... and {more} more; stacks.txt in the run's folder has them all."]
     return "\n".join(parts)
+
+
+def whole(snapshots: Sequence[Snapshot]) -> str:
+    return "\n".join(_grouped(snapshots, {each.rank: text(each.stacks) for each in snapshots}, ()))
 
 
 def in_full(snapshots: Sequence[Snapshot]) -> str:
@@ -44,11 +49,15 @@ def _grouped(snapshots: Sequence[Snapshot], texts: Mapping[int, str], culprits: 
     return parts
 
 
-def _innermost(stacks: Stacks) -> str:
+def _telling(stacks: Stacks) -> str:
     only_joins_threads = not stacks.main or any(frame.function == "_shutdown" for frame in stacks.main)
     if only_joins_threads and stacks.others:
-        return "\n".join(last_lines(_listing(frames), _STACK_LINES // 2) for frames in stacks.others[:_MOST_THREADS])
-    return last_lines(_main_thread(stacks), _STACK_LINES)
+        return "\n".join(f"Another thread:\n{_listing(frames)}" for frames in stacks.others[:_MOST_THREADS])
+    return "\n".join(filter(None, [_main_thread(stacks), _loader(stacks)]))
+
+
+def _loader(stacks: Stacks) -> str:
+    return f"The DataLoader's process that it waits for:\n{_listing(stacks.loader)}" if stacks.loader else ""
 
 
 def _main_thread(stacks: Stacks) -> str:
@@ -58,8 +67,10 @@ def _main_thread(stacks: Stacks) -> str:
 
 def _listing(frames: Iterable[Frame]) -> str:
     lines = []
-    for frame in frames:
+    for frame, repeats in itertools.groupby(frames):
         lines.append(f'  File "{frame.path}", line {frame.line}, in {frame.function}')
         if frame.source:
             lines.append(f"    {frame.source}")
+        if (times := len(list(repeats))) > 1:
+            lines.append(f"    [{times} times]")
     return "\n".join(lines)

@@ -8,13 +8,14 @@ import select
 import threading
 from collections.abc import Callable
 
-from forgelaunch.control.updates import Output
+from forgelaunch.control.updates import TORCHRUN_RANK, Output
 from forgelaunch.waiting import call_from_thread, wait_event
 
 MAX_LINE_BYTES = 1 << 20
 _HOLD_S = 1.0
 _IMPATIENT_S = 1.0
 _DESCRIPTORS = {"out": 1, "err": 2}
+_CURSOR_UP = b"\x1b[A"
 Task = Callable[[], None]
 
 
@@ -63,8 +64,9 @@ class Writer:
 
 
 class Console:
-    def __init__(self, mode: str) -> None:
-        self.mode = mode
+    def __init__(self, mode: str, rank: int = 0) -> None:
+        """The output of `rank` passes through unchanged."""
+        self.mode, self._rank = mode, rank
         out = Writer()
         self._writers = {1: out, 2: out if os.path.sameopenfile(1, 2) else Writer()}
         self._partial: dict[tuple[int, str], bytearray] = {}
@@ -79,7 +81,7 @@ class Console:
             if output.data:
                 call_from_thread(loop, lambda: credit(len(output.data)))
 
-        if output.rank <= 0 or self.mode == "raw":
+        if output.rank in (self._rank, TORCHRUN_RANK) or self.mode == "raw":
             self._pass_through(descriptor, output.data)
         elif self.mode == "tagged" and (lines := self._tagged(host, output)):
             self._whole_lines(descriptor, lines)
@@ -149,4 +151,11 @@ class Console:
         lines = bytes(unfinished[:end])
         del unfinished[:end]
         tag = f"[{host} rank {output.rank}] ".encode()
-        return tag + lines.removesuffix(b"\n").replace(b"\n", b"\n" + tag) + b"\n" if lines else b""
+        shown = _last_drawings(lines) if b"\r" in lines else lines
+        return tag + shown.removesuffix(b"\n").replace(b"\n", b"\n" + tag) + b"\n" if shown else b""
+
+
+def _last_drawings(lines: bytes) -> bytes:
+    """A progress bar returns to the line's start to draw itself again, which would wipe the tag out."""
+    drawings = (line.split(b"\r") for line in lines.replace(_CURSOR_UP, b"").split(b"\n"))
+    return b"\n".join(next((each for each in reversed(line) if each.strip()), b"") for line in drawings)

@@ -85,7 +85,9 @@ class Invocation:
             has_hang_timeout=settings.hang_timeout is not None,
             terminal=terminal(),
             raw_console=settings.console == "raw",
-            stdin=_stdin(inherits=way == "local" and not settings.node_prefix),
+            debug_rank=settings.debug_rank,
+            measures_pace=not settings.no_performance,
+            stdin=_stdin(settings, inherits=way == "local" and not settings.node_prefix),
             without_torch=self.quick,
             skipped_checks=settings.skip_check,
             nvml_timeout=settings.nvml_timeout,
@@ -136,13 +138,17 @@ def entry(settings: Settings, words: list[str]) -> Entry:
     return Entry("module" if settings.module else "program", words[0], tuple(words[1:]))
 
 
-def _stdin(*, inherits: bool) -> Literal["inherited", "relayed", "none"]:
+def relays_typing(settings: Settings) -> bool:
+    return os.isatty(0) or settings.debug_rank is not None
+
+
+def _stdin(settings: Settings, *, inherits: bool) -> Literal["inherited", "relayed", "none"]:
     if inherits:
         return "inherited"
-    return "relayed" if os.isatty(0) else "none"
+    return "relayed" if relays_typing(settings) else "none"
 
 
 def terminal() -> Terminal:
     streams = tuple(stream for stream, descriptor in _STREAMS.items() if os.isatty(descriptor))
     columns, rows = os.get_terminal_size(_STREAMS[streams[0]]) if streams else shutil.get_terminal_size()
-    return Terminal(streams, rows, columns)
+    return Terminal(streams, rows, columns, os.path.sameopenfile(1, 2))

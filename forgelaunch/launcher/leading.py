@@ -1,8 +1,6 @@
 """A launcher that is the job's coordinator."""
 
 import asyncio
-import contextlib
-import os
 import signal
 from collections.abc import Sequence
 from dataclasses import replace
@@ -18,8 +16,9 @@ from forgelaunch.coordinator.probe import Probe
 from forgelaunch.diagnosis.fault import merged
 from forgelaunch.hosts import nodelist
 from forgelaunch.hosts.hostfile import Host
+from forgelaunch.launcher import typing_relay
 from forgelaunch.launcher.context import Context
-from forgelaunch.launcher.invocation import Invocation, terminal
+from forgelaunch.launcher.invocation import Invocation, relays_typing, terminal
 from forgelaunch.runs import folder
 from forgelaunch.runs.events import Ended
 from forgelaunch.runs.report import Report
@@ -122,8 +121,8 @@ async def _run(context: Context, cluster: Cluster, starter: Starter) -> Finish |
     context.handle_signals(job.interruption.receive, lambda number: cluster.notice(number, None))
     loop.add_signal_handler(signal.SIGWINCH, lambda: cluster.connections.send(cluster.roster.active, terminal()))
     helpers = [context.tasks.start(context.records.answer_questions(job.live_report))]
-    if (asked.plan.way in ("ssh", "srun") or asked.settings.node_prefix) and os.isatty(0):
-        helpers.append(context.tasks.start(_relay_typing(job)))
+    if (asked.plan.way != "local" or asked.settings.node_prefix) and relays_typing(asked.settings):
+        helpers.append(context.tasks.start(typing_relay.relay(job, asked.settings.debug_rank or 0)))
     try:
         return await job.run()
     finally:
@@ -178,33 +177,3 @@ async def _requeue(context: Context, scheduler: Scheduler, exclude: Sequence[str
     else:
         without = f", without {nodelist.compress(exclude)}" if exclude else ""
         context.events.note(f"job {scheduler.job_id} is requeued{without}")
-
-
-async def _relay_typing(job: Job) -> None:
-    """For a breakpoint on a rank 0 that is on another host. A local one reads the terminal itself."""
-    while True:
-        await _typed()
-        attempt, data = job.attempt, b""
-        if attempt and attempt.script_started and not attempt.owners[0].inventory.reads_stdin and not _in_background():
-            with contextlib.suppress(OSError):
-                data = os.read(0, 4096)
-                attempt.send([attempt.owners[0]], orders.Input(data))
-        if not data:
-            await asyncio.sleep(1)
-
-
-async def _typed() -> None:
-    loop, readable = asyncio.get_running_loop(), asyncio.Event()
-    loop.add_reader(0, readable.set)
-    try:
-        await readable.wait()
-    finally:
-        loop.remove_reader(0)
-
-
-def _in_background() -> bool:
-    """Reading the terminal from there would stop this process."""
-    try:
-        return os.tcgetpgrp(0) != os.getpgrp()
-    except OSError:  # it is not our controlling terminal
-        return False

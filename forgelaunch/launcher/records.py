@@ -10,7 +10,7 @@ from pathlib import Path
 from forgelaunch.control.updates import TORCHRUN_RANK, Output
 from forgelaunch.diagnosis.fault import Fault, FaultKind
 from forgelaunch.errors import BadInput
-from forgelaunch.runs import asking, events, folder, report
+from forgelaunch.runs import asking, events, folder, logs, report
 from forgelaunch.runs.disk import STALLED_S, DiskWriter
 from forgelaunch.runs.events import Record
 from forgelaunch.runs.logs import RankLogs
@@ -113,6 +113,8 @@ class Records:
     def _take(self, record: Record) -> None:
         if self.folder:
             self._writer.submit(partial(_append, self.folder / events.FILE_NAME, record))
+        if self.folder and isinstance(stacks := record.event, events.StacksTaken):
+            self._writer.submit(partial(logs.write_stacks, self.folder, stacks.attempt, stacks.text))
         now = self._stream.report
         if now is self._stored:
             return

@@ -24,6 +24,7 @@ from forgelaunch.node.environment import Environment
 from forgelaunch.node.inspection import Inspector
 from forgelaunch.node.logs import GateLog
 from forgelaunch.node.own_stores import OwnStores
+from forgelaunch.node.pace import Profiler
 from forgelaunch.node.pipes import OutputPipe
 from forgelaunch.node.preparation import Preparation
 from forgelaunch.node.rank import Rank
@@ -37,12 +38,14 @@ from forgelaunch.worker.protocol import (
     Gate,
     GatePlace,
     Importing,
+    LastTimings,
     Serving,
     WatchReport,
     WorkerReport,
 )
 
 _STREAMS: dict[int, Stream] = {1: "out", 2: "err"}
+_PROMPTS = (b"(Pdb) ", b"ipdb> ")
 
 
 @dataclass(frozen=True)
@@ -58,6 +61,7 @@ class NodeContext:
     relay: Relay
     channel: Channel
     inspector: Inspector
+    profiler: Profiler
     tasks: Tasks
 
 
@@ -77,6 +81,7 @@ class LocalAttempt:
         self._state = _State.RUNNING
         self._stopping: asyncio.Future[list[None]] | None = None
         self._ranks: dict[int, Rank] = {}
+        self._console_rank = self._config.debug_rank or 0
         self._forks = 0
         self._is_warm = False
         self._input: int | None = None
@@ -90,6 +95,10 @@ class LocalAttempt:
         descriptors = [pipe.descriptor for pipe in (*self._console, self._log)]
         order = self._setup.torchrun_order(number, self._listener.name)
         self._torchrun = context.template.fork(order, descriptors, self._torchrun_ended)
+
+    @property
+    def ranks(self) -> list[Rank]:
+        return list(self._ranks.values())
 
     def take(self, report: WorkerReport) -> None:
         """A report from one of the attempt's processes."""
@@ -110,6 +119,8 @@ class LocalAttempt:
                     self._context.tasks.start(self._own_stores.serve(progress.store_call))
                 if alarming:
                     self._send(updates.Heartbeat(self.progress()))
+            case LastTimings(number, timings) if rank := self._ranks.get(number):
+                rank.window.take(timings)
             case Importing(number, module) if rank := self._ranks.get(number):
                 rank.importing = module
             case ScriptEnded(number) if rank := self._ranks.get(number):
@@ -174,7 +185,7 @@ class LocalAttempt:
             self._input = None
 
     async def inspect(self, *, thorough: bool) -> tuple[Snapshot, ...]:
-        return await self._context.inspector.snapshots(list(self._ranks.values()), thorough=thorough)
+        return await self._context.inspector.snapshots(self.ranks, thorough=thorough)
 
     async def end_gates(self) -> None:
         await asyncio.gather(*(rank.stop(signal.SIGKILL, 0) for rank in self._ranks.values()))
@@ -273,7 +284,9 @@ class LocalAttempt:
         return GatePlace(gate, self._ready.backend, position, size, {**self._setup.gate_variables, **own, **extra})
 
     def _stdin(self, rank: int) -> int:
-        if self._config.stdin == "relayed" and rank == 0:
+        if self._config.debug_rank not in (None, rank):  # or they would take what is typed for that one
+            return os.open(os.devnull, os.O_RDONLY)
+        if self._config.stdin == "relayed" and rank == self._console_rank:
             reading, self._input = os.pipe()
             os.set_blocking(self._input, False)
             return reading
@@ -281,21 +294,31 @@ class LocalAttempt:
 
     def _pipe_streams(self, rank: Rank) -> None:
         """Replace the streams that the stand-in merely inherited. Those that torchrun redirected stay."""
+        has_console = rank.number == self._console_rank or self._config.raw_console
+        may_merge = has_console and self._terminal.is_one_file
         for number, inherited in ((1, self._console[0]), (2, self._log)):
-            if os.path.sameopenfile(rank.streams[number], inherited.descriptor):
+            if not os.path.sameopenfile(rank.streams[number], inherited.descriptor):
+                may_merge = False
+            elif number == 2 and may_merge:
+                rank.merge_streams()
+            else:
                 stream = _STREAMS[number]
-                on_terminal = stream in self._terminal.streams and (rank.number == 0 or self._config.raw_console)
+                on_terminal = stream in self._terminal.streams and has_console
                 source, scan = (self.number, rank.number, stream), functools.partial(self._scan, rank, number)
                 rank.redirect(number, OutputPipe(self._context.relay, source, terminal=on_terminal, on_data=scan))
         rank.resize(self._terminal)
 
     def _scan(self, rank: Rank, descriptor: int, data: bytes) -> None:
+        if rank.number != self._console_rank and any(prompt in data for prompt in _PROMPTS):
+            summary = f"Rank {rank.number} on {self._config.host} is at a breakpoint, and does not have the terminal."
+            fix = f"To type there, run with --debug-rank {rank.number}."
+            self._warn(Fault(FaultKind.DEBUGGER, summary, fix, hosts=(self._config.host,), ranks=(rank.number,)))
         if rank.scan(descriptor, data):
             self._send(Logged(rank.number, rank.nccl_errors.text(), alarm=rank.nccl_errors.from_watchdog))
 
     def _send_logged(self, rank: Rank) -> None:
         """At a rank's end, so that errors that are long past are forgotten."""
-        self._send(Logged(rank.number, rank.logged_errors()))
+        self._send(Logged(rank.number, rank.logged_errors(), printed=rank.printed_errors()))
 
     def _pipe_gate(self, rank: Rank, place: GatePlace | None) -> OutputPipe:
         """The gate's output is shown only in a probe, and only if the user has asked for NCCL's log."""
@@ -327,6 +350,7 @@ class LocalAttempt:
             entry=None if place else self._config.entry,
             warm=self._is_warm and not place and not rank.died_importing,
             detail_flag=self._context.inspector.detail_flag,
+            profile_flag=self._context.profiler.flag_path if self._config.measures_pace else "",
         )
         waiting = rank.expect_worker()
         descriptors = [*rank.streams, waiting, self._pipe_gate(rank, place).descriptor]

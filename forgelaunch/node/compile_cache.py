@@ -20,6 +20,8 @@ from forgelaunch.waiting import Tasks, in_thread
 from forgelaunch.warm.lessons import digest_of
 
 _VARIABLES = {"TORCHINDUCTOR_CACHE_DIR": "inductor", "TRITON_CACHE_DIR": "triton"}
+# inductor keeps its precompiled header elsewhere, and would spend 10 s on it even when it has no kernel to compile.
+_DEFAULTS = {"TORCHINDUCTOR_CPP_CACHE_PRECOMPILE_HEADERS": "0"}
 _NETWORK_DISKS = ("nfs", "nfs4", "lustre", "gpfs", "beegfs", "ceph", "cifs", "smb3", "wekafs", "panfs", "fuse.sshfs")
 _SEED_S, _SAVE_S = 60.0, 15.0
 _SAVE_EVERY_S = 60.0
@@ -42,9 +44,10 @@ class CompileCache:
             return replace(environment, warnings=(*environment.warnings, self._unused("the temp folder is not ours")))
         self._local = own / f"compiled-{digest_of((self._shared,))[:12]}"
         summaries = (f"--compile-cache overrides {name}." for name in _VARIABLES if name in environment.variables)
+        folders = {name: str(self._local / part) for name, part in _VARIABLES.items()}
         return replace(
             environment,
-            variables=environment.variables | {name: str(self._local / part) for name, part in _VARIABLES.items()},
+            variables=_DEFAULTS | environment.variables | folders,
             warnings=(*environment.warnings, *(Fault(FaultKind.ENVIRONMENT, each) for each in summaries)),
         )
 

@@ -13,6 +13,7 @@ from dataclasses import dataclass, replace
 from forgelaunch import linux
 from forgelaunch.diagnosis.evidence import Frame, RankState, Snapshot, Stacks
 from forgelaunch.node.rank import Rank
+from forgelaunch.node.relay import Relay
 from forgelaunch.waiting import in_thread, wait_event
 from forgelaunch.worker.protocol import PACKAGE, STACK_SIGNAL, WATCH_INTERVAL_S
 
@@ -29,8 +30,8 @@ class _Usage:
 
 
 class Inspector:
-    def __init__(self, host: str) -> None:
-        self._host = host
+    def __init__(self, host: str, relay: Relay) -> None:
+        self._host, self._relay = host, relay
         self._one_at_a_time = asyncio.Lock()
         self._flag = linux.anonymous_file()
         self.detail_flag = f"/proc/{os.getpid()}/fd/{self._flag}"
@@ -66,9 +67,26 @@ class Inspector:
         state = _state(rank, stopped=stopped)
         if thorough and rank.alive and rank.silent and not stopped and (frames := await _forced_stack(rank, pid)):
             stacks = Stacks(frames)
-        return Snapshot(
-            rank.number, self._host, state, progress, "", pid, usage.cpu_percent, usage.memory_bytes, stacks
-        )
+        elif thorough and rank.alive and not stopped and _is_child(rank.loader_process, pid):
+            stacks = replace(stacks, loader=_below_fork(await _forced_stack(rank, rank.loader_process)))
+        if (
+            not self._relay.is_open and not progress.waiting and rank.alive and not usage.cpu_percent
+        ):  # a terminal's wait has no name
+            progress = replace(progress, doing="output")
+        printed = rank.printed_errors() if thorough else ()
+        cpu_percent, memory_bytes = usage.cpu_percent, usage.memory_bytes
+        return Snapshot(rank.number, self._host, state, progress, "", pid, cpu_percent, memory_bytes, stacks, printed)
+
+
+def _is_child(pid: int, parent: int) -> bool:
+    """A container may number its processes differently."""
+    return bool(pid) and (status := linux.process_status(pid)) is not None and status.parent == parent
+
+
+def _below_fork(frames: tuple[Frame, ...]) -> tuple[Frame, ...]:
+    """A forked loader still has the frames from which the rank started it."""
+    start = next((depth for depth, frame in enumerate(frames) if frame.function == "_worker_loop"), 0)
+    return frames[start:]
 
 
 def _state(rank: Rank, *, stopped: bool) -> RankState:
@@ -99,7 +117,7 @@ async def _forced_stack(rank: Rank, pid: int) -> tuple[Frame, ...]:
     caught = re.search(r"^SigCgt:\s*(\w+)", linux.read(f"/proc/{pid}/status"), re.M)
     if not caught or not int(caught[1], 16) >> (STACK_SIGNAL - 1) & 1:
         return ()  # the signal would kill it
-    with rank.stderr_muted():
+    with rank.hiding_dumps():
         # Linux prefers the thread that is named, so none of the script's own calls is interrupted.
         watching = os.path.exists(f"/proc/{pid}/task/{rank.watch_thread}")
         linux.send(rank.watch_thread if watching else pid, STACK_SIGNAL)
@@ -122,7 +140,8 @@ def _with_sources(snapshots: list[Snapshot]) -> list[Snapshot]:
 
 def _stacks_with_sources(stacks: Stacks) -> Stacks:
     others = tuple(map(_frames_with_sources, stacks.others))
-    return Stacks(_frames_with_sources(stacks.main), stacks.handling, _frames_with_sources(stacks.raised_at), others)
+    main, raised_at, loader = map(_frames_with_sources, (stacks.main, stacks.raised_at, stacks.loader))
+    return Stacks(main, stacks.handling, raised_at, others, loader)
 
 
 def _frames_with_sources(frames: tuple[Frame, ...]) -> tuple[Frame, ...]:

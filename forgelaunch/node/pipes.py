@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import fcntl
 import os
+import re
 import subprocess
 import termios
 import tty
@@ -32,7 +33,7 @@ class OutputPipe:
         self._reading, self.descriptor = os.openpty() if terminal else os.pipe()
         os.set_blocking(self._reading, False)
         self.tail = Tail()
-        self.muted = False
+        self._held: bytearray | None = None
         if terminal:
             tty.setraw(self.descriptor, termios.TCSANOW)  # the real terminal will translate line ends
         if source:
@@ -48,6 +49,14 @@ class OutputPipe:
         taken = 0
         while taken < 2 * _PIPE_BYTES and (size := self._read()):
             taken += size
+
+    def hold(self) -> None:
+        self._held = bytearray()
+
+    def release(self, *, without: re.Pattern[bytes]) -> None:
+        """Relay what has come since `hold`."""
+        held, self._held = self._held, None
+        self._forward(without.sub(b"", held or b""))
 
     def text(self) -> str:
         self.drain()
@@ -84,6 +93,13 @@ class OutputPipe:
         if data:
             self.tail.feed(data)
             self._on_data(data)
-            if self._source and not self.muted:
-                self._relay.forward(Output(*self._source, data))
+            if self._held is None:
+                self._forward(data)
+            else:
+                self._held += data
         return len(data)
+
+    def _forward(self, data: bytes) -> None:
+        for start in range(0, len(data) if self._source else 0, _CHUNK_BYTES):
+            assert self._source
+            self._relay.forward(Output(*self._source, data[start : start + _CHUNK_BYTES]))

@@ -18,6 +18,7 @@ from forgelaunch.node.template import Template
 from forgelaunch.waiting import in_thread
 from forgelaunch.worker.protocol import Surveyed
 
+_QUICK_QUERY_S = 5.0
 _UNLISTED_GPUS_S = 10.0  # where no GPU is listed, a slow import of torch is the first hint of a wedged driver
 
 
@@ -66,6 +67,13 @@ class Preparation:
             self._warn(warning)
         software = self._software(found, nvml, backend)
         return Ready(self.workers, backend, self._template.is_meant_warm, software, self.script.uncertain)
+
+    async def ask_gpus(self) -> Nvml:
+        """While the script runs, when an answer is wanted soon or not at all."""
+        if "nvml" in self._config.skipped_checks:
+            return Nvml()
+        entries, variables = self._listing().entries, self._environment.variables
+        return await gpu_query.ask(self._children, self._relay, variables, entries, _QUICK_QUERY_S)
 
     def _listing(self) -> devices.Listing:
         chosen = self.script.device_list()

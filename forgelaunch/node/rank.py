@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import fcntl
 import os
+import re
 import signal
 import stat
 import struct
@@ -14,11 +15,13 @@ from dataclasses import replace
 
 from forgelaunch import linux
 from forgelaunch.control.orders import Terminal
-from forgelaunch.diagnosis.evidence import Progress, ScriptEnded, Stacks
+from forgelaunch.diagnosis.evidence import PrintedError, Progress, ScriptEnded, Stacks
 from forgelaunch.node.children import KILL_S, Child
 from forgelaunch.node.logs import GateLog, NcclErrors, Tail
 from forgelaunch.node.pipes import OutputPipe
+from forgelaunch.node.printed_errors import PrintedErrors
 from forgelaunch.node.standins import StandIn
+from forgelaunch.pace.window import Window
 from forgelaunch.waiting import call_within, wait_event
 from forgelaunch.worker.protocol import (
     ABORTING_MODES,
@@ -34,6 +37,7 @@ _LAST_MOMENT_S = 1.0
 _CRASHES = (signal.SIGABRT, signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE)
 _REDIRECTED_BYTES = 1 << 20  # how far back to read in a stream that goes to a file
 _REDIRECTED_S = 0.2
+_DUMP = re.compile(rb"(?:Current thread|Thread) 0x\w+ .*\(most recent call first\):\n(?:  .*\n)*\n?")
 
 
 class Rank:
@@ -62,7 +66,9 @@ class Rank:
         self.watch_thread = 0
         self.inspected = asyncio.Event()
         self.script_ended: ScriptEnded | None = None
-        self.nccl_errors = NcclErrors()
+        self.nccl_errors, self._printed_errors = NcclErrors(), PrintedErrors()
+        self.window = Window(number)
+        self.loader_process = 0
         self._alarmed_while_silent = False
         self._heard_at = self._script_ended_at = 0.0
 
@@ -84,6 +90,10 @@ class Rank:
         return self._wrapped_pid or (self.worker.pid if self.worker else 0)
 
     @property
+    def local_rank(self) -> int:
+        return int(self.stand_in.environment["LOCAL_RANK"])
+
+    @property
     def silent(self) -> bool:
         return self.watched and self.released and time.monotonic() - self._heard_at > _SILENT_S
 
@@ -98,6 +108,9 @@ class Rank:
             progress = replace(progress, history=ended.progress.history)
         self.progress, self.stacks, self.watch_thread = progress, report.stacks, report.thread
         self._heard_at, self._alarmed_while_silent = time.monotonic(), False
+        self.loader_process = report.loader_process
+        if report.timings:
+            self.window.take(report.timings)
         if report.detailed:
             self.inspected.set()
 
@@ -124,6 +137,7 @@ class Rank:
 
     def scan(self, descriptor: int, data: bytes) -> bool:
         """Whether its output holds a new error of NCCL's or the watchdog's."""
+        self._printed_errors.feed(descriptor, data)
         if not self.nccl_errors.feed(descriptor, data):
             return False
         # While a call holds the GIL the watch cannot confirm the line, but nor can the script have printed it.
@@ -136,6 +150,11 @@ class Rank:
         os.close(self.streams[descriptor])
         self.streams[descriptor], self._pipes[descriptor] = pipe.descriptor, pipe
         pipe.enlarge()
+
+    def merge_streams(self) -> None:
+        """Standard error goes the way of standard output, so that the two keep their order."""
+        os.close(self.streams[2])
+        self.streams[2], self._pipes[2] = self.streams[1], self._pipes[1]
 
     def expect_worker(self) -> int:
         """Returns the descriptor on which the next process waits: a gate for its end, a worker for its release."""
@@ -176,11 +195,10 @@ class Rank:
         self._close_release()
         if self.gate_pipe:
             self.gate_pipe.close()
-        for number, descriptor in enumerate(self.streams):
-            if number in self._pipes:
-                self._pipes[number].close(writers_remain=writers_remain)
-            else:
-                os.close(descriptor)
+        for pipe in dict.fromkeys(self._pipes.values()):
+            pipe.close(writers_remain=writers_remain)
+        for number in {0, 1, 2} - self._pipes.keys():
+            os.close(self.streams[number])
 
     def resize(self, terminal: Terminal) -> None:
         for pipe in self._pipes.values():
@@ -197,17 +215,17 @@ class Rank:
         return tail
 
     @contextlib.contextmanager
-    def stderr_muted(self) -> Iterator[None]:
-        """What is written meanwhile reaches the tail, and not the console."""
+    def hiding_dumps(self) -> Iterator[None]:
+        """The stacks that faulthandler writes meanwhile reach the tail, and not the console."""
         if (pipe := self._pipes.get(2)) is None:
             yield
             return
         pipe.drain()
-        pipe.muted = True
+        pipe.hold()
         try:
             yield
         finally:
-            pipe.muted = False
+            pipe.release(without=_DUMP)
 
     def logged_errors(self) -> str:
         """Streams that torchrun has sent to files did not come past us, so their ends are read now."""
@@ -217,6 +235,12 @@ class Rank:
         for number in {1, 2} - self._pipes.keys():
             redirected.feed(number, self._end_of_redirected(number))
         return "\n".join(filter(None, [self.nccl_errors.text(), redirected.text()]))
+
+    def printed_errors(self) -> tuple[PrintedError, ...]:
+        redirected = PrintedErrors()
+        for number in {1, 2} - self._pipes.keys():
+            redirected.feed(number, self._end_of_redirected(number))
+        return (*redirected.recent(), *self._printed_errors.recent())
 
     def _adopt(self, report: WatchReport) -> bool:
         """Whether the sender is the rank. A wrapper may run several Python processes, in turn or side by side."""

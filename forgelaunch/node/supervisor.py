@@ -23,7 +23,7 @@ from forgelaunch.diagnosis.fault import (
 from forgelaunch.network import links
 from forgelaunch.network.choice import Offer
 from forgelaunch.network.reach import reach
-from forgelaunch.node import attempt_files, entry, environment, inventory, script
+from forgelaunch.node import attempt_files, entry, environment, inventory, pace, script
 from forgelaunch.node.attempt import LocalAttempt, NodeContext
 from forgelaunch.node.children import Children
 from forgelaunch.node.compile_cache import CompileCache
@@ -129,7 +129,8 @@ class Supervisor:
             compile_cache=self._compile_cache,
             relay=self._relay,
             channel=self._channel,
-            inspector=Inspector(config.host),
+            inspector=Inspector(config.host, self._relay),
+            profiler=pace.Profiler(preparation.ask_gpus),
             tasks=self._tasks,
         )
         if not config.without_torch:
@@ -226,6 +227,11 @@ class Supervisor:
                 return self._ready
             case orders.Inspect(thorough):
                 return updates.Snapshots(await attempt.inspect(thorough=thorough) if attempt else ())
+            case orders.MeasurePace():
+                return updates.Paces(pace.paces(attempt.ranks if attempt else ()))
+            case orders.TakeProfile(seconds):
+                profiler = self._set_up_context().profiler
+                return updates.Profiles(await profiler.profiles(attempt.ranks if attempt else (), seconds))
             case orders.StartWorkers():
                 if attempt is None:
                     raise CannotObey("it has no attempt")

@@ -2,7 +2,7 @@
 
 import json
 import typing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from forgelaunch import wire
@@ -82,6 +82,15 @@ class Measured:
 
 
 @dataclass(frozen=True)
+class StacksTaken:
+    """The whole stacks, of which a verdict shows the folded ones. They go to a file of their own."""
+
+    name = "stacks"
+    attempt: int
+    text: str = field(default="", metadata=wire.INTERNAL)
+
+
+@dataclass(frozen=True)
 class AttemptEnded:
     name = "attempt-ended"
     attempt: int
@@ -123,6 +132,7 @@ Event = (
     | GatePassed
     | ScriptStarted
     | Measured
+    | StacksTaken
     | AttemptEnded
     | Restarted
     | Ended
@@ -140,7 +150,7 @@ class Record:
 
     def to_line(self) -> str:
         head = {"schema": SCHEMA, "time": self.time, "run_id": self.run_id, "event": self.event.name}
-        fields = {name: value for name, value in vars(self.event).items() if name != "fault" or value}
+        fields = {name: value for name, value in wire.public(self.event).items() if name != "fault" or value}
         return wire.dumps_public(head | fields) + "\n"
 
     @classmethod

@@ -3,12 +3,20 @@
 import os
 from pathlib import Path
 
+from forgelaunch.runs import report
+from forgelaunch.text import printable
+
 _MOST_OPEN = 128
 _ATTEMPTS_KEPT_WHOLE = 2
 
 
 def attempt_folder(run_folder: Path, attempt: int) -> Path:
     return run_folder / f"attempt-{attempt}"
+
+
+def write_stacks(run_folder: Path, attempt: int, text: str) -> None:
+    attempt_folder(run_folder, attempt).mkdir(mode=0o700, exist_ok=True)
+    report.write_text(attempt_folder(run_folder, attempt) / "stacks.txt", printable(text) + "\n")
 
 
 class RankLogs:

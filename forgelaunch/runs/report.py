@@ -50,10 +50,29 @@ class Health:
 
 
 @dataclass(frozen=True)
+class RankPerformance:
+    """The last three are shares of its time."""
+
+    rank: int
+    host: str
+    steps: int
+    step_seconds: float | None
+    compute: float
+    waiting: float
+    input: float
+
+
+@dataclass(frozen=True)
 class Performance:
     phases: dict[str, float] = field(default_factory=dict)
     """The seconds that each part of the first start took."""
     slowest_hosts: dict[str, str] = field(default_factory=dict)
+    steps: int = 0
+    step_seconds: float | None = None
+    goodput: float | None = None
+    lost_seconds: dict[str, float] = field(default_factory=dict)
+    recent_step_seconds: tuple[float, ...] = ()
+    ranks: tuple[RankPerformance, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -94,6 +94,8 @@ class Settings:
     run_path: bool = _torchrun(False, SWITCH, START, "SCRIPT is a Python file, despite --no-python.")
 
     console: str = _own("tagged", choice("tagged", "rank0", "raw"), OUTPUT, "How other ranks than 0 are shown.")
+    debug_rank: int | None = _own(None, whole(0), OUTPUT, "The rank that has the terminal, in place of rank 0.")
+    no_performance: bool = _own(False, SWITCH, OUTPUT, "Do not count steps, or look for what slows the job.")
     run_dir: str | None = _own(None, path("DIR"), OUTPUT, "This run's folder, for its logs and report.")
     report: str | None = _own(None, path("FILE"), OUTPUT, "Also write the report here.")
     log_limit_mb: int = _own(32, whole(1), FILES_ONLY, "The most that one rank's logs may take, in MiB.")

@@ -1,5 +1,6 @@
 """Signs of life that torch's counters miss: CUDA graph replays, and Python code that runs."""
 
+import contextlib
 import ctypes
 import functools
 import os
@@ -8,9 +9,11 @@ import threading
 from typing import Any, Literal
 
 from forgelaunch import linux
+from forgelaunch.worker import private
 from forgelaunch.worker.frames import Position
 
 _SEMAPHORE_BYTES = 64
+_RELAXED_CAPTURE = 2  # CU_STREAM_CAPTURE_MODE_RELAXED
 _SLEEPS = ("nanosleep", "do_select")  # where the kernel keeps time.sleep; Python 3.10 uses select
 
 
@@ -81,14 +84,24 @@ def cuda_is_initialized() -> bool:
     return bool(getattr(sys.modules.get("torch.cuda"), "is_initialized", bool)())
 
 
-def kernel_state() -> Literal["busy", "asleep", "on-disk", "waiting"]:
+def spare_graph_captures() -> None:
+    """A full read queries CUDA events. From a thread in the default mode, that would spoil a capture in another."""
+    if cuda_is_initialized() and not private.is_rocm():
+        with contextlib.suppress(OSError, AttributeError):
+            ctypes.CDLL("libcuda.so.1").cuThreadExchangeStreamCaptureMode(ctypes.byref(ctypes.c_int(_RELAXED_CAPTURE)))
+
+
+def kernel_state() -> Literal["busy", "asleep", "on-disk", "writing", "waiting"]:
     """What the main thread does, by the kernel's word."""
     status = linux.process_status(os.getpid())
     if status and status.state == "R":
         return "busy"
     if status and status.state == "D":
         return "on-disk"
-    return "asleep" if any(name in linux.read("/proc/self/wchan") for name in _SLEEPS) else "waiting"
+    place = linux.read("/proc/self/wchan")
+    if "pipe_write" in place:
+        return "writing"
+    return "asleep" if any(name in place for name in _SLEEPS) else "waiting"
 
 
 def _thread_times(position: Position) -> list[str]:

@@ -18,7 +18,10 @@ from datetime import timedelta
 from types import CodeType, FrameType
 from typing import Any
 
-from forgelaunch.diagnosis.evidence import Frame, Stacks, StoreCall
+from forgelaunch.diagnosis.evidence import Doing, Frame, Stacks, StoreCall
+from forgelaunch.diagnosis.folding import library_of, users_library
+from forgelaunch.pace.evidence import Site
+from forgelaunch.worker import private
 from forgelaunch.worker.protocol import PACKAGE
 from forgelaunch.worker.recorder import Transfer
 
@@ -31,8 +34,19 @@ _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 _READS_THE_GPU = {"item", "cpu", "cuda", "to", "tolist", "numpy", "synchronize", "wait", "nonzero"}
 _READS_THE_GPU |= {"float", "int", "bool", "print"}
 _SHORT_WAIT = timedelta(minutes=2)
-_DEEPEST = 60
-_MOST_THREADS = 16  # with half that depth, they fit one datagram
+_DEEPEST, _DEEPEST_IN_OTHERS = 200, 30
+_MOST_THREADS = 16  # with those depths, they fit one datagram
+_LOADER = "torch/utils/data/dataloader.py"
+# By a part of the path, and the start of the function's name. Compiled code runs under other frames of these packages.
+_SIGNS: dict[Doing, tuple[tuple[str, str], ...]] = {
+    "debugger": (("/pdb.py", "interaction"), ("/pudb/", "interaction"), ("/pydevd.py", "do_wait_suspend")),
+    "compiling": (
+        *(("torch/_dynamo/convert_frame.py", ""), ("torch/_inductor/compile_fx.py", "compile_fx")),
+        *(("torch/_inductor/async_compile.py", ""), ("torch/_inductor/runtime/triton_heuristics.py", "autotune")),
+        *(("/triton/compiler/", ""), ("torch/utils/cpp_extension.py", "_jit_compile")),
+    ),
+    "input": ((_LOADER, "__next__"), (_LOADER, "__iter__")),
+}
 Thread = Sequence[FrameType]  # innermost first
 
 
@@ -54,6 +68,8 @@ class Position:
     """The innermost frame is torch's, or stands at a call that reads a tensor."""
     batch: tuple[int, int] | None = None
     """Which DataLoader it waits for, and for which of its batches."""
+    loader_process: int = 0
+    doing: Doing = ""
     joined_threads: tuple[int, ...] = ()
 
 
@@ -68,6 +84,7 @@ def position(main: int, rank: int, world_size: int) -> Position:
     bounded = any(each.f_code.co_filename == _LIBRARY + "bounded.py" for each in frames)
     call = _call(frames, bounded=bounded)
     in_standard_library = path.startswith(_STANDARD_LIBRARY) and "-packages/" not in path
+    loader = _awaited_loader(frames)
     return Position(
         stack=_stack(frames, _DEEPEST),
         call=call,
@@ -78,10 +95,25 @@ def position(main: int, rank: int, world_size: int) -> Position:
         in_bounded_call=bounded,
         in_standard_library=in_standard_library,
         waits_on_work="wait" in names,  # Work.wait has no frame of its own, unlike the standard library's waits
-        may_wait_for_gpu="/torch/" in path or not _READS_THE_GPU.isdisjoint(names),
-        batch=_batch(frames),
+        may_wait_for_gpu=_may_wait_for_gpu(frames[0]),
+        batch=None if loader is None else (id(loader), getattr(loader, "_num_yielded", 0)),
+        loader_process=private.awaited_loader_process(loader),
+        doing=_doing(frames),
         joined_threads=() if bounded else _joined_threads(frames),
     )
+
+
+def site(main: int) -> Site | None:
+    """For a profile."""
+    with _collector_paused():
+        frames = _outwards(sys._current_frames().get(main))
+    frames = [each for each in frames if not each.f_code.co_filename.startswith(PACKAGE)]
+    if not frames:
+        return None
+    libraries = [library_of(each.f_code.co_filename) for each in frames]
+    depth = libraries.index(users_library(libraries[::-1]))
+    own, called = frames[depth], f"{libraries[0]}'s {frames[0].f_code.co_name}" if depth else ""
+    return Site(own.f_code.co_filename, own.f_lineno or 0, own.f_code.co_name, called, _may_wait_for_gpu(frames[0]))
 
 
 def all_stacks(main: int) -> Stacks:
@@ -91,7 +123,7 @@ def all_stacks(main: int) -> Stacks:
         threads = {thread: _outwards(frame) for thread, frame in sys._current_frames().items() if thread != watch}
         handled: Any = sys._current_exceptions().get(main)
     own = _stack(threads.pop(main, ()), _DEEPEST)
-    distinct = {_stack(frames, _DEEPEST // 2) for frames in threads.values()} - {()}
+    distinct = {_stack(frames, _DEEPEST_IN_OTHERS) for frames in threads.values()} - {()}
     others = tuple(sorted(distinct, key=repr)[:_MOST_THREADS])
     # A rank that stalls in `except` or `finally` has not yet shown the error that led there.
     error = handled[1] if isinstance(handled, tuple) else handled
@@ -130,12 +162,27 @@ def _stack(frames: Thread, most: int) -> tuple[Frame, ...]:
 
 
 def _listing(calls: Iterable[tuple[FrameType, int]], most: int) -> tuple[Frame, ...]:
-    """The innermost of `calls`, which come outermost first, without our own. The node adds the source lines."""
+    """The innermost of `calls`, which come outermost first, and the user's among the rest."""
     found = [Frame(frame.f_code.co_filename, line or 0, frame.f_code.co_name) for frame, line in calls]
-    return tuple([each for each in found if not each.path.startswith(PACKAGE)][-most:])
+    found = [each for each in found if not each.path.startswith(PACKAGE)]
+    users_outer = [each for each in found[:-most] if not library_of(each.path)]
+    return (*users_outer[:most], *found[-most:])
 
 
-@functools.lru_cache(maxsize=32)
+def _may_wait_for_gpu(frame: FrameType) -> bool:
+    names = _names_on_line(frame.f_code, frame.f_lineno)
+    return "/torch/" in frame.f_code.co_filename or not _READS_THE_GPU.isdisjoint(names)
+
+
+def _doing(frames: Thread) -> Doing:
+    codes = [each.f_code for each in frames]
+    for doing, signs in _SIGNS.items():
+        if any(path in code.co_filename and code.co_name.startswith(name) for path, name in signs for code in codes):
+            return doing
+    return ""
+
+
+@functools.lru_cache(maxsize=256)
 def _names_on_line(code: CodeType, line: int) -> frozenset[str]:
     """From the bytecode, since the source may be on a disk that stalls."""
     offsets = {offset for start, end, number in code.co_lines() if number == line for offset in range(start, end)}
@@ -192,12 +239,11 @@ def _transfer(frame: FrameType) -> Transfer | None:
     return None if place is None else Transfer(group.group_name, "send" if end == "dst" else "recv", int(place))
 
 
-def _batch(frames: Thread) -> tuple[int, int] | None:
-    for each in frames:
-        if each.f_code.co_name == "_get_data" and each.f_code.co_filename.endswith("torch/utils/data/dataloader.py"):
-            loader = each.f_locals.get("self")
-            return id(loader), getattr(loader, "_num_yielded", 0)
-    return None
+def _awaited_loader(frames: Thread) -> Any:
+    waits = (
+        each for each in frames if each.f_code.co_name == "_get_data" and each.f_code.co_filename.endswith(_LOADER)
+    )
+    return next((each.f_locals.get("self") for each in waits), None)
 
 
 def _joined_threads(frames: Thread) -> tuple[int, ...]:

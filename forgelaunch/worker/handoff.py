@@ -15,6 +15,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from forgelaunch.diagnosis.evidence import ScriptEnded
+from forgelaunch.diagnosis.folding import folded
 from forgelaunch.worker.protocol import PACKAGE, Entry, ForkWorker, tell_node
 from forgelaunch.worker.watch import Watch
 
@@ -22,6 +23,7 @@ if TYPE_CHECKING:  # a cold worker does not load it
     from forgelaunch.worker.import_guard import ImportGuard
 
 _TELL_S = 3.0
+_LONGEST_TRACEBACK = 10_000
 
 
 def run(order: ForkWorker, guard: "ImportGuard | None") -> None:
@@ -124,7 +126,9 @@ def _ending(rank: int, code: int, error: BaseException | None, watch: Watch) -> 
     if isinstance(error, SystemExit):
         _drop_our_frames(error)
     messages = tuple(_clipped("".join(traceback.format_exception_only(each)), 1000) for each in chain[-4:])
-    text = _clipped("".join(traceback.format_exception(error)), 10_000)
+    text = "".join(traceback.format_exception(error))
+    if len(text) > _LONGEST_TRACEBACK:
+        text = _clipped(folded(text), _LONGEST_TRACEBACK)
     return ScriptEnded(rank, code, messages, text, watch.last_progress(error), _is_in_the_code(chain[-1]))
 
 

@@ -73,10 +73,28 @@ def has_had_group() -> bool:
 
 
 def can_add_step_hook() -> bool:
-    """Only while there is no other, since the script's thread could be going through them."""
+    """Not while the script's thread could be going through the others."""
     hooks = getattr(sys.modules.get("torch.optim.optimizer"), "_global_optimizer_post_hooks", None)
-    is_imported = not getattr(getattr(sys.modules.get("torch"), "__spec__", None), "_initializing", False)
-    return is_imported and hooks is not None and not hooks and "torch.compiler" in sys.modules
+    has_no_optimizer = "torch._dynamo" not in sys.modules  # each one imports it
+    return _is_imported() and hooks is not None and (not hooks or has_no_optimizer)
+
+
+def loader_iterator() -> Any:
+    """The class through whose __next__ every DataLoader's batches come; None until torch is imported."""
+    module = sys.modules.get("torch.utils.data.dataloader")
+    return getattr(module, "_BaseDataLoaderIter", None) if _is_imported() else None
+
+
+def awaited_loader_process(iterator: Any) -> int:
+    """The id of the DataLoader's process that owes the next batch; 0 if the script's own process loads it."""
+    try:
+        return int(iterator._workers[iterator._task_info[iterator._rcvd_idx][0]].pid)
+    except (AttributeError, LookupError, TypeError, ValueError):
+        return 0
+
+
+def is_rocm() -> bool:
+    return bool(getattr(sys.modules.get("torch.version"), "hip", None))
 
 
 def is_joining_again() -> bool:
@@ -107,6 +125,11 @@ def default_store() -> Any:
     """The store of the default process group, or None."""
     getter = getattr(sys.modules["torch.distributed.distributed_c10d"], "_get_default_store", None)
     return getter() if getter else None
+
+
+def _is_imported() -> bool:
+    is_under_way = getattr(getattr(sys.modules.get("torch"), "__spec__", None), "_initializing", False)
+    return "torch.compiler" in sys.modules and not is_under_way
 
 
 def _group(group: Any, name: str, ranks: Mapping[int, int]) -> Group:

@@ -16,6 +16,7 @@ from typing import Literal
 from forgelaunch import linux
 from forgelaunch.diagnosis.evidence import GateStep, Progress, ScriptEnded, Stacks
 from forgelaunch.diagnosis.fault import FaultKind
+from forgelaunch.pace.evidence import Timings
 from forgelaunch.warm.lessons import Lessons
 from forgelaunch.wire import Codec
 
@@ -140,6 +141,7 @@ class WatchOrder:
     inbox: str
     detail_flag: str
     tells_imports: bool = False
+    profile_flag: str = ""
 
 
 @dataclass(frozen=True)
@@ -156,13 +158,14 @@ class ForkWorker:
     warm: bool = False
     detail_flag: str = ""
     """While the file at this path is not empty, the watch also reports the stacks and the pending collectives."""
+    profile_flag: str = ""
+    """The same for the lines at which its samples find the script. With no path, nothing is sampled."""
 
     def for_watch(self) -> WatchOrder:
         size, port = (int(self.environment[name]) for name in ("WORLD_SIZE", "MASTER_PORT"))
         tells_imports = self.warm and self.environment.get("LOCAL_RANK") == "0"
-        return WatchOrder(
-            self.rank, size, self.environment["MASTER_ADDR"], port, self.inbox, self.detail_flag, tells_imports
-        )
+        host = self.environment["MASTER_ADDR"]
+        return WatchOrder(self.rank, size, host, port, self.inbox, self.detail_flag, tells_imports, self.profile_flag)
 
 
 Fork = ForkTorchrun | ForkWorker | ForkStore
@@ -226,8 +229,17 @@ class WatchReport:
     detailed: bool
     thread: int
     """The watch's own, as the kernel numbers it."""
+    timings: Timings | None = None
+    loader_process: int = 0
+    """The DataLoader's process that the script waits for."""
     pid: int = 0
     """Filled in by the node, since a container may number its processes differently."""
+
+
+@dataclass(frozen=True)
+class LastTimings:
+    rank: int
+    timings: Timings
 
 
 @dataclass(frozen=True)
@@ -269,6 +281,7 @@ WorkerReport = (
     | Serving
     | GateStep
     | WatchReport
+    | LastTimings
     | ScriptEnded
     | WorkerWarning
     | Importing

@@ -1,6 +1,7 @@
 """From the dumps of torch's flight recorder to a rank's unfinished operations and its history."""
 
 import collections
+import contextlib
 import json
 import math
 import re
@@ -9,8 +10,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from forgelaunch.diagnosis.evidence import History, Operation, OperationState
+from forgelaunch.worker import private
 from forgelaunch.worker.private import Dump, Group
 
+UNREADABLE = (KeyError, TypeError, ValueError, RuntimeError)  # a recorder of a form that we do not know
 _Entry = dict[str, Any]
 _FINISHED_KEPT = 3
 _TRANSFER = re.compile(r"(send|recv) \d+(?:->|<-)(\d+)")
@@ -74,7 +77,9 @@ class Reader:
 
         for operation in self._unrecorded(live, members, call):
             pending.setdefault(operation.group, operation)
-        return tuple(pending.values()), History(issued | transfers, tuple(finished), _uses_p2p(dumps, live))
+        return tuple(pending.values()), History(
+            issued | transfers, tuple(finished), bool(groups_with_transfers(dumps, live))
+        )
 
     def _own_counts(self, group: Group) -> dict[str, int]:
         """For a group of which the recorder holds nothing."""
@@ -134,6 +139,23 @@ def counters(dumps: Iterable[Dump]) -> list[tuple[int, int]]:
     ]
 
 
+def read_counters(backends: Collection[str]) -> list[tuple[int, int]]:
+    with contextlib.suppress(*UNREADABLE):
+        return counters(private.recorder_dumps(backends, entries=False))
+    return []
+
+
+def groups_with_transfers(dumps: Iterable[Dump], live: Iterable[Group]) -> set[str]:
+    """The names of those in which the rank has sent or received."""
+    last = {entry["process_group"][0]: entry for dump in dumps for entry in dump.get("entries", [])}
+    recorded = {name for name, entry in last.items() if entry["p2p_seq_id"]}
+    # gloo's unrecorded sends and receives show only in the group's own count.
+    on_host = (group for group in live if group.backends == {"gloo"})
+    return recorded | {
+        each.name for each in on_host if each.count > last.get(each.name, {}).get("collective_seq_id", 0)
+    }
+
+
 def _configured(dumps: Iterable[Dump]) -> Iterator[Group]:
     """The groups that the recorder remembers, even if they came and went between two beats."""
     for dump in dumps:
@@ -180,12 +202,3 @@ def _size(entry: _Entry) -> tuple[int, str]:
     """Shapes may differ across ranks, as long as the number of elements does not."""
     side = "input" if entry["input_sizes"] else "output"
     return sum(map(math.prod, entry[f"{side}_sizes"])), next(iter(entry[f"{side}_dtypes"]), "")
-
-
-def _uses_p2p(dumps: Iterable[Dump], live: Iterable[Group]) -> bool:
-    last = {entry["process_group"][0]: entry for dump in dumps for entry in dump.get("entries", [])}
-    if any(entry["p2p_seq_id"] for entry in last.values()):
-        return True
-    # gloo's unrecorded sends and receives show only in the group's own count.
-    on_host = (group for group in live if group.backends == {"gloo"})
-    return any(group.count > last.get(group.name, {}).get("collective_seq_id", 0) for group in on_host)

@@ -7,15 +7,13 @@ script, waits for nothing without a bound, and looks at frames only when the cou
 import _thread
 import atexit
 import contextlib
-import ctypes
 import faulthandler
 import os
 import signal
-import sys
 from dataclasses import replace
-from time import sleep  # the script may patch `time.sleep`
+from time import monotonic, sleep  # the script may patch `time`
 
-from forgelaunch.diagnosis.evidence import Progress, Stacks, StoreCall, WatchdogState
+from forgelaunch.diagnosis.evidence import Doing, Progress, Stacks, StoreCall, WatchdogState
 from forgelaunch.diagnosis.fault import FaultKind
 from forgelaunch.worker import activity, frames, private, recorder
 from forgelaunch.worker.frames import Position
@@ -26,16 +24,18 @@ from forgelaunch.worker.protocol import (
     ASYNC_ERRORS,
     STACK_SIGNAL,
     WATCH_INTERVAL_S,
+    LastTimings,
     WatchOrder,
     WatchReport,
     WorkerWarning,
     tell_node,
 )
+from forgelaunch.worker.sampler import Sampler
+from forgelaunch.worker.steps import OptimizerSteps
 
-_RELAXED_CAPTURE = 2  # CU_STREAM_CAPTURE_MODE_RELAXED
-_UNREADABLE = (KeyError, TypeError, ValueError, RuntimeError)  # a recorder of a form that we do not know
 _LOCK_S = 5.0
-_PARTS = 10
+_CLOSE_WATCH_S = 0.1
+_TELL_S = 0.5
 _CRASHES = {signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGABRT}
 
 
@@ -55,7 +55,9 @@ class Watch:
         self._verified: tuple[int, str] | None = None  # the ticks at the last full read, and what was then unfinished
         self._position: Position | None = None  # the main thread's, if it has not run since that was taken
         self._warnings: set[str] = set()
-        self._milestones, self._owes_imports = Milestones(), order.tells_imports
+        steps = OptimizerSteps()
+        self._milestones, self._owes_imports = Milestones(steps), order.tells_imports
+        self._sampler = Sampler(self._main, steps, self._reader, order.profile_flag) if order.profile_flag else None
 
     def start(self) -> None:
         faulthandler.enable(2)
@@ -75,21 +77,24 @@ class Watch:
         if not self._lock.acquire(timeout=_LOCK_S):
             return Progress(self._ticks, joined=True)
         try:
-            on_gloo = self._read_counters({"gloo"})
-            on_nccl = self._read_counters(set(private.BUILT_IN_BACKENDS) - {"gloo"})
+            on_gloo = recorder.read_counters({"gloo"})
+            on_nccl = recorder.read_counters(set(private.BUILT_IN_BACKENDS) - {"gloo"})
             detailed = isinstance(error, RuntimeError) or bool(on_nccl) or not on_gloo
             live = self._count(set(private.BUILT_IN_BACKENDS), ran=True, detailed=detailed)
             progress = self._progress(live, set(private.BUILT_IN_BACKENDS), Position(), ran=True, detailed=detailed)
             if error is None:
                 self._tell_imports()
+            with contextlib.suppress(Exception):
+                self._tell_last_timings()
             return progress
         finally:
             self._lock.release()
 
     def _stop(self) -> None:
         """A thread that is inside torch when the interpreter shuts down would abort the process."""
-        if os.getpid() == self._pid:
-            self._lock.acquire(timeout=_LOCK_S)
+        if os.getpid() == self._pid and self._lock.acquire(timeout=_LOCK_S):
+            with contextlib.suppress(Exception):
+                self._tell_last_timings()  # behind a wrapper, nothing else sees the script end
 
     def _run(self) -> None:
         # The kernel gives a signal to any thread that does not block it, and the script may block it to wait for it.
@@ -102,14 +107,30 @@ class Watch:
             self._pause()
 
     def _pause(self) -> None:
-        """Until the next look. A start is timed more finely than that."""
-        for part in range(_PARTS):
-            if not self._milestones.wants_close_watch:
-                sleep(WATCH_INTERVAL_S * (_PARTS - part) / _PARTS)
-                return
-            sleep(WATCH_INTERVAL_S / _PARTS)
-            with self._lock, contextlib.suppress(Exception):
-                self._milestones.look()
+        """Until the next look. A start is timed more finely than that, and a script that takes steps is sampled."""
+        until = monotonic() + WATCH_INTERVAL_S
+        while (left := until - monotonic()) > 0:
+            if (sampler := self._sampler) and sampler.is_active:
+                sleep(sampler.next_pause_s())
+                with self._lock, contextlib.suppress(Exception):
+                    sampler.sample()
+            elif self._milestones.wants_close_watch:
+                sleep(min(left, _CLOSE_WATCH_S))
+                with self._lock, contextlib.suppress(Exception):
+                    self._install_hooks()
+                    self._milestones.look()
+            else:
+                sleep(left)
+
+    def _install_hooks(self) -> None:
+        self._replays.install()
+        if self._sampler:
+            self._sampler.install()
+
+    def _tell_last_timings(self) -> None:
+        if self._sampler and (timings := self._sampler.timings(private.groups() or [], is_last=True)):
+            tell_node(self._order.inbox, LastTimings(self._order.rank, timings), _TELL_S)
+        self._sampler = None
 
     def _tell_imports(self) -> None:
         if self._owes_imports:
@@ -118,9 +139,9 @@ class Watch:
 
     def _look(self) -> WatchReport:
         detailed = self._wants_detail()
-        self._replays.install()
+        self._install_hooks()
         if detailed:
-            _spare_graph_captures()
+            activity.spare_graph_captures()
         main_ran, ticks_before = self._activity.main_thread_ran(), self._ticks
         live = self._count(set(), ran=main_ran, detailed=detailed)
         if main_ran:
@@ -135,7 +156,9 @@ class Watch:
         if not self._milestones.wants_close_watch:
             self._tell_imports()
         stacks = frames.all_stacks(self._main) if detailed else Stacks(position.stack)
-        return WatchReport(self._order.rank, progress, stacks, detailed, _thread.get_native_id())
+        timings = self._sampler.timings(live) if self._sampler else None
+        thread = _thread.get_native_id()
+        return WatchReport(self._order.rank, progress, stacks, detailed, thread, timings, position.loader_process)
 
     def _wants_detail(self) -> bool:
         with contextlib.suppress(OSError):
@@ -151,8 +174,8 @@ class Watch:
         counts_moved = any(self._seen.get(group.name, group).count != group.count for group in live)
         self._seen |= {group.name: group for group in live}
         # On ROCm a dump calls into RCCL, which logs it and may block. So it waits until nothing else shows progress.
-        if detailed or not (_is_rocm() and (counts_moved or ran)):
-            self._counters = self._read_counters(backends | self._backends_in_use())
+        if detailed or not (private.is_rocm() and (counts_moved or ran)):
+            self._counters = recorder.read_counters(backends | self._backends_in_use())
         recorded = sum(max(0, issued) + max(0, done) for issued, done in self._counters)
         ticks = sum(group.count for group in live) + recorded + self._replays.count
         self._ticks = ticks or self._ticks
@@ -172,6 +195,7 @@ class Watch:
             groups={self._reader.group_key(group.name, group.ranks): group.count for group in live},
             activity=self._activity.count,
             watchdog=_watchdog(live),
+            doing=_doing(position, ran=ran),
             awaits_every_rank=position.awaits_every_rank,
             store_call=self._own_store_call(position),
             rejoining=private.is_joining_again(),
@@ -191,18 +215,13 @@ class Watch:
         call = position.store_call
         return call if call and (call.host, call.port) != (self._order.store_host, self._order.store_port) else None
 
-    def _read_counters(self, backends: set[str]) -> list[tuple[int, int]]:
-        with contextlib.suppress(*_UNREADABLE):
-            return recorder.counters(private.recorder_dumps(backends, entries=False))
-        return []
-
     def _with_recording(self, progress: Progress, backends: set[str], live: list[Group], at: Position) -> Progress:
         if not self._counters and any(group.count and not group.connecting for group in live):
             self._warn("torch's flight recorder is off or absent for these calls: hangs are told in less detail.")
         try:
             dumps = private.recorder_dumps(backends, entries=True)
             pending, history = self._reader.read(dumps, live, self._seen.values(), at.transfer)
-        except _UNREADABLE:
+        except recorder.UNREADABLE:
             return progress
         # The end of a transfer that only the stack shows would not move the ticks.
         counted = (each.operation for each in pending if each.peer is None or each.batch)
@@ -221,6 +240,12 @@ class Watch:
         if summary not in self._warnings:
             self._warnings.add(summary)
             tell_node(self._order.inbox, WorkerWarning(FaultKind.WATCH, summary), 0)
+
+
+def _doing(position: Position, *, ran: bool) -> Doing:
+    if position.stack and not ran and not position.doing and activity.kernel_state() == "writing":
+        return "output"
+    return position.doing
 
 
 def _is_held(position: Position) -> bool:
@@ -247,14 +272,3 @@ def _watchdog(groups: list[Group]) -> WatchdogState:
     if errors & {"local", "remote"}:
         return "failed"
     return "unknown" if "unknown" in errors and aborts else "ok"
-
-
-def _is_rocm() -> bool:
-    return bool(getattr(sys.modules.get("torch.version"), "hip", None))
-
-
-def _spare_graph_captures() -> None:
-    """A full read queries CUDA events. From a thread in the default mode, that would spoil a capture in another."""
-    if activity.cuda_is_initialized() and not _is_rocm():
-        with contextlib.suppress(OSError, AttributeError):
-            ctypes.CDLL("libcuda.so.1").cuThreadExchangeStreamCaptureMode(ctypes.byref(ctypes.c_int(_RELAXED_CAPTURE)))

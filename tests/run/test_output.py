@@ -154,3 +154,50 @@ def test_old_runs_are_pruned_but_not_a_folder_that_the_user_chose(work):
     ids = [work.forgelaunch("run", "absent.py", env=keep).ends(2).report["run_id"] for _ in range(3)]
     assert sorted(os.listdir(work.path / "home/.local/state/forgelaunch/runs")) == ids[1:]
     assert (work.path / "mine/report.json").exists()
+
+
+def test_rank_0s_streams_keep_their_order_in_one_file_and_in_its_log_and_other_bars_keep_their_tag(work):
+    script = work.script("""
+        for number in range(200 * (RANK == 0)):
+            print("out", number)
+            print("err", number, file=sys.stderr)
+        if RANK:
+            await_file("done.0")
+            os.write(2, b"\\rbar 1/2\\rbar 2/2\\n")
+        note("done")
+    """)
+    launch = work.run(2, COLD, "--no-health", script, stderr=subprocess.STDOUT).ends(0)
+    in_order = [f"{stream} {number}" for number in range(200) for stream in ("out", "err")]
+    assert re.findall(r"^(?:out|err) \d+$", launch.out, re.M) == in_order
+    assert (logs(launch) / "rank-0.log").read_text().splitlines() == in_order
+    assert " rank 1] bar 2/2\n" in launch.out
+
+
+def test_another_rank_can_have_the_terminal(work):
+    terminal = Terminal()
+    script = work.script("""
+        if RANK == 1:
+            secret = 6 * 7
+            breakpoint()
+        note("terminal", [os.isatty(0), os.isatty(1)])
+    """)
+    launch = work.run(2, COLD, "--no-health", "--debug-rank=1", script, **terminal.streams)
+    terminal.shows(b"\n(Pdb) ")
+    os.write(terminal.master, b"p secret + 1000\nc\n")
+    terminal.shows(b"1042")
+    launch.ends(0)
+    assert work.notes("terminal") == {0: [False, False], 1: [True, True]}
+    assert "names no rank" in work.run(2, COLD, "--no-health", "--debug-rank=2", script).ends(2).err
+
+
+def test_a_verdict_wraps_between_words_and_the_traceback_follows_the_headline(work):
+    terminal = Terminal()
+    words = " ".join(f"well-known{number}" for number in range(20))
+    script = work.script(f"if RANK: raise ValueError('{words}')\ntime.sleep(999)")
+    work.run(2, COLD, "--no-health", script, env={"NO_COLOR": "1", "COLUMNS": "80"}, **terminal.streams).ends(1)
+    terminal.shows(b"Logs:")
+    verdict = terminal.screen.decode().partition("forgelaunch: failed")[2].partition("Logs:")[0]
+    assert all(len(line) <= 80 or len(line.split()) == 1 for line in verdict.splitlines())
+    assert " ".join(verdict.split()).count(words) >= 2
+    assert verdict.count("Traceback") == 1
+    assert verdict.index("Traceback") < verdict.index("Bystanders")

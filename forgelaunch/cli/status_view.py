@@ -1,0 +1,105 @@
+"""A run as `forgelaunch status` draws it."""
+
+import shlex
+import statistics
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+
+from rich.console import RenderableType
+
+from forgelaunch.cli import drawing, verdict
+from forgelaunch.diagnosis import waits
+from forgelaunch.diagnosis.evidence import Snapshot
+from forgelaunch.diagnosis.stacks import in_full
+from forgelaunch.runs.report import Performance, RankPerformance, Report, Status
+
+_ALL_RANKS, _NOTABLE_RANKS = 32, 12
+_BARS = "▁▂▃▄▅▆▇█"
+_SPARKLINE = 40
+_DOINGS = {"input": "loading", "compiling": "compiling", "debugger": "breakpoint", "output": "output blocked"}
+
+
+def described(now: Report, *, stacks: bool) -> list[RenderableType]:
+    code = f" (exit status {now.exit_code})" if now.ended else ""
+    heading = f"Run {now.run_id}: {now.status}{code}\n{shlex.join(now.command) or 'probe'}, started {when(now.started)}"
+    parts: list[RenderableType] = [drawing.plain(heading, "bold"), *_pace(now), *_ranks(now)]
+    if stacks and now.ranks:
+        parts += ["", drawing.plain(in_full(now.ranks))]
+        now = replace(now, faults=tuple(replace(fault, detail="") for fault in now.faults))
+    if now.status is Status.RUNNING and now.fault:  # a wait that is no hang
+        parts += ["", *drawing.fault(replace(now.fault, detail=""), "waiting: ", "bold yellow")]
+    return [*parts, "", *verdict.verdict(replace(now, run_dir=None)), drawing.plain(f"Logs: {now.run_dir}", "dim")]
+
+
+def when(moment: float | None) -> str:
+    return time.strftime("%m-%d %H:%M", time.localtime(moment or 0))
+
+
+def sparkline(values: Sequence[float]) -> str:
+    """From zero, so that mere noise looks flat."""
+    return "".join(_BARS[round(value / max(values) * (len(_BARS) - 1))] for value in values)
+
+
+def _pace(now: Report) -> list[RenderableType]:
+    performance = now.performance
+    if not (performance and performance.steps):
+        return []
+    recent = performance.recent_step_seconds[-_SPARKLINE:]
+    if now.ended or not recent:
+        return [drawing.plain(verdict.pace_text(performance))]
+    line = f"step {performance.steps}, {recent[-1]:.3g} s a step, goodput {performance.goodput or 0:.0%}"
+    return [drawing.plain(f"{line}  {sparkline(recent)}")]
+
+
+def _ranks(now: Report) -> list[RenderableType]:
+    performance = now.performance or Performance()
+    paces, snapshots = {each.rank: each for each in performance.ranks}, {each.rank: each for each in now.ranks}
+    if not (ranks := sorted(snapshots or paces)):
+        return []
+    shown = ranks if len(ranks) <= _ALL_RANKS else _notable(now, ranks)
+    columns = {"rank": [str(rank) for rank in shown], "host": [(snapshots or paces)[rank].host for rank in shown]}
+    if snapshots:
+        columns["pid"] = [str(snapshots[rank].pid) for rank in shown]
+        columns["state"] = [_state(snapshots[rank]) for rank in shown]
+    if paces and not (snapshots and now.fault):
+        for use in ("compute", "waiting", "input"):
+            columns[use] = [f"{getattr(paces[rank], use):.0%}" if rank in paces else "-" for rank in shown]
+    else:
+        columns["collectives"] = [str(sum(snapshots[rank].progress.groups.values())) for rank in shown]
+    if snapshots:
+        columns["CPU"] = [f"{snapshots[rank].cpu_percent:.0f}%" for rank in shown]
+        columns["memory"] = [_size(snapshots[rank].memory_bytes) for rank in shown]
+    parts: list[RenderableType] = ["", drawing.table(list(columns), zip(*columns.values(), strict=True))]
+    if len(shown) < len(ranks):
+        typical = f" {_typical(performance.ranks)}" if paces else ""
+        parts.append(drawing.plain(f"These stand out most among {len(ranks)} ranks; --json has them all.{typical}"))
+    return parts
+
+
+def _notable(now: Report, ranks: Sequence[int]) -> list[int]:
+    """The culprits, those in an unusual state, and then in turn those that wait least and longest for input."""
+    paces = now.performance.ranks if now.performance else ()
+    unusual = (each.rank for each in now.ranks if each.state != "running" or each.progress.doing not in ("", "input"))
+    by_wait, by_input = sorted(paces, key=lambda each: each.waiting), sorted(paces, key=lambda each: -each.input)
+    extremes = (each.rank for pair in zip(by_wait, by_input, strict=True) for each in pair)
+    candidates = dict.fromkeys([*(now.fault.ranks if now.fault else ()), *unusual, *extremes, *ranks])
+    known = set(ranks)
+    return sorted([rank for rank in candidates if rank in known][:_NOTABLE_RANKS])
+
+
+def _typical(paces: Sequence[RankPerformance]) -> str:
+    compute, waiting, loading = (
+        statistics.median(getattr(each, use) for each in paces) for use in ("compute", "waiting", "input")
+    )
+    return f"The typical rank has {compute:.0%} compute, {waiting:.0%} waiting and {loading:.0%} input."
+
+
+def _state(rank: Snapshot) -> str:
+    if waits.is_waiting(rank):
+        return "waiting" if rank.progress.waiting in ("wait", "a collective") else f"in {rank.progress.waiting}"
+    return _DOINGS.get(rank.progress.doing, rank.state) if rank.state == "running" else rank.state
+
+
+def _size(size: int) -> str:
+    return f"{size >> 20} MiB" if size < 10_000 << 20 else f"{size >> 30} GiB"

@@ -1,0 +1,106 @@
+"""The report's `performance`: where the first start went, and how the attempts have used the time since."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import AsyncIterator
+from dataclasses import replace
+
+from forgelaunch.cluster import start_times
+from forgelaunch.cluster.attempt import Attempt
+from forgelaunch.cluster.cluster import Cluster
+from forgelaunch.coordinator.pace_watch import PaceWatch
+from forgelaunch.pace import goodput
+from forgelaunch.pace.evidence import RankPace
+from forgelaunch.runs.events import Measured
+from forgelaunch.runs.report import Performance, RankPerformance
+
+_LOOK_S, _LONGEST_LOOK_S = 1.0, 60.0
+
+
+class PerformanceReport:
+    def __init__(self, cluster: Cluster) -> None:
+        self._cluster, self._events = cluster, cluster.events
+        self._launched_at = time.monotonic()
+        self._start = Performance()
+        self._first: Attempt | None = None
+        self._has_told_of_start = False
+        self._earlier: list[goodput.Stretch] = []
+        self._watch: PaceWatch | None = None
+        self._hosts: dict[int, str] = {}
+        self._is_training = False
+
+    @contextlib.asynccontextmanager
+    async def following(self, attempt: Attempt) -> AsyncIterator[None]:
+        """For as long as the attempt's script runs."""
+        self._earlier, self._hosts = self._stretches(), attempt.hosts
+        self._first = None if self._watch else attempt
+        self._watch, self._is_training = PaceWatch(attempt), not self._cluster.settings.no_performance
+        tasks = [self._cluster.tasks.start(self._publish_now_and_then())]
+        if self._is_training:
+            tasks.append(self._cluster.tasks.start(self._watch.follow()))
+        try:
+            yield
+        finally:
+            for task in tasks:
+                task.cancel()
+        await self._measure()
+        self._is_training = False
+        self._publish(with_ranks=True)
+
+    async def live(self) -> Performance | None:
+        await self._measure()
+        return self.current(with_ranks=True) if self._watch else None
+
+    def current(self, *, with_ranks: bool) -> Performance:
+        if attempt := self._first:
+            joins = {node.name: node.join_s for node in attempt.nodes}
+            self._start = attempt.times.performance(joins, attempt.progress, attempt.hosts)
+        stretches, now = self._stretches(), time.monotonic() - self._launched_at
+        if not (self._watch and stretches):
+            return self._start
+        last = stretches[-1] if len(stretches) > len(self._earlier) else None
+        paces = sorted(self._watch.paces.values(), key=lambda pace: pace.rank) if with_ranks else []
+        return replace(
+            self._start,
+            steps=last.steps if last else 0,
+            step_seconds=(last.step_s or None) if last else None,
+            goodput=round(goodput.goodput(stretches, now), 3),
+            lost_seconds={cause: round(max(0, s), 2) for cause, s in goodput.losses(stretches, now).items()},
+            recent_step_seconds=tuple(self._watch.step_times) if with_ranks else (),
+            ranks=tuple(map(self._of_rank, paces)),
+        )
+
+    async def _measure(self) -> None:
+        if self._watch and self._is_training:
+            await self._watch.measure()
+
+    def _stretches(self) -> list[goodput.Stretch]:
+        watch = self._watch
+        last = goodput.stretch(watch.paces.values(), watch.measured_at - self._launched_at) if watch else None
+        return [*self._earlier, last] if last else self._earlier
+
+    def _of_rank(self, pace: RankPace) -> RankPerformance:
+        """A live run's shares are those of the last minute."""
+        shares, host = pace.recent if self._is_training else pace.overall, self._hosts[pace.rank]
+        return RankPerformance(
+            pace.rank, host, pace.steps, pace.step_s or None, round(shares.compute, 3), shares.waiting, shares.input
+        )
+
+    async def _publish_now_and_then(self) -> None:
+        """Often at first, while the phases of the start end."""
+        waited = 0.0
+        while True:
+            self._publish(with_ranks=False)
+            has_stepped = "first_step" in self._start.phases
+            pause = _LONGEST_LOOK_S if has_stepped else min(max(_LOOK_S, waited / 10), _LONGEST_LOOK_S)
+            await asyncio.sleep(pause)
+            waited += pause
+
+    def _publish(self, *, with_ranks: bool) -> None:
+        performance = self.current(with_ranks=with_ranks)
+        if performance != self._events.report.performance:
+            self._events.emit(Measured(performance))
+        if not self._has_told_of_start and (text := start_times.slow_start_text(performance)):
+            self._has_told_of_start = True
+            self._events.note(text)

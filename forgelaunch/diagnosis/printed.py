@@ -1,0 +1,32 @@
+"""An error that a culprit printed and did not die of. It is often why the rank left, or now waits for ever."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from forgelaunch.diagnosis.evidence import PrintedError
+from forgelaunch.diagnosis.fault import Fault
+from forgelaunch.diagnosis.folding import folded
+from forgelaunch.text import duration_text
+
+_RECENT_S = 120.0
+
+
+def added_to(fault: Fault, printed: Mapping[int, Sequence[PrintedError]], stalled_s: float = 0) -> Fault:
+    """`printed` is by rank, oldest first. The error changes no blame, since anybody can print one."""
+    for rank in fault.ranks:
+        # A thread that has died stays dead, however long ago that was.
+        fresh = [each for each in printed.get(rank, ()) if each.thread or each.age_s < stalled_s + _RECENT_S]
+        if errors := [each for each in fresh if _last_line(each) not in fault.detail]:
+            return _with(fault, rank, next((each for each in reversed(errors) if each.thread), errors[-1]))
+    return fault
+
+
+def _with(fault: Fault, rank: int, error: PrintedError) -> Fault:
+    what = f"lost its thread {error.thread} to this error" if error.thread else "printed this error and went on"
+    evidence = f"Rank {rank} {what}, {duration_text(error.age_s)} earlier:\n{folded(error.text)}"
+    advice = "That earlier error may be the cause."
+    return replace(fault, detail=f"{fault.detail}\n{evidence}".lstrip("\n"), fix=f"{advice} {fault.fix}".rstrip())
+
+
+def _last_line(error: PrintedError) -> str:
+    return error.text.rstrip().rpartition("\n")[2]

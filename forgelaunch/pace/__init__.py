@@ -1,0 +1,1 @@
+"""How fast a job goes, and why it goes no faster. Pure."""

@@ -1,0 +1,87 @@
+"""Counting a script's optimizer steps, through torch's global hook. This code runs in the script's own thread."""
+
+import collections
+import sys
+from collections.abc import Callable
+from time import monotonic  # the script may patch `time`
+from typing import Any
+
+from forgelaunch.worker import private
+
+_MOST_UNREAD = 100_000
+_NESTING_FRAMES = 8
+_compiled: Any = None
+"""Holds a _Tripwire, except for a moment after a compiled optimizer's step."""
+
+
+class OptimizerSteps:
+    """Several optimizers that take turns make one step, which ends when one of them comes round again."""
+
+    def __init__(self) -> None:
+        self.count = self.parameters = 0
+        self.first_at: float | None = None
+        self.ends: collections.deque[float] = collections.deque(maxlen=_MOST_UNREAD)
+        self._this_round: set[int] = set()
+        self._is_installed = False
+
+    def install(self) -> None:
+        """Does nothing until the script has imported torch."""
+        global _compiled
+        if self._is_installed or not private.can_add_step_hook():
+            return
+        self._is_installed, _compiled = True, _Tripwire(self._note)
+        is_compiling = sys.modules["torch.compiler"].is_compiling
+
+        def after_step(optimizer: Any, arguments: object, options: object) -> None:
+            global _compiled
+            if is_compiling():
+                _compiled = optimizer
+            elif not _is_nested():
+                self._note(optimizer)
+
+        sys.modules["torch.optim.optimizer"].register_optimizer_step_post_hook(after_step)
+
+    def _note(self, optimizer: Any) -> None:
+        """An optimizer is known by its first parameter, so that one which is made anew carries on the count."""
+        try:
+            key = id(optimizer.param_groups[0]["params"][0])
+            if self.count < 2 and key not in self._this_round:
+                self.parameters += sum(len(group["params"]) for group in optimizer.param_groups)
+        except (AttributeError, LookupError, TypeError):
+            key = id(optimizer)
+        if key in self._this_round or not self.count:
+            self._this_round.clear()
+            self.count += 1
+            self.ends.append(now := monotonic())
+            self.first_at = self.first_at or now
+        self._this_round.add(key)
+
+
+class _Tripwire:
+    """It tells of a step that torch.compile has traced.
+
+    Traced code that called us would break the graph, and code that read a counter would be compiled again for each
+    value. Assigning to a global does neither, and is repeated after every run. That drops this object.
+    """
+
+    def __init__(self, note: Callable[[Any], None]) -> None:
+        self._note = note
+
+    def __del__(self) -> None:
+        global _compiled
+        if hasattr(_compiled, "param_groups"):  # and not because the interpreter is ending
+            optimizer, _compiled = _compiled, _Tripwire(self._note)
+            self._note(optimizer)
+
+
+def _is_nested() -> bool:
+    """Whether another optimizer's step has called this one, as ZeRO's does, and a subclass through super()."""
+    frame = sys._getframe(2)
+    runs_hooks = frame.f_code
+    for _ in range(_NESTING_FRAMES):
+        if frame.f_back is None:
+            return False
+        frame = frame.f_back
+        if frame.f_code is runs_hooks:
+            return True
+    return False

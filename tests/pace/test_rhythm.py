@@ -1,0 +1,60 @@
+import pytest
+
+from forgelaunch.pace import goodput, rhythm
+from forgelaunch.pace.evidence import RankPace, Shares
+from forgelaunch.pace.rhythm import Collective, GroupUse
+
+
+def issued(kinds_of_step):
+    return [Collective(kind, step + n / 1000) for step in range(30) for n, kind in enumerate(kinds_of_step(step))]
+
+
+@pytest.mark.parametrize(
+    ("kinds_of_step", "collectives"),
+    [
+        (lambda step: "a", 1),
+        (lambda step: "abc", 3),
+        (lambda step: "a" * 8, 8),
+        (lambda step: "ab" * 12 + "c", 25),
+        (lambda step: "a" + "L" * (step % 10 == 9), 1.1),
+    ],
+    ids=["one", "three", "identical layers", "layers and a loss", "logging"],
+)
+def test_a_step_is_found_in_the_collectives(kinds_of_step, collectives):
+    assert rhythm.period(issued(kinds_of_step)).collectives == pytest.approx(collectives)
+
+
+def test_collectives_that_never_repeat_have_no_period():
+    assert rhythm.period(issued(lambda step: [step])) is None
+    assert rhythm.period([]) is None
+
+
+def test_only_a_steps_longest_collective_counts_as_its_wait():
+    timed = [Collective("a", step + at, seconds) for step in range(5) for at, seconds in ((0.5, 0.2), (0.7, 0.15))]
+    assert rhythm.gpu_wait(timed, range(6)) == 0.2
+    assert rhythm.gpu_wait(issued(lambda step: "a"), range(6)) is None
+
+
+WORLD, COPIES, STAGES = GroupUse("0", 8, 100, False), GroupUse("1/0+2", 2, 100, False), GroupUse("2/0+4", 4, 400, True)
+
+
+@pytest.mark.parametrize(
+    ("groups", "on_gpu", "role"),
+    [
+        ([WORLD, COPIES], False, "0:2"),
+        ([GroupUse("0", 8, 3, False), COPIES], True, "1/0+2:2"),
+        ([WORLD, STAGES], False, ""),
+        ([WORLD, STAGES, COPIES], False, "1/0+2:2"),
+        ([WORLD, STAGES, COPIES], True, ""),
+    ],
+)
+def test_a_pipelines_stages_have_different_roles(groups, on_gpu, role):
+    assert rhythm.role(groups, 100, 2, on_gpu=on_gpu) == role
+
+
+def test_the_time_of_all_attempts_is_accounted_for():
+    pace = RankPace(rank=0, steps=100, step_s=0.2, stepping_s=29.8, since_last_step_s=1, overall=Shares(input=0.1))
+    stretches = [goodput.stretch([pace], 36), goodput.stretch([pace], 80)]
+    assert goodput.goodput(stretches, 80) == 0.5
+    losses = {"start": 5, "restarts": 14, "input": 5.96, "waiting": 0, "pauses": 20, "end": 1}
+    assert goodput.losses(stretches, 80) == pytest.approx(losses)
