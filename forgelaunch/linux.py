@@ -8,8 +8,9 @@ import signal
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from pathlib import Path
+
+from forgelaunch.values import frozen
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 NOTICE_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)
@@ -17,7 +18,7 @@ _PR_SET_CHILD_SUBREAPER = 36
 _MFD_CLOEXEC = 1
 
 
-@dataclass(frozen=True)
+@frozen()
 class ProcessStatus:
     state: str
     """The kernel's letter."""

@@ -1,8 +1,10 @@
 """Text for people. Everything goes through `plain`, so that users' text is never markup or escape codes."""
 
 import io
+import re
 import textwrap
 from collections.abc import Iterable, Sequence
+from functools import partial
 
 from rich.console import Console, RenderableType
 from rich.table import Table
@@ -14,6 +16,7 @@ from forgelaunch.hosts import nodelist
 from forgelaunch.text import printable
 
 _SHORT_CELL = 24
+_FRAME = re.compile(r'File (".*",) line \d+')
 
 
 def plain(text: str, style: str = "") -> Text:
@@ -56,13 +59,20 @@ def _wrapped(text: Text, columns: int) -> Text:
         whole.expand_tabs()
         rest = whole.plain.lstrip(" ")
         margin = whole.plain.removesuffix(rest)
-        start = len(margin)
-        for words in textwrap.wrap(rest, max(1, columns - len(margin)), break_long_words=False, break_on_hyphens=False):
-            start = whole.plain.index(words, start)
+        start, room = len(margin), max(1, columns - len(margin))
+        joined = margin + _FRAME.sub(partial(_unbreakable, room), rest)
+        for words in textwrap.wrap(joined[start:], room, break_long_words=False, break_on_hyphens=False):
+            start = joined.index(words, start)
             rows.append(Text(margin[: max(0, columns - len(words))]) + whole[start : start + len(words)])
             start += len(words)
         rows += [] if rest else [Text()]
     return Text("\n").join(rows)
+
+
+def _unbreakable(room: int, frame: re.Match[str]) -> str:
+    """A path may hold spaces. One that cannot fit anyway keeps the form that editors link to."""
+    kept = frame[0] if len(frame[1]) > room else frame[1]
+    return frame[0].replace(kept, kept.replace(" ", "_"))
 
 
 def fault(found: Fault, label: str, style: str, *, advise: bool = True) -> list[RenderableType]:

@@ -1,7 +1,7 @@
 """Finding out why a node does not arrive, from the paths to its host."""
 
 import asyncio
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from forgelaunch import linux
 from forgelaunch.cluster.cluster import Cluster
@@ -13,13 +13,14 @@ from forgelaunch.network.outcomes import LinkOutcome
 from forgelaunch.network.reach import reach
 from forgelaunch.starters.protocol import Address, Starter
 from forgelaunch.text import listed
+from forgelaunch.values import frozen
 
 _MOST_EXAMINED = 64
 _WITNESSES = 2
 _WITNESS_S = 5.0
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class _Evidence:
     outcome: LinkOutcome
     """Of the launcher's own try."""

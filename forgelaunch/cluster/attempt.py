@@ -6,7 +6,7 @@ import enum
 import itertools
 import time
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from forgelaunch.cluster.cluster import Cluster
 from forgelaunch.cluster.roster import Node
@@ -17,6 +17,7 @@ from forgelaunch.diagnosis import gate
 from forgelaunch.diagnosis.evidence import Exited, GateStep, Logged, Progress, RankResult, ScriptEnded, Snapshot
 from forgelaunch.diagnosis.fault import Fault, FaultKind, has, host_fault, invariant
 from forgelaunch.node.children import KILL_S
+from forgelaunch.values import frozen
 from forgelaunch.worker.protocol import Gate
 
 _CLEAN_UP_S = 2 * KILL_S + 40  # more than a node's own bounds on killing, sweeping and moving logs
@@ -29,7 +30,7 @@ class Phase(enum.Enum):
     STOPPING = enum.auto()
 
 
-@dataclass(frozen=True)
+@frozen()
 class Inspection:
     snapshots: list[Snapshot]
     """The ranks of a node that is merely slow are given as its last heartbeat had them."""

@@ -2,7 +2,7 @@
 
 import collections
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from forgelaunch.cluster.roster import Node
 from forgelaunch.control.orders import Start
@@ -11,10 +11,11 @@ from forgelaunch.hosts import hostfile
 from forgelaunch.hosts.hostfile import Host
 from forgelaunch.network import choice
 from forgelaunch.settings.schema import Settings
+from forgelaunch.values import frozen
 from forgelaunch.worker.protocol import Gate
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class StartOrders:
     settings: Settings
     run_id: str

@@ -1,14 +1,13 @@
 """What is said before a node is part of a job."""
 
-from dataclasses import dataclass
-
 from forgelaunch import __version__
 from forgelaunch.diagnosis.fault import Fault, FaultKind, has, host_fault
+from forgelaunch.values import frozen
 
 PROTOCOL = 5
 
 
-@dataclass(frozen=True)
+@frozen()
 class Hello:
     """A node's first words. Its shape never changes, so that any two versions can name each other."""
 
@@ -19,7 +18,7 @@ class Hello:
     """The scheduler's name for the host, whichever scheduler that is."""
 
 
-@dataclass(frozen=True)
+@frozen()
 class Dial:
     """Tells a node that a scheduler started where its coordinator listens."""
 
@@ -29,7 +28,7 @@ class Dial:
     seconds: float
 
 
-@dataclass(frozen=True)
+@frozen()
 class Claim:
     """A follower asks for a place in the job."""
 
@@ -41,7 +40,7 @@ class Claim:
     protocol: int = 0
 
 
-@dataclass(frozen=True)
+@frozen()
 class Welcome:
     run_id: str
 

@@ -4,7 +4,7 @@ A node gets its NodeConfig once; then for each attempt Prepare, Start, StartWork
 last Finish.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import ClassVar, Generic, Literal, TypeVar
 
 from forgelaunch.control.updates import (
@@ -22,6 +22,7 @@ from forgelaunch.control.updates import (
 from forgelaunch.network.links import Target
 from forgelaunch.runs.report import Report
 from forgelaunch.settings.origin import Origin
+from forgelaunch.values import frozen
 from forgelaunch.worker.protocol import Entry, Gate
 
 INSPECT_S = 3.0
@@ -37,7 +38,7 @@ class Request(Generic[R]):
     reply: ClassVar[type]
 
 
-@dataclass(frozen=True)
+@frozen()
 class Terminal:
     streams: tuple[Stream, ...] = ()
     """Which of the launcher's streams are terminals."""
@@ -47,7 +48,7 @@ class Terminal:
     """The two streams lead to the same place, where their order shows."""
 
 
-@dataclass(frozen=True)
+@frozen()
 class GpuGrant:
     """How many GPUs the scheduler has given the job on one host."""
 
@@ -56,7 +57,7 @@ class GpuGrant:
     """We asked for them all for this node, so it is no choice of the user's if it sees fewer."""
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class NodeConfig:
     """One host's share of the job."""
 
@@ -101,14 +102,14 @@ class NodeConfig:
     nvml_timeout: float = 60.0
 
 
-@dataclass(frozen=True)
+@frozen()
 class CheckLinks(Request[Outcomes]):
     reply = Outcomes
     targets: tuple[Target, ...]
     seconds: float
 
 
-@dataclass(frozen=True)
+@frozen()
 class Reach(Request[Outcomes]):
     """Try the path to hosts on which no node has arrived."""
 
@@ -117,7 +118,7 @@ class Reach(Request[Outcomes]):
     ports: tuple[int, ...]
 
 
-@dataclass(frozen=True)
+@frozen()
 class Prepare(Request[Ready]):
     """Have torch imported, read the script again, and ask the GPUs."""
 
@@ -126,7 +127,7 @@ class Prepare(Request[Ready]):
     """From now on, this many. 0 changes nothing."""
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class Start:
     rendezvous_flags: tuple[str, ...]
     address: str
@@ -139,7 +140,7 @@ class Start:
     gate: Gate | None
 
 
-@dataclass(frozen=True)
+@frozen()
 class Trial:
     """A further gate among some of the attempt's ranks. `positions` gives this node's ranks their places in it."""
 
@@ -149,37 +150,37 @@ class Trial:
     variables: dict[str, str] = field(default_factory=dict)
 
 
-@dataclass(frozen=True)
+@frozen()
 class EndGates(Request[Done]):
     """Kill the gates, to make room for a trial. The attempt goes on."""
 
     reply = Done
 
 
-@dataclass(frozen=True)
+@frozen()
 class StartWorkers(Request[WorkersWaiting]):
     """End the gates, and fork the workers once the template has imported what they need."""
 
     reply = WorkersWaiting
 
 
-@dataclass(frozen=True)
+@frozen()
 class Release:
     """Let the workers go on into the script."""
 
 
-@dataclass(frozen=True)
+@frozen()
 class Inspect(Request[Snapshots]):
     reply = Snapshots
     thorough: bool
 
 
-@dataclass(frozen=True)
+@frozen()
 class MeasurePace(Request[Paces]):
     reply = Paces
 
 
-@dataclass(frozen=True)
+@frozen()
 class TakeProfile(Request[Profiles]):
     """Have the ranks note for `seconds` at which lines they are, and ask their GPUs whether they are throttled."""
 
@@ -187,12 +188,12 @@ class TakeProfile(Request[Profiles]):
     seconds: float
 
 
-@dataclass(frozen=True)
+@frozen()
 class Notify:
     signal: int
 
 
-@dataclass(frozen=True)
+@frozen()
 class Stop(Request[Done]):
     """End the workers: `signal`, then SIGKILL after `seconds`. torchrun and its store stay."""
 
@@ -201,14 +202,14 @@ class Stop(Request[Done]):
     seconds: float
 
 
-@dataclass(frozen=True)
+@frozen()
 class Kill:
     """This rank cannot use the rest of its time to stop."""
 
     rank: int
 
 
-@dataclass(frozen=True)
+@frozen()
 class Close(Request[Done]):
     """Leave nothing of the attempt."""
 
@@ -216,26 +217,26 @@ class Close(Request[Done]):
     spare_leftovers: bool = False
 
 
-@dataclass(frozen=True)
+@frozen()
 class Quit:
     """From a follower to its own node: leave, as on `signal`."""
 
     signal: int
 
 
-@dataclass(frozen=True)
+@frozen()
 class Input:
     data: bytes
 
 
-@dataclass(frozen=True)
+@frozen()
 class Credit:
     """This much output has been shown, so the node may send as much again."""
 
     size: int
 
 
-@dataclass(frozen=True)
+@frozen()
 class Finish:
     report: Report
 

@@ -1,6 +1,6 @@
 """What a node tells the coordinator: its replies, and what it has to say unasked."""
 
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Literal
 
 from forgelaunch.diagnosis.evidence import (
@@ -17,17 +17,18 @@ from forgelaunch.diagnosis.fault import Fault
 from forgelaunch.network.choice import Offer
 from forgelaunch.network.outcomes import LinkOutcome
 from forgelaunch.pace.evidence import RankPace, RankProfile
+from forgelaunch.values import frozen
 
 Stream = Literal["out", "err"]
 TORCHRUN_RANK = -1  # the source of what torchrun itself prints for --tee
 
 
-@dataclass(frozen=True)
+@frozen()
 class Outcomes:
     outcomes: tuple[LinkOutcome, ...]
 
 
-@dataclass(frozen=True)
+@frozen()
 class Ready:
     workers: int
     backend: str
@@ -38,40 +39,40 @@ class Ready:
     """Those that the script may set, and that the gate therefore cannot copy."""
 
 
-@dataclass(frozen=True)
+@frozen()
 class WorkersWaiting:
     warm: bool
     import_seconds: float = 0.0
 
 
-@dataclass(frozen=True)
+@frozen()
 class Snapshots:
     snapshots: tuple[Snapshot, ...]
 
 
-@dataclass(frozen=True)
+@frozen()
 class Paces:
     ranks: tuple[RankPace, ...]
 
 
-@dataclass(frozen=True)
+@frozen()
 class Profiles:
     ranks: tuple[RankProfile, ...]
 
 
-@dataclass(frozen=True)
+@frozen()
 class Done:
     pass
 
 
-@dataclass(frozen=True)
+@frozen()
 class Refused:
     """The node could not obey an order."""
 
     fault: Fault
 
 
-@dataclass(frozen=True)
+@frozen()
 class Heartbeat:
     """Sent in both directions. A node adds its ranks' counters, by rank."""
 
@@ -80,7 +81,7 @@ class Heartbeat:
     """Whoever reads the launcher's output takes none, so the ranks may be waiting in print."""
 
 
-@dataclass(frozen=True)
+@frozen()
 class Inventory:
     machine_id: str
     offer: Offer
@@ -91,7 +92,7 @@ class Inventory:
     reads_stdin: bool = False
 
 
-@dataclass(frozen=True)
+@frozen()
 class Output:
     attempt: int
     rank: int
@@ -100,51 +101,51 @@ class Output:
     """Empty at the end of the stream."""
 
 
-@dataclass(frozen=True)
+@frozen()
 class Signalled:
     signal: int
 
 
-@dataclass(frozen=True)
+@frozen()
 class Suspended:
     """The scheduler has suspended the job. The node will be silent until it is resumed."""
 
 
-@dataclass(frozen=True)
+@frozen()
 class Orphaned:
     """The node has heard no launcher for --orphan-timeout, and stops its workers."""
 
 
-@dataclass(frozen=True)
+@frozen()
 class NodeWarning:
     warning: Fault
 
 
-@dataclass(frozen=True)
+@frozen()
 class NodeNote:
     text: str
 
 
-@dataclass(frozen=True)
+@frozen()
 class NodeError:
     """The node cannot take part in the job."""
 
     fault: Fault
 
 
-@dataclass(frozen=True)
+@frozen()
 class StoreOpen:
     port: int
 
 
-@dataclass(frozen=True)
+@frozen()
 class RankAssigned:
     """torchrun has given one of this node's workers its rank."""
 
     rank: int
 
 
-@dataclass(frozen=True)
+@frozen()
 class AttemptError:
     """The attempt cannot go on, though the node can."""
 

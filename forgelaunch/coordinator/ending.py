@@ -2,10 +2,10 @@
 
 import enum
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 
 from forgelaunch.diagnosis.fault import Fault, FaultKind, folded
 from forgelaunch.runs.report import BAD_INPUT, UNHEALTHY
+from forgelaunch.values import frozen
 
 _SAME_MOMENT_S = 1.0
 
@@ -25,7 +25,7 @@ class Cause(enum.Enum):
     """SIGUSR1 or SIGUSR2 came before the script ran, in a job that is requeued for that."""
 
 
-@dataclass(frozen=True)
+@frozen()
 class Incident:
     """Something that would end an attempt by itself."""
 
@@ -37,7 +37,7 @@ class Incident:
     """Another attempt would end in the same way."""
 
 
-@dataclass(frozen=True)
+@frozen()
 class StopSignal:
     at: float
     number: int
@@ -45,7 +45,7 @@ class StopSignal:
     """A scheduler signals every process at once, so the ranks may have died of it before we heard of it."""
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class Ending:
     cause: Cause
     exit_code: int = 0

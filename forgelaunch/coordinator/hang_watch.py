@@ -4,7 +4,7 @@ import math
 import os
 import time
 from collections.abc import Callable, Collection
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 
 from forgelaunch.cluster.attempt import Attempt
 from forgelaunch.coordinator.ending import Cause, Incident
@@ -15,6 +15,7 @@ from forgelaunch.diagnosis import failures, hangs, joining
 from forgelaunch.diagnosis.fault import Fault, FaultKind, merged
 from forgelaunch.runs.report import HUNG
 from forgelaunch.text import ranks_text
+from forgelaunch.values import frozen
 
 _LOOK_S = 0.5
 _SAMPLING_S = 2.0  # counters this old may just not have arrived yet
@@ -24,7 +25,7 @@ _COMPILING_FACTOR = 10  # a compiler can hang too
 _JOINING_S = 8.0  # longer than it takes a node to open a store that the script waits for, and torch to call again
 
 
-@dataclass(frozen=True)
+@frozen()
 class Discovery:
     incident: Incident | None
     """None where ranks count as aborted, so that their failure is the incident."""

@@ -3,7 +3,7 @@
 import signal
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from forgelaunch.cluster import join, mpi_tasks, placement
 from forgelaunch.cluster.attempt import Attempt, Phase
@@ -20,12 +20,13 @@ from forgelaunch.runs.events import AttemptEnded, NodesChanged
 from forgelaunch.runs.report import Report, Status
 from forgelaunch.starters.protocol import Starter
 from forgelaunch.text import listed
+from forgelaunch.values import frozen
 
 _LAST_CALL_S = 30.0  # torchrun's default
 _SPARES_S = 10.0
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class Shape:
     """How many nodes the job needs, and how they come."""
 

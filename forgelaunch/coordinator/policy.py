@@ -1,12 +1,12 @@
 """What an ending means, and what happens next. Pure; docs/architecture.md has the state diagram."""
 
 import enum
-from dataclasses import dataclass
 
 from forgelaunch.coordinator.ending import Cause, Ending
 from forgelaunch.diagnosis import failures
 from forgelaunch.diagnosis.fault import Fault, FaultKind, Scope, unique
 from forgelaunch.runs.report import PREEMPTED, Status
+from forgelaunch.values import frozen
 
 NOT_IN_SLURM = Fault(FaultKind.REQUEUE, "The job cannot be requeued: this is not a SLURM job.")
 
@@ -21,7 +21,7 @@ class Preemption(enum.Enum):
     """After that warning, the scheduler's time limit has struck a job that has --requeue."""
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class Members:
     least: int
     most: int
@@ -38,7 +38,7 @@ class Members:
     """All that the job has had, whether or not they took part."""
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class Budget:
     max_restarts: int = 0
     restarts: int = 0
@@ -51,32 +51,32 @@ class Budget:
     """The faults of the job's last run, if that was requeued before its script had started."""
 
 
-@dataclass(frozen=True)
+@frozen()
 class Outcome:
     status: Status
     exit_code: int
     faults: tuple[Fault, ...] = ()
 
 
-@dataclass(frozen=True)
+@frozen()
 class Finish:
     outcome: Outcome
     note: str = ""
     warning: Fault | None = None
 
 
-@dataclass(frozen=True)
+@frozen()
 class Requeue:
     outcome: Outcome
     exclude: tuple[str, ...] = ()
 
 
-@dataclass(frozen=True)
+@frozen()
 class Restart:
     """The same nodes try again, which uses up a restart."""
 
 
-@dataclass(frozen=True)
+@frozen()
 class Replace:
     """Go on without the nodes that `faults` rule out."""
 
@@ -84,7 +84,7 @@ class Replace:
     uses_restart: bool = False
 
 
-@dataclass(frozen=True)
+@frozen()
 class Regroup:
     """Start again with a node that has come."""
 

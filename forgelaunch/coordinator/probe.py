@@ -2,7 +2,6 @@
 
 import asyncio
 import time
-from dataclasses import dataclass
 
 from forgelaunch.cluster.cluster import Cluster
 from forgelaunch.cluster.roster import NodeState
@@ -17,9 +16,10 @@ from forgelaunch.health.checks import Health
 from forgelaunch.runs.report import Report
 from forgelaunch.starters.protocol import Starter
 from forgelaunch.text import listed
+from forgelaunch.values import frozen
 
 
-@dataclass(frozen=True)
+@frozen()
 class Bound:
     seconds: float
     on_gpus_s: float

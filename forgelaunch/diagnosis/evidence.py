@@ -1,9 +1,10 @@
 """What nodes and workers observe. These travel in messages, and the rest of this package judges them."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from typing import Literal
 
 from forgelaunch.network.outcomes import LinkOutcome
+from forgelaunch.values import frozen
 from forgelaunch.wire import INTERNAL
 
 GateStage = Literal["absent", "arrived", "device-ready", "formed", "entered", "connected", "verified", "passed"]
@@ -16,7 +17,7 @@ Doing = Literal["", "input", "compiling", "debugger", "output"]
 RankState = Literal["starting", "running", "silent", "stopped", "exiting", "ended"]
 
 
-@dataclass(frozen=True)
+@frozen()
 class Link:
     """The result of one host calling another."""
 
@@ -25,7 +26,7 @@ class Link:
     outcome: LinkOutcome
 
 
-@dataclass(frozen=True)
+@frozen()
 class Speed:
     """An all-reduce of one size. Bandwidths are in GB/s, as nccl-tests defines them."""
 
@@ -37,7 +38,7 @@ class Speed:
     """From the quickest repeat, which a busy machine disturbs least."""
 
 
-@dataclass(frozen=True)
+@frozen()
 class GateStep:
     """How far one rank has come in the gate or trial called `gate`."""
 
@@ -55,7 +56,7 @@ class GateStep:
     """How NCCL moved this rank's data: P2P, SHM, NVLS, or a network such as NET/IB/GDRDMA."""
 
 
-@dataclass(frozen=True)
+@frozen()
 class PrintedError:
     """A traceback, or a line that names an exception, in a rank's output."""
 
@@ -65,7 +66,7 @@ class PrintedError:
     """The one that it killed."""
 
 
-@dataclass(frozen=True)
+@frozen()
 class Logged:
     """The errors that NCCL and torch's watchdog have lately printed in a rank, or in its part of a gate."""
 
@@ -78,7 +79,7 @@ class Logged:
     """The script's own errors, at the rank's end."""
 
 
-@dataclass(frozen=True)
+@frozen()
 class Operation:
     """A collective, a send or a receive that a rank has issued."""
 
@@ -97,7 +98,7 @@ class Operation:
     """Operations that share a number above 0 were launched as one, and finish as one."""
 
 
-@dataclass(frozen=True)
+@frozen()
 class History:
     """What a rank's flight recorder says of its past."""
 
@@ -108,7 +109,7 @@ class History:
     uses_p2p: bool = False
 
 
-@dataclass(frozen=True)
+@frozen()
 class StoreCall:
     """A connection to a store that init_process_group is waiting for."""
 
@@ -122,7 +123,7 @@ class StoreCall:
         return f"{self.host}:{self.port}"
 
 
-@dataclass(frozen=True)
+@frozen()
 class Progress:
     """Where a rank stands in its collectives."""
 
@@ -161,7 +162,7 @@ class Progress:
         return replace(self, pending=(), history=None)
 
 
-@dataclass(frozen=True)
+@frozen()
 class Frame:
     path: str
     line: int
@@ -169,7 +170,7 @@ class Frame:
     source: str = ""
 
 
-@dataclass(frozen=True)
+@frozen()
 class Stacks:
     """A rank's threads, each with its outermost frame first."""
 
@@ -182,7 +183,7 @@ class Stacks:
     """Of the DataLoader's process that it waits for."""
 
 
-@dataclass(frozen=True)
+@frozen()
 class Snapshot:
     """A rank, seen from its node at one moment."""
 
@@ -199,7 +200,7 @@ class Snapshot:
     printed: tuple[PrintedError, ...] = field(default=(), metadata=INTERNAL)
 
 
-@dataclass(frozen=True)
+@frozen()
 class ScriptEnded:
     """A script has reached its end, and its process is about to exit with `code`."""
 
@@ -215,7 +216,7 @@ class ScriptEnded:
     """It has exit handlers, threads or child processes that the interpreter will wait for."""
 
 
-@dataclass(frozen=True)
+@frozen()
 class Exited:
     """A worker's process has ended. `code` is negative for a signal."""
 
@@ -227,7 +228,7 @@ class Exited:
     stderr: str = ""
 
 
-@dataclass(frozen=True)
+@frozen()
 class RankResult:
     """All that is known of how one rank ended."""
 
@@ -247,7 +248,7 @@ class RankResult:
     """It was stuck while torch was about to abort it, and that counts as the abort."""
 
 
-@dataclass(frozen=True)
+@frozen()
 class Gpu:
     """What NVML says of one device."""
 
@@ -271,7 +272,7 @@ class Gpu:
     """Whether it is registered with the fabric manager; None where there is no NVSwitch fabric."""
 
 
-@dataclass(frozen=True)
+@frozen()
 class Nvml:
     """What the driver says of the job's GPUs."""
 
@@ -283,7 +284,7 @@ class Nvml:
     timed_out_s: float | None = None
 
 
-@dataclass(frozen=True)
+@frozen()
 class Machine:
     """What a node knows of its host without torch. A limit of -1 means none."""
 
@@ -299,7 +300,7 @@ class Machine:
         return [port for port, state in self.infiniband.items() if state == "ACTIVE"]
 
 
-@dataclass(frozen=True)
+@frozen()
 class Software:
     """What a node knows once torch is imported and NVML has answered."""
 

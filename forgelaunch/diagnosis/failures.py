@@ -3,7 +3,7 @@
 import re
 import signal
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from forgelaunch.diagnosis import hangs, joining, printed, signatures
 from forgelaunch.diagnosis.culprits import rank_fault, who
@@ -13,6 +13,7 @@ from forgelaunch.diagnosis.folding import folded, library_of
 from forgelaunch.diagnosis.waits import Reason, Suspects, WaitGraph
 from forgelaunch.linux import NOTICE_SIGNALS, STOP_SIGNALS
 from forgelaunch.text import ending_text, last_lines, ranks_text
+from forgelaunch.values import frozen
 
 _TRACEBACK_LINES = 60
 _CRASHES = (signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE)  # writing the core takes a while
@@ -22,7 +23,7 @@ _OUR_FRAME = re.compile(r'^  File ".*/forgelaunch/worker/\w+\.py", line.*\n?', r
 _LOADERS_ERROR = re.compile(r"Caught \w+ in (DataLoader worker process|pin memory thread)")
 
 
-@dataclass(frozen=True)
+@frozen()
 class Failure:
     fault: Fault
     exit_code: int

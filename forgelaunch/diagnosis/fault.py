@@ -3,9 +3,10 @@
 import enum
 import traceback
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 
 from forgelaunch.text import StrEnum, listed
+from forgelaunch.values import frozen
 from forgelaunch.wire import INTERNAL
 
 
@@ -69,7 +70,7 @@ class Scope(StrEnum):
     """The job as it was asked for."""
 
 
-@dataclass(frozen=True)
+@frozen()
 class Predicate:
     """The rest of a sentence that opens with the name of one host, or with the names of several."""
 
@@ -94,7 +95,7 @@ def invariant(text: str) -> Predicate:
     return Predicate(text, text)
 
 
-@dataclass(frozen=True)
+@frozen()
 class Fault:
     """A fault or a warning. `hosts` and `ranks` hold culprits only."""
 
@@ -122,7 +123,7 @@ class Faulted(Exception):
         self.faults = faults
 
 
-@dataclass(frozen=True)
+@frozen()
 class Finding:
     """What one check has found on one host."""
 

@@ -40,11 +40,13 @@ def blame(snapshots: Sequence[Snapshot], seconds: float) -> Fault:
     """Why the job has stood still for `seconds`. It names no rank if no operation was recorded, and all wait alike."""
     graph = WaitGraph(snapshots)
     suspects = graph.suspects()
-    if suspects is None and (doing := common_doing(snapshots)):
-        hosts, (words, fix) = {each.rank: each.host for each in snapshots}, _DOINGS[doing]
+    if suspects is None and not graph.waiters and (doing := common_doing(snapshots)):
+        words, fix = _DOINGS[doing]
         ranks = [each.rank for each in snapshots if each.progress.doing]
-        said = f"{_verb(ranks, 'is', 'are')} {words}, and no collective has completed for {seconds:.0f} s."
-        return rank_fault(FaultKind.HANG, ranks, hosts, said, fix.format(rank=min(ranks)), stacks.in_brief(snapshots))
+        summary = (
+            f"No collective has completed for {seconds:.0f} s, and no rank is in a collective: every rank is {words}."
+        )
+        return Fault(FaultKind.HANG, summary, fix.format(rank=min(ranks)), stacks.in_brief(snapshots))
     if suspects is None:
         calls = _calls(each for each in snapshots if each.rank in graph.waiters)
         how = f"every rank waits in {calls}" if graph.waiters else "no rank is in a collective"

@@ -7,10 +7,10 @@ not arrived at it. With groups as nodes of their own, the graph grows with the n
 import collections
 import enum
 from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 
 from forgelaunch.diagnosis import cycles
 from forgelaunch.diagnosis.evidence import Operation, Snapshot
+from forgelaunch.values import frozen
 
 Parties = tuple[tuple[frozenset[int], Operation], ...]
 """Which ranks are in which operation."""
@@ -35,7 +35,7 @@ class Reason(enum.Enum):
     """Nobody waits, and they are stopped, hold the GIL or cannot exit."""
 
 
-@dataclass(frozen=True)
+@frozen()
 class Suspects:
     """The fewest ranks that must include the guilty one."""
 

@@ -3,7 +3,6 @@
 import enum
 import math
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass
 
 from forgelaunch.cluster.attempt import Attempt
 from forgelaunch.cluster.cluster import Cluster
@@ -14,6 +13,7 @@ from forgelaunch.health import all_reduce, bandwidth, hosts, links, workers
 from forgelaunch.health.checkup import Checkup, Measurements
 from forgelaunch.health.gates import Gates
 from forgelaunch.settings.schema import Settings
+from forgelaunch.values import frozen
 from forgelaunch.waiting import wait_for
 
 
@@ -29,7 +29,7 @@ class Repeat(enum.Enum):
     FOR_NEW_NODES = enum.auto()
 
 
-@dataclass(frozen=True)
+@frozen()
 class Check:
     name: str
     subject: Subject

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from forgelaunch.cluster.cluster import Cluster
 from forgelaunch.cluster.roster import Node
 from forgelaunch.health.gates import Gates
+from forgelaunch.values import frozen
 
 
 @dataclass
@@ -17,7 +18,7 @@ class Measurements:
     bandwidths: dict[str, float] = field(default_factory=dict)
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class Checkup:
     cluster: Cluster
     nodes: Sequence[Node]

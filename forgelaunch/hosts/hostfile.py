@@ -5,11 +5,12 @@ import ipaddress
 import itertools
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from forgelaunch.errors import BadInput
 from forgelaunch.hosts import nodelist
 from forgelaunch.text import decode_file
+from forgelaunch.values import frozen
 
 MAX_FILE_BYTES = 32 << 20
 MAX_SLOTS = 4096
@@ -23,7 +24,7 @@ _FOREIGN_KEY = re.compile(  # of Open MPI, MPICH, Torque and Ansible
 _PORT_ADVICE = "a port belongs in ~/.ssh/config"
 
 
-@dataclass(frozen=True)
+@frozen()
 class Host:
     name: str
     slots: int | None = None
@@ -34,7 +35,7 @@ class Host:
     skipped_devices: tuple[int, ...] = ()
 
 
-@dataclass(frozen=True)
+@frozen()
 class HostList:
     hosts: tuple[Host, ...]
     notes: tuple[str, ...] = ()

@@ -2,7 +2,6 @@
 
 import os
 import shutil
-from dataclasses import dataclass
 from typing import Literal
 
 from forgelaunch.control.orders import NodeConfig, Terminal
@@ -21,12 +20,13 @@ from forgelaunch.settings.schema import Settings
 from forgelaunch.starters import ssh
 from forgelaunch.starters.protocol import Way
 from forgelaunch.text import masked_arguments
+from forgelaunch.values import frozen
 from forgelaunch.worker.protocol import Entry
 
 _STREAMS: dict[Stream, int] = {"out": 1, "err": 2}
 
 
-@dataclass(frozen=True)
+@frozen()
 class Invocation:
     resolved: Resolved
     plan: Plan

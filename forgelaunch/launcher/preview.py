@@ -1,7 +1,6 @@
 """A dry run: what would happen, as far as this host can tell without contacting another."""
 
 import os
-from dataclasses import dataclass
 
 from forgelaunch.diagnosis import interfaces as interface_faults
 from forgelaunch.diagnosis.fault import Faulted
@@ -12,9 +11,10 @@ from forgelaunch.node import devices, entry, environment, inventory, script
 from forgelaunch.runs.report import NodeReport, Report, Status
 from forgelaunch.starters import ssh_variables
 from forgelaunch.text import masked
+from forgelaunch.values import frozen
 
 
-@dataclass(frozen=True)
+@frozen()
 class Preview:
     report: Report
     variables: dict[str, str]

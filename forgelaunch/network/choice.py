@@ -2,11 +2,11 @@
 
 import collections
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
 
 from forgelaunch.network import grammar
 from forgelaunch.network.grammar import InterfaceRequest
 from forgelaunch.network.interfaces import Interface, IpInterface
+from forgelaunch.values import frozen
 
 MOST_CANDIDATES = grammar.NCCL_LIMIT
 # For an interface that does not state its speed. The first is what NCCL assumes.
@@ -14,7 +14,7 @@ _ASSUMED_MBPS, _ASSUMED_INFINIBAND_MBPS = 10_000, 100_000
 _VIRTUAL = ("docker", "virbr", "br-", "veth", "cni", "flannel", "cali", "tun", "tap", "wg", "tailscale", "zt")
 
 
-@dataclass(frozen=True)
+@frozen()
 class Offer:
     """What one host has, and what was asked for there."""
 
@@ -35,7 +35,7 @@ class Offer:
         return self.request is not None and self.request.value == "none" and not self.request.read_by_nccl
 
 
-@dataclass(frozen=True)
+@frozen()
 class Endpoint:
     interface: str
     address: str

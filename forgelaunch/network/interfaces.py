@@ -6,11 +6,11 @@ import ipaddress
 import os
 import socket
 import struct
-from dataclasses import dataclass
 
 import netifaces
 
 from forgelaunch import linux
+from forgelaunch.values import frozen
 from forgelaunch.waiting import in_thread
 
 IpInterface = ipaddress.IPv4Interface | ipaddress.IPv6Interface
@@ -18,7 +18,7 @@ _SIOCGIFFLAGS, _IFF_RUNNING = 0x8913, 0x40
 _FLAGS_REQUEST = struct.Struct("16sH22x")
 
 
-@dataclass(frozen=True)
+@frozen()
 class Interface:
     name: str
     up: bool

@@ -6,7 +6,7 @@ import enum
 import functools
 import os
 import signal
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from forgelaunch.control import updates
 from forgelaunch.control.channel import Channel
@@ -32,6 +32,7 @@ from forgelaunch.node.relay import Relay
 from forgelaunch.node.standins import StandIn, StandInListener
 from forgelaunch.node.template import Template
 from forgelaunch.text import ending_text, last_lines, signal_name
+from forgelaunch.values import frozen
 from forgelaunch.waiting import Tasks, wait_event
 from forgelaunch.worker.protocol import (
     ForkWorker,
@@ -48,7 +49,7 @@ _STREAMS: dict[int, Stream] = {1: "out", 2: "err"}
 _PROMPTS = (b"(Pdb) ", b"ipdb> ")
 
 
-@dataclass(frozen=True)
+@frozen()
 class NodeContext:
     """What lasts from one attempt to the next."""
 

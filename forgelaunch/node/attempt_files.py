@@ -2,7 +2,6 @@
 
 import contextlib
 import shutil
-from dataclasses import dataclass
 from pathlib import Path
 
 from forgelaunch.control.orders import Start
@@ -10,6 +9,7 @@ from forgelaunch.diagnosis.fault import Fault, FaultKind, about_host, invariant
 from forgelaunch.hosts import hostfile
 from forgelaunch.node.scratch import Scratch
 from forgelaunch.runs.logs import attempt_folder
+from forgelaunch.values import frozen
 from forgelaunch.waiting import in_thread
 
 _RUN_FOLDER_S = 2.0
@@ -17,7 +17,7 @@ _MOVE_S = 20.0
 _TEMP_FOLDER_S = 60.0  # torchrun cannot start without one
 
 
-@dataclass(frozen=True)
+@frozen()
 class AttemptFiles:
     hostfile: Path
     torchrun_logs: Path

@@ -4,7 +4,6 @@ import glob
 import itertools
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
 
 from forgelaunch import linux
 from forgelaunch.control.orders import NodeConfig
@@ -23,6 +22,7 @@ from forgelaunch.diagnosis.fault import (
 from forgelaunch.schedulers import slurm_environment
 from forgelaunch.settings.kinds import PRIVATE_DEVICES
 from forgelaunch.text import count
+from forgelaunch.values import frozen
 
 # The first one that is set decides: ROCm applies the first two within the third.
 VISIBILITY = ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
@@ -30,7 +30,7 @@ DEVICE_FILES = "/dev"
 _NO_DEVICES: Mapping[str, int] = {}
 
 
-@dataclass(frozen=True)
+@frozen()
 class Listing:
     """The GPUs that a host is said to have, before torch has been asked."""
 

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from forgelaunch import linux
 from forgelaunch.control.orders import NodeConfig
@@ -12,6 +12,7 @@ from forgelaunch.node import devices
 from forgelaunch.node.devices import Listing
 from forgelaunch.settings.origin import Origin
 from forgelaunch.text import masked
+from forgelaunch.values import frozen
 from forgelaunch.waiting import call_within
 from forgelaunch.worker.protocol import ASYNC_ERRORS
 
@@ -37,7 +38,7 @@ _HOME_S = 5.0
 _DEPRECATED = ("NCCL_ASYNC_ERROR_HANDLING", "NCCL_BLOCKING_WAIT", "NCCL_DESYNC_DEBUG", "NCCL_ENABLE_TIMING")
 
 
-@dataclass(frozen=True)
+@frozen()
 class Environment:
     variables: dict[str, str]
     nccl_conf: dict[str, str]

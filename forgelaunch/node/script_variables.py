@@ -9,9 +9,10 @@ import collections
 import enum
 import sys
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 
 from forgelaunch.node.devices import VISIBILITY
+from forgelaunch.values import frozen
 from forgelaunch.warm import syntax
 
 _FOR_THE_GATE = ("NCCL_", "RCCL_", "OFI_NCCL_", "FI_", "UCX_", "GLOO_SOCKET_IFNAME", "CUDA_DEVICE_ORDER", *VISIBILITY)
@@ -19,7 +20,7 @@ _STARTING_CALLS = {"init_process_group", "init_device_mesh", "dist_init", "set_d
 _ONLY_LOGGING = ("NCCL_DEBUG", "NCCL_TOPO_DUMP_", "NCCL_GRAPH_DUMP_")
 
 
-@dataclass(frozen=True)
+@frozen()
 class ScriptVariables:
     constants: dict[str, str | None] = field(default_factory=dict)
     """What the gate should run with. None is a variable that the script removes."""
@@ -42,7 +43,7 @@ class _Certainty(enum.IntEnum):
     """Under a condition, or after a call that does start CUDA or NCCL."""
 
 
-@dataclass(frozen=True)
+@frozen()
 class _Change:
     name: str
     value: ast.expr | None

@@ -6,12 +6,12 @@ import os
 import socket
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass
 
 from forgelaunch.node import sockets
+from forgelaunch.values import frozen
 
 
-@dataclass(frozen=True)
+@frozen()
 class StandIn:
     """`worker/standin.py` is the other end."""
 

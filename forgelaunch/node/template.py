@@ -9,7 +9,6 @@ import itertools
 import socket
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 
 from forgelaunch.control.orders import LONGEST_LOAD_S, NodeConfig
 from forgelaunch.control.updates import TORCHRUN_RANK
@@ -22,6 +21,7 @@ from forgelaunch.node.relay import Relay
 from forgelaunch.node.server import Gone, Server
 from forgelaunch.node.start_memory import StartMemory
 from forgelaunch.text import ending_text, last_lines
+from forgelaunch.values import frozen
 from forgelaunch.waiting import wait_for
 from forgelaunch.warm.prelude import TORCH
 from forgelaunch.worker import title
@@ -35,7 +35,7 @@ _PROFILERS = (
 _MOST_TEMPLATES = 12  # for one attempt
 
 
-@dataclass(frozen=True)
+@frozen()
 class Listener:
     warn: Callable[[Fault], None]
     note: Callable[[str], None]

@@ -1,7 +1,8 @@
 """What is measured of a rank's speed. A share is a part of the time, from 0 to 1. Each time is on its host's clock."""
 
-from dataclasses import dataclass
 from typing import Literal
+
+from forgelaunch.values import frozen
 
 State = Literal["compute", "waiting", "input", "collecting"]
 """A rank waits in a collective, waits for its DataLoader, collects garbage, or else computes."""
@@ -11,7 +12,7 @@ PHASES = 10
 """A step is cut into so many slices, to see whether all ranks wait at the same time."""
 
 
-@dataclass(frozen=True)
+@frozen()
 class Site:
     """The innermost line of the user's own code."""
 
@@ -23,7 +24,7 @@ class Site:
     may_wait_for_gpu: bool = False
 
 
-@dataclass(frozen=True)
+@frozen()
 class Sample:
     at: float
     seconds: float
@@ -33,7 +34,7 @@ class Sample:
     """Only while a profile is being taken."""
 
 
-@dataclass(frozen=True)
+@frozen()
 class Steps:
     """One step, or several quick ones in a row."""
 
@@ -42,7 +43,7 @@ class Steps:
     count: int = 1
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class Timings:
     """From a worker to its node: what has happened since its last report."""
 
@@ -61,7 +62,7 @@ class Timings:
     """The share of a step that its longest collective takes on the GPU, if NCCL's timing is on."""
 
 
-@dataclass(frozen=True)
+@frozen()
 class Shares:
     waiting: float = 0.0
     input: float = 0.0
@@ -73,7 +74,7 @@ class Shares:
         return max(0.0, 1 - self.waiting - self.input)
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class RankPace:
     """From a node to the coordinator: one rank's timings, reduced."""
 
@@ -96,14 +97,14 @@ class RankPace:
     """In the same parts, with the long steps, since a loader may stall only now and then."""
 
 
-@dataclass(frozen=True)
+@frozen()
 class SiteShare:
     site: Site
     state: State
     share: float
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class RankProfile:
     """A closer look at one rank, for explaining a warning."""
 

@@ -4,14 +4,15 @@ import bisect
 import collections
 import statistics
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+
+from forgelaunch.values import frozen
 
 _MOST_COLLECTIVES, _LONGEST_PERIOD, _FEWEST_PERIODS = 1000, 200, 5
 _SAME_KIND = 0.9
 _SHORTEST_SPAN = 0.3  # of the mean. A period that is too short fits wholly into a burst of collectives.
 
 
-@dataclass(frozen=True)
+@frozen()
 class Collective:
     kind: Hashable
     """Its group, operation and sizes."""
@@ -19,14 +20,14 @@ class Collective:
     gpu_s: float | None = None
 
 
-@dataclass(frozen=True)
+@frozen()
 class Period:
     collectives: float
     """In one step on average, with the rare ones of logging and evaluation."""
     starts: tuple[float, ...]
 
 
-@dataclass(frozen=True)
+@frozen()
 class GroupUse:
     key: str
     size: int

@@ -4,12 +4,13 @@ import collections
 import os
 import statistics
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from forgelaunch.diagnosis.culprits import rank_fault
 from forgelaunch.diagnosis.fault import Fault, FaultKind
 from forgelaunch.pace.evidence import PARTS, RankPace, RankProfile, Site, SiteShare
 from forgelaunch.text import listed
+from forgelaunch.values import frozen
 
 EARLY_PARTS = 3
 """A suspicion this old is worth a profile, which is then ready by the time that a warning is due."""
@@ -20,7 +21,7 @@ _DRIFTING = 1.05
 _MOST_PEERS = 3
 
 
-@dataclass(frozen=True)
+@frozen()
 class Suspicion:
     suspects: tuple[RankPace, ...]
     """The one that waits least comes first."""

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import time
 from collections.abc import Collection
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 
 from forgelaunch.control import tcp
@@ -21,10 +21,11 @@ from forgelaunch.runs.report import Report, Status
 from forgelaunch.settings.schema import Settings
 from forgelaunch.starters.direct import DirectStarter
 from forgelaunch.starters.protocol import Address, Arrived, Configure, Failed, News, Tell
+from forgelaunch.values import frozen
 from forgelaunch.waiting import Tasks, wait_for
 
 
-@dataclass(frozen=True)
+@frozen()
 class _Holder:
     """The follower that has a rank."""
 

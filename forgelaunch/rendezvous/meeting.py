@@ -2,7 +2,7 @@
 
 import secrets
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from forgelaunch import __version__
 from forgelaunch.control import tcp
@@ -10,12 +10,13 @@ from forgelaunch.control.channel import Channel
 from forgelaunch.control.handshake import PROTOCOL, Claim, version_fault
 from forgelaunch.diagnosis.fault import Fault, FaultKind, Scope, refusal, unique
 from forgelaunch.network import interfaces
+from forgelaunch.values import frozen
 
 INSTANCE = secrets.token_hex(8)
 """By this, a launcher knows a call from itself."""
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class Meeting:
     addresses: tuple[str, ...]
     """Those that the leader may have. The token tells which one is right."""

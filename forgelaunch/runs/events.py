@@ -2,19 +2,20 @@
 
 import json
 import typing
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from typing import Any
 
 from forgelaunch import wire
 from forgelaunch.diagnosis.evidence import Link
 from forgelaunch.diagnosis.fault import Fault
 from forgelaunch.runs.report import AttemptReport, Health, NodeReport, Performance, ProcessIdentity, Report, Status
+from forgelaunch.values import frozen
 
 SCHEMA = 1
 FILE_NAME = "events.jsonl"
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class Started:
     """The launch has begun."""
 
@@ -26,7 +27,7 @@ class Started:
     launcher: ProcessIdentity
 
 
-@dataclass(frozen=True)
+@frozen()
 class Phase:
     """What the launch is busy with; empty once the script runs."""
 
@@ -34,32 +35,32 @@ class Phase:
     text: str
 
 
-@dataclass(frozen=True)
+@frozen()
 class Note:
     name = "note"
     text: str
 
 
-@dataclass(frozen=True)
+@frozen()
 class Warned:
     name = "warning"
     fault: Fault
 
 
-@dataclass(frozen=True)
+@frozen()
 class NodesChanged:
     name = "nodes"
     nodes: tuple[NodeReport, ...]
 
 
-@dataclass(frozen=True)
+@frozen()
 class LinksChecked:
     name = "links"
     links_checked: int
     bad_links: tuple[Link, ...]
 
 
-@dataclass(frozen=True)
+@frozen()
 class GatePassed:
     name = "gate-passed"
     health: Health
@@ -69,19 +70,19 @@ class GatePassed:
     transports: tuple[str, ...]
 
 
-@dataclass(frozen=True)
+@frozen()
 class ScriptStarted:
     name = "script-started"
     attempt: int
 
 
-@dataclass(frozen=True)
+@frozen()
 class Measured:
     name = "performance"
     performance: Performance
 
 
-@dataclass(frozen=True)
+@frozen()
 class StacksTaken:
     """The whole stacks, of which a verdict shows the folded ones. They go to a file of their own."""
 
@@ -90,7 +91,7 @@ class StacksTaken:
     text: str = field(default="", metadata=wire.INTERNAL)
 
 
-@dataclass(frozen=True)
+@frozen()
 class AttemptEnded:
     name = "attempt-ended"
     attempt: int
@@ -102,7 +103,7 @@ class AttemptEnded:
     script_started: bool
 
 
-@dataclass(frozen=True)
+@frozen()
 class Restarted:
     """Another attempt follows."""
 
@@ -113,7 +114,7 @@ class Restarted:
     fault: Fault | None = None
 
 
-@dataclass(frozen=True)
+@frozen()
 class Ended:
     name = "ended"
     status: Status
@@ -140,7 +141,7 @@ Event = (
 KINDS: dict[str, Any] = {kind.name: kind for kind in typing.get_args(Event)}
 
 
-@dataclass(frozen=True)
+@frozen()
 class Record:
     """An event with its time and its run: one line of the file."""
 

@@ -8,7 +8,6 @@ import shutil
 import socket
 import time
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from pathlib import Path
 
 from forgelaunch import linux
@@ -16,6 +15,7 @@ from forgelaunch.diagnosis.fault import Fault
 from forgelaunch.errors import BadInput
 from forgelaunch.runs import report
 from forgelaunch.runs.report import ProcessIdentity, Report, Status
+from forgelaunch.values import frozen
 
 REPORT = "report.json"
 _RUN_ID = re.compile(r"[0-9]{8}-[0-9]{6}-[0-9a-f]{6}")
@@ -25,7 +25,7 @@ _FRESH_S = 5 * REFRESH_S
 _ABANDONED_S = 30 * 24 * 3600
 
 
-@dataclass(frozen=True)
+@frozen()
 class StoredRun:
     path: Path
     report: Report | None

@@ -3,13 +3,14 @@
 import enum
 import os
 import secrets
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from pathlib import Path
 
 from forgelaunch import wire
 from forgelaunch.diagnosis.evidence import Link, Snapshot, Speed
 from forgelaunch.diagnosis.fault import Fault, FaultKind
 from forgelaunch.text import StrEnum
+from forgelaunch.values import frozen
 
 BAD_INPUT, UNHEALTHY, PREEMPTED, HUNG = 2, 69, 75, 124
 
@@ -25,7 +26,7 @@ class Status(StrEnum):
     INTERRUPTED = enum.auto()
 
 
-@dataclass(frozen=True)
+@frozen()
 class NodeReport:
     host: str
     workers: int | None = None
@@ -42,14 +43,14 @@ class NodeReport:
     transports: tuple[str, ...] = ()
 
 
-@dataclass(frozen=True)
+@frozen()
 class Health:
     backend: str
     seconds: float
     speeds: tuple[Speed, ...] = ()
 
 
-@dataclass(frozen=True)
+@frozen()
 class RankPerformance:
     """The last three are shares of its time."""
 
@@ -62,7 +63,7 @@ class RankPerformance:
     input: float
 
 
-@dataclass(frozen=True)
+@frozen()
 class Performance:
     phases: dict[str, float] = field(default_factory=dict)
     """The seconds that each part of the first start took."""
@@ -75,7 +76,7 @@ class Performance:
     ranks: tuple[RankPerformance, ...] = ()
 
 
-@dataclass(frozen=True)
+@frozen()
 class AttemptReport:
     attempt: int
     status: Status
@@ -86,7 +87,7 @@ class AttemptReport:
     script_started: bool = True
 
 
-@dataclass(frozen=True)
+@frozen()
 class ProcessIdentity:
     """The launcher, named so that a later process with its id is not mistaken for it."""
 
@@ -96,7 +97,7 @@ class ProcessIdentity:
     start_ticks: str
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class Report:
     schema: int = 1
     status: Status

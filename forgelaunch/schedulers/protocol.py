@@ -1,13 +1,14 @@
 """What forgelaunch needs to know of a scheduler, and to ask of it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Protocol
 
 from forgelaunch.diagnosis.fault import Fault
+from forgelaunch.values import frozen
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class Step:
     """This process as one of the tasks that srun or mpirun has started together."""
 
@@ -31,7 +32,7 @@ class Step:
         return tuple(dict.fromkeys(self.names))
 
 
-@dataclass(frozen=True)
+@frozen()
 class StartCommand:
     """It starts a program once on each of `hosts`, and passes its standard input on to each."""
 
@@ -39,7 +40,7 @@ class StartCommand:
     words: Sequence[str]
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class NodeStart:
     """How to start the nodes, and what each should find."""
 
@@ -55,7 +56,7 @@ class NodeStart:
     warning: Fault | None = None
 
 
-@dataclass(frozen=True)
+@frozen()
 class StartErrors:
     """What a start command's error output says."""
 

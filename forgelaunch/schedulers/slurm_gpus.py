@@ -5,16 +5,17 @@ What a step inherits depends on how the job asked, and on SLURM's version. The t
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 
 from forgelaunch.hosts import nodelist
 from forgelaunch.schedulers.slurm_environment import gpu_count
+from forgelaunch.values import frozen
 
 OVERLAP = "--overlap"
 _GPU_FLAG = re.compile(r"-G|--(gpus|ntasks-per-gpu)|--(gres|tres-per-task)(=.*(gpu|none)|$)")
 
 
-@dataclass(frozen=True)
+@frozen()
 class Grant:
     gpus: dict[str, int] = field(default_factory=dict)
     """By host."""

@@ -4,15 +4,17 @@ import re
 import shlex
 import signal
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
+
+from forgelaunch.values import frozen
 
 _MAX_SECONDS = 1e9
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 
-@dataclass(frozen=True)
+@frozen()
 class Kind:
     """`convert` takes a value of one of `types`, or any text from a flag or a variable. It raises ValueError."""
 

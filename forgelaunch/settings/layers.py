@@ -5,7 +5,7 @@ import os
 import re
 import shlex
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from forgelaunch.settings.kinds import COMMAND, SECONDS_OR_ZERO, Kind
 from forgelaunch.settings.origin import Origin
 from forgelaunch.settings.schema import OPTIONS, Settings, flag
 from forgelaunch.text import decode_file, listed, masked, parse_toml
+from forgelaunch.values import frozen
 from forgelaunch.waiting import call_within
 
 FILE_NAME = "forgelaunch.toml"
@@ -26,7 +27,7 @@ _TORCHRUNS_JOIN_S = 900.0
 _RIVALS = {"hosts": "hostfile", "hostfile": "hosts"}
 
 
-@dataclass(frozen=True)
+@frozen()
 class Value:
     """One layer's word on one setting, or on one key of a table such as `env.NCCL_DEBUG`."""
 
@@ -35,7 +36,7 @@ class Value:
     origin: Origin
 
 
-@dataclass(frozen=True)
+@frozen()
 class Resolved:
     settings: Settings
     origins: dict[str, Origin]

@@ -1,9 +1,9 @@
 """Where a setting's value came from."""
 
-from dataclasses import dataclass
+from forgelaunch.values import frozen
 
 
-@dataclass(frozen=True)
+@frozen()
 class Origin:
     name: str
     """A flag, `$VARIABLE`, or the path of a file."""

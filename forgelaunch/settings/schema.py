@@ -3,11 +3,12 @@
 import os
 import shlex
 import sys
-from dataclasses import dataclass, field, fields
+from dataclasses import field, fields
 from typing import Any
 
 from forgelaunch.settings import kinds
 from forgelaunch.settings.kinds import SECONDS, SWITCH, Kind, choice, path, text, whole
+from forgelaunch.values import frozen
 
 HOSTS, HEALTH, ENVIRONMENT, START, OUTPUT = "Hosts", "Health", "Environment", "Start", "Output"
 ACCELERATE = "From accelerate"
@@ -20,7 +21,7 @@ CHECKS = (
 )
 
 
-@dataclass(frozen=True)
+@frozen()
 class Option:
     kind: Kind
     group: str
@@ -47,7 +48,7 @@ def _any_text(metavar: str) -> Kind:
     return text(metavar, may_be_empty=True)
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class Settings:
     hostfile: str | None = _own(None, path("FILE"), HOSTS, "Run on the hosts in this file.")
     hosts: str | None = _own(None, text("LIST"), HOSTS, "Run on these hosts: a:2,b:2 or n[01-04].")

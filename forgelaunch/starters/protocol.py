@@ -1,7 +1,6 @@
 """What a starter does, and what it tells the coordinator. It knows each node by its place in the list of hosts."""
 
 from collections.abc import Awaitable, Callable, Collection
-from dataclasses import dataclass
 from typing import Literal, Protocol
 
 from forgelaunch.control.channel import Channel
@@ -9,13 +8,14 @@ from forgelaunch.control.handshake import Claim, Hello, Welcome
 from forgelaunch.control.orders import NodeConfig
 from forgelaunch.diagnosis.fault import Fault
 from forgelaunch.hosts.hostfile import Host
+from forgelaunch.values import frozen
 
 Address = tuple[str, int]
 Way = Literal["local", "ssh", "srun"]
 Configure = Callable[[Host, Way], NodeConfig]
 
 
-@dataclass(frozen=True)
+@frozen()
 class Closure:
     """Why a node's connection closed."""
 
@@ -27,7 +27,7 @@ async def _no_more_known(how: str) -> Closure:
     return Closure(how)
 
 
-@dataclass(frozen=True)
+@frozen()
 class Arrived:
     place: int | None
     """None for a node of a job that gives out ranks on arrival."""
@@ -44,26 +44,26 @@ class Arrived:
     """Asked when it has gone. True if its place is free again, for the same node once that has been restarted."""
 
 
-@dataclass(frozen=True)
+@frozen()
 class Failed:
     place: int | None
     """None if the whole job cannot be started."""
     fault: Fault
 
 
-@dataclass(frozen=True)
+@frozen()
 class StartingAgain:
     """The nodes that have arrived are being ended, and will arrive once more."""
 
 
-@dataclass(frozen=True)
+@frozen()
 class NoticeReceived:
     """SIGUSR1 or SIGUSR2 reached a node before it could catch the signal."""
 
     signal: int
 
 
-@dataclass(frozen=True)
+@frozen()
 class Warned:
     warning: Fault
 

@@ -5,16 +5,17 @@ import hashlib
 import os
 import secrets
 import time
-from dataclasses import dataclass, field
+from dataclasses import field
 from pathlib import Path
 
 from forgelaunch import wire
+from forgelaunch.values import frozen
 
 SCHEMA = 1
 _KEPT_S = 7 * 24 * 3600  # a package may have been mended since
 
 
-@dataclass(frozen=True)
+@frozen()
 class LastRun:
     """What a worker did before it had a process group."""
 
@@ -26,7 +27,7 @@ class LastRun:
     """A digest, since they may hold secrets."""
 
 
-@dataclass(frozen=True)
+@frozen()
 class Lessons:
     digest: str = ""
     """Of the prelude that they are true of."""

@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from importlib.machinery import ModuleSpec
 
 from forgelaunch import linux
+from forgelaunch.values import frozen
 from forgelaunch.warm import locating, syntax
 
 TORCH = "torch"
@@ -35,14 +36,14 @@ _UNFORESEEABLE = (
 _CLAIMS_THE_PROCESS = ("isaacgym", "comet_ml", "gevent", "eventlet", "mpi4py", "horovod")
 
 
-@dataclass(frozen=True)
+@frozen()
 class Change:
     variable: str
     """A name, or a pattern."""
     file: str
 
 
-@dataclass(frozen=True)
+@frozen()
 class Step:
     """`import module`, or `from module import names`, and all that the user's code may have done before."""
 
@@ -63,7 +64,7 @@ class Step:
         return " ".join([self.module, *self.names, *["(from the last run)"] * self.is_guess])
 
 
-@dataclass(frozen=True)
+@frozen()
 class Prelude:
     steps: tuple[Step, ...] = ()
     barrier: str = ""

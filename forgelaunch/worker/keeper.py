@@ -8,9 +8,9 @@ import socket
 import struct
 import sys
 import time
-from dataclasses import dataclass
 
 from forgelaunch import linux
+from forgelaunch.values import frozen
 from forgelaunch.warm import recording, validity
 from forgelaunch.worker import protocol
 from forgelaunch.worker.preload import Preloaded
@@ -21,7 +21,7 @@ _ORDER_S = 2.0
 _CREDENTIALS = struct.Struct("iII")  # pid, uid, gid
 
 
-@dataclass(frozen=True)
+@frozen()
 class Launch:
     control: socket.socket
     load: Load

@@ -9,10 +9,11 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from types import ModuleType
 from typing import Any, NoReturn
 
+from forgelaunch.values import frozen
 from forgelaunch.warm import conflicts, lessons, locating, prelude, recording, validity
 from forgelaunch.warm.lessons import Lessons
 from forgelaunch.warm.prelude import TORCH, Change, Prelude, Step
@@ -24,7 +25,7 @@ _DYNAMO = "torch._dynamo"  # every optimizer imports it
 _MOST_RESTARTS = 5  # each module that is left out costs the first start another template
 
 
-@dataclass(frozen=True)
+@frozen()
 class Imported:
     step: Step
     record: Record

@@ -10,13 +10,14 @@ import contextlib
 import os
 import socket
 import typing
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Literal
 
 from forgelaunch import linux
 from forgelaunch.diagnosis.evidence import GateStep, Progress, ScriptEnded, Stacks
 from forgelaunch.diagnosis.fault import FaultKind
 from forgelaunch.pace.evidence import Timings
+from forgelaunch.values import frozen
 from forgelaunch.warm.lessons import Lessons
 from forgelaunch.wire import Codec
 
@@ -30,7 +31,7 @@ ASYNC_ERRORS = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
 ABORTING_MODES = ("1", "3")  # its values with which torch's watchdog ends the process
 
 
-@dataclass(frozen=True)
+@frozen()
 class Entry:
     """The user's program."""
 
@@ -43,7 +44,7 @@ class Entry:
         return folder if self.kind == "module" else os.path.dirname(os.path.realpath(os.path.join(folder, self.target)))
 
 
-@dataclass(frozen=True)
+@frozen()
 class Gate:
     """One timed all-reduce. `name` is its prefix in the store."""
 
@@ -53,7 +54,7 @@ class Gate:
     check_arithmetic: bool = False
 
 
-@dataclass(frozen=True)
+@frozen()
 class GatePlace:
     """A rank's place in a gate."""
 
@@ -65,7 +66,7 @@ class GatePlace:
     """Set, or unset if None, in the gate's process alone."""
 
 
-@dataclass(frozen=True)
+@frozen()
 class Keep:
     """A launch's terms for a kept template."""
 
@@ -77,7 +78,7 @@ class Keep:
     variables: dict[str, str]
 
 
-@dataclass(frozen=True)
+@frozen()
 class Load:
     """The first order. Descriptors: the base's connection if it is to be forked, or a kept template's two streams."""
 
@@ -92,12 +93,12 @@ class Load:
     base_name: str = field(default_factory=lambda: f"base-{os.urandom(4).hex()}")
 
 
-@dataclass(frozen=True)
+@frozen()
 class Survey:
     """The base answers with Surveyed."""
 
 
-@dataclass(frozen=True)
+@frozen()
 class Check:
     """The template answers with Loaded."""
 
@@ -105,14 +106,14 @@ class Check:
     """The script may have been edited since the template read it."""
 
 
-@dataclass(frozen=True)
+@frozen()
 class Describe:
     """A kept template answers with its Description."""
 
     stop: bool = False
 
 
-@dataclass(frozen=True)
+@frozen()
 class ForkTorchrun:
     """Descriptors: its console output, its console errors, its own log."""
 
@@ -124,7 +125,7 @@ class ForkTorchrun:
     stand_in_socket: str
 
 
-@dataclass(frozen=True)
+@frozen()
 class ForkStore:
     """Descriptor: its log."""
 
@@ -132,7 +133,7 @@ class ForkStore:
     port: int
 
 
-@dataclass(frozen=True)
+@frozen()
 class WatchOrder:
     rank: int
     world_size: int
@@ -144,7 +145,7 @@ class WatchOrder:
     profile_flag: str = ""
 
 
-@dataclass(frozen=True)
+@frozen()
 class ForkWorker:
     """Descriptors: standard input, output and error, the pipe on which it is released, and the gate's output."""
 
@@ -171,7 +172,7 @@ class ForkWorker:
 Fork = ForkTorchrun | ForkWorker | ForkStore
 
 
-@dataclass(frozen=True)
+@frozen()
 class Surveyed:
     torch: str = ""
     nccl: str = ""
@@ -180,7 +181,7 @@ class Surveyed:
     error: str = ""
 
 
-@dataclass(frozen=True)
+@frozen()
 class Loaded:
     lessons: Lessons = field(default_factory=Lessons)
     """Those that it was given and that still hold, and those that it has learnt."""
@@ -193,7 +194,7 @@ class Loaded:
     not_kept: str = ""
 
 
-@dataclass(frozen=True)
+@frozen()
 class Description:
     pid: int
     script: str
@@ -203,25 +204,25 @@ class Description:
     seconds_left: float
 
 
-@dataclass(frozen=True)
+@frozen()
 class Started:
     name: str
     pid: int
 
 
-@dataclass(frozen=True)
+@frozen()
 class Ended:
     name: str
     code: int
 
 
-@dataclass(frozen=True)
+@frozen()
 class Serving:
     port: int
     error: str = ""
 
 
-@dataclass(frozen=True)
+@frozen()
 class WatchReport:
     rank: int
     progress: Progress
@@ -236,13 +237,13 @@ class WatchReport:
     """Filled in by the node, since a container may number its processes differently."""
 
 
-@dataclass(frozen=True)
+@frozen()
 class LastTimings:
     rank: int
     timings: Timings
 
 
-@dataclass(frozen=True)
+@frozen()
 class Importing:
     """A warm worker is in one of its script's first imports. With no `module`, it has come out of that."""
 
@@ -250,7 +251,7 @@ class Importing:
     module: str
 
 
-@dataclass(frozen=True)
+@frozen()
 class ImportedTooEarly:
     """The script has done something that the template's import `step` should have come after."""
 
@@ -258,7 +259,7 @@ class ImportedTooEarly:
     reason: str
 
 
-@dataclass(frozen=True)
+@frozen()
 class OwnImports:
     """The installed modules that a warm worker imported before it had a process group, and the variables it changed."""
 
@@ -266,7 +267,7 @@ class OwnImports:
     variables: tuple[str, ...]
 
 
-@dataclass(frozen=True)
+@frozen()
 class WorkerWarning:
     kind: FaultKind
     summary: str

@@ -284,3 +284,11 @@ def test_a_spare_that_is_too_small_never_shrinks_the_job(work, make_lab):
         "run", COLD, "--hosts=node09:2,node01:1", "--spares=1", work.script(""), on=lab.on("login")
     )
     assert "No spare can run the 2 workers of node09" in launch.ends(69).err
+
+
+def test_a_breakpoint_works_on_another_host(work, make_lab):
+    script = work.script("secret = 6 * 7\nif RANK == 1: breakpoint()\nnote('went on')")
+    with open(work.path / work.write("typed", "p secret + 1000\nc\n")) as typed:
+        flags = ["--hosts=node01:1,node02:1", "--debug-rank=1", "--no-health", COLD]
+        launch = work.forgelaunch("run", *flags, script, on=make_lab(2).on("login"), stdin=typed).ends(0)
+    assert ("\n(Pdb) 1042" in launch.out, len(work.notes("went on"))) == (True, 2)
