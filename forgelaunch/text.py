@@ -9,7 +9,9 @@ from collections.abc import Iterable
 from typing import Any
 
 MASK = "***"
-_SECRET_NAME = re.compile(r"token(?!s|iz)|secret|passw|passphrase|credential|(api|[_-])key|^key$|auth(?!or)", re.I)
+_SECRET_NAME = re.compile(
+    r"webhook|token(?!s|iz)|secret|passw|passphrase|credential|(api|[_-])key|^key$|auth(?!or)", re.I
+)
 _URL_PASSWORD = re.compile(r"(?<=://)[^/@\s]+(?=@)")
 _ESCAPE = re.compile(r"\x1b(\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]*(\x07|\x1b\\))")
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")

@@ -58,7 +58,7 @@ class Node:
         self.world, self.number, self.name = world, number, f"n{number}"
         self.link, self.refusal, self.gate_failures = "ok", None, 0
         self.link_s = self.prepare_s = self.inspect_s = self.stop_s = 0
-        self.starts_workers = True
+        self.starts_workers, self.hardware_events = True, ()
         self.attempt = self.rank = self.channel = None
         self.running = self.stalled = self.down = self.reader_paused = self.echoes = False
         self.awake = asyncio.Event()
@@ -171,6 +171,8 @@ class Node:
                 return updates.WorkersWaiting(True)
             case orders.MeasurePace():
                 return updates.Paces(())
+            case orders.AskHardware():
+                return updates.HardwareEvents(self.hardware_events)
             case orders.Inspect():
                 seen = Snapshot(self.rank or 0, self.name, "running" if self.running else "ended", self._progress())
                 await asyncio.sleep(self.inspect_s)

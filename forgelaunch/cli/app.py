@@ -15,11 +15,18 @@ PROBE_SETTINGS = [
     for name, option in OPTIONS.items()
     if option.group in (schema.HOSTS, schema.HEALTH, schema.ENVIRONMENT, schema.RENDEZVOUS)
     or name in ("run_dir", "report")
-    if name != "no_health"
+    if name not in ("no_health", "avoid_bad_hosts")
 ]
 Config = Annotated[str | None, typer.Option("--config", metavar="FILE", help="Read this settings file too.")]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Show what would happen, and contact no host.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON instead.")]
+Run = Annotated[
+    str | None,
+    typer.Argument(
+        help="A run's name, folder or SLURM job id, or its id or either end of that.",
+        show_default="the newest live run, else the latest",
+    ),
+]
 
 app = typer.Typer(
     help="Start distributed PyTorch jobs sooner than torchrun, or learn in seconds what is at fault.",
@@ -98,24 +105,56 @@ def probe(
 
 @app.command()
 def status(
-    run: Annotated[
-        str | None,
-        typer.Argument(
-            help="A run's id or folder, or a SLURM job id.", show_default="the newest live run, else the latest"
-        ),
-    ] = None,
+    run: Run = None,
     stacks: Annotated[bool, typer.Option("--stacks", help="Show where each rank is.")] = False,
     watch: Annotated[bool, typer.Option("--watch", help="Keep showing it until it ends.")] = False,
     recent: Annotated[bool, typer.Option("--list", help="List the recent runs.")] = False,
+    live: Annotated[bool, typer.Option("--live", help="List only the live runs.")] = False,
     stalled_after: Annotated[str, typer.Option(metavar="S", help="A wait this long is a stall.")] = "10",
     as_json: Json = False,
 ) -> None:
     """Show a live or ended run. Exits with 0 unless it is stalled, dead or failed."""
     from forgelaunch.cli import status as command
 
-    if recent:
-        raise typer.Exit(command.list_runs(as_json))
+    if recent or live:
+        raise typer.Exit(command.list_runs(as_json=as_json, only_live=live))
     raise typer.Exit(command.show(run, stalled_after, stacks=stacks, as_json=as_json, watch=watch))
+
+
+@app.command()
+def logs(
+    run: Run = None,
+    rank: Annotated[int, typer.Option(metavar="N", help="Show this rank's.")] = 0,
+    attempt: Annotated[int | None, typer.Option(metavar="N", help="From 0.", show_default="the last")] = None,
+    follow: Annotated[bool, typer.Option("--follow", "-f", help="Keep showing it until the run ends.")] = False,
+    timestamps: Annotated[bool, typer.Option("--timestamps", "-t", help="Put each line's time before it.")] = False,
+) -> None:
+    """Show what a rank has printed."""
+    from forgelaunch.cli import logs as command
+
+    command.show(run, rank, attempt, follow=follow, timestamps=timestamps)
+
+
+@app.command()
+def stop(
+    run: Run = None,
+    signal: Annotated[
+        str, typer.Option(metavar="NAME", help="USR1 and USR2 are only passed on to the ranks.")
+    ] = "TERM",
+) -> None:
+    """Stop a run, and wait until it has ended."""
+    from forgelaunch.cli import stop as command
+
+    raise typer.Exit(command.stop(run, signal))
+
+
+@app.command()
+@options.with_settings(["history_dir"])
+def hosts(config: Config = None, as_json: Json = False, **flags: Any) -> None:
+    """Show which hosts have failed in earlier runs and probes."""
+    from forgelaunch.cli import hosts as command
+
+    command.show(flags, config, as_json=as_json)
 
 
 @app.command()

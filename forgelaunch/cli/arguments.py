@@ -62,7 +62,7 @@ def refuse_without_command(words: list[str]) -> None:
 
 def _lacks_command(words: list[str]) -> bool:
     """Whether `words` are those of a launch, with `run` left out."""
-    if not words or words[0] in ("run", "probe", "status", "config", "warm"):
+    if not words or words[0] in ("run", "probe", "status", "logs", "stop", "hosts", "config", "warm"):
         return False
     if words[0].startswith("-"):
         return _name(words[0].partition("=")[0]) in (*OPTIONS, *foreign_flags.ALWAYS_SO)

@@ -3,10 +3,11 @@
 import asyncio
 import os
 from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
-from forgelaunch.cli import streams
+from forgelaunch.cli import detaching, streams
 from forgelaunch.cli.live import LiveView
 from forgelaunch.coordinator.probe import Bound
 from forgelaunch.errors import BadInput
@@ -17,6 +18,7 @@ from forgelaunch.launcher.console import Console
 from forgelaunch.launcher.invocation import Invocation
 from forgelaunch.runs import report
 from forgelaunch.runs.report import BAD_INPUT, Report, Status
+from forgelaunch.runs.stream import Consumer
 from forgelaunch.settings import kinds, layers
 
 _PROBE_S, _PROBE_ON_GPUS_S = 120.0, 600.0  # NCCL hangs where gloo raises, so its trials run to their deadlines
@@ -85,10 +87,14 @@ def _resolve(flags: Mapping[str, Any], config: str | None) -> layers.Resolved:
 
 
 def _launch(asked: Invocation, present: Callable[[Report], bytes]) -> NoReturn:
+    detached = detaching.detach() if asked.is_detached else None
+
     async def run_to_the_end() -> Report:
-        console = Console(asked.settings.console, asked.settings.debug_rank or 0)
-        view = LiveView(console, for_probe=asked.entry is None)
-        return await launch.launch(asked, console, view.take, lambda ended: console.own(present(ended)))
+        console = Console("none" if detached else asked.settings.console, asked.settings.debug_rank or 0)
+        views: list[Consumer] = [LiveView(console, for_probe=asked.entry is None).take]
+        if detached:
+            views.append(partial(detached.take, console))
+        return await launch.launch(asked, console, views, lambda ended: console.own(present(ended)))
 
     ended = asyncio.new_event_loop().run_until_complete(run_to_the_end())
     os._exit(ended.exit_code or 0)  # a plain exit would wait for any thread that is stuck in DNS or on a dead disk

@@ -1,6 +1,5 @@
 """`--dry-run`."""
 
-import os
 import shlex
 from pathlib import Path
 
@@ -12,7 +11,6 @@ from forgelaunch.launcher import preview
 from forgelaunch.launcher.invocation import Invocation
 from forgelaunch.runs import report
 from forgelaunch.runs.report import BAD_INPUT
-from forgelaunch.runs.secrets import Secrets
 from forgelaunch.settings import layers
 from forgelaunch.text import count
 
@@ -26,7 +24,7 @@ def show(asked: Invocation, *, as_json: bool) -> int:
     except Faulted as error:
         drawing.show(2, *(part for fault in error.faults for part in drawing.fault(fault, "error: ", "bold red")))
         return BAD_INPUT
-    planned = Secrets({**os.environ, **asked.settings.env}).masked(found.report)
+    planned = asked.secrets().masked(found.report)
     if asked.settings.report:
         try:
             report.write_text(Path(asked.settings.report), report.to_json(planned))

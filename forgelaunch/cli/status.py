@@ -1,20 +1,23 @@
 """`forgelaunch status`."""
 
 import os
-import shlex
+import re
 import time
 from dataclasses import replace
+from pathlib import Path
 
 from forgelaunch import wire
-from forgelaunch.cli import drawing, status_view, streams
+from forgelaunch.cli import drawing, run_list, status_view, streams
 from forgelaunch.diagnosis import hangs, waits
 from forgelaunch.diagnosis.fault import FaultKind
-from forgelaunch.runs import asking, folder, report
+from forgelaunch.runs import asking, folder, log_reading, logs, report
 from forgelaunch.runs.report import HUNG, Report, Status
 from forgelaunch.settings import kinds, layers
 from forgelaunch.settings.schema import Settings
+from forgelaunch.text import last_lines
 
 _MOST_RUNS = 20
+_LAST_LINES = 5
 _WATCH_S = 2.0
 _REDRAW = b"\x1b[H\x1b[J"
 
@@ -28,31 +31,34 @@ def show(run: str | None, stalled_after: str, *, stacks: bool, as_json: bool, wa
         if as_json:
             streams.write(1, (wire.dumps_public(now) + "\n" if watch else report.to_json(now)).encode())
         else:
-            drawn = drawing.render(1, *status_view.described(now, stacks=stacks))
+            drawn = drawing.render(1, *status_view.described(now, stacks=stacks, last_lines=_last_lines(found[0], now)))
             streams.write(1, (_REDRAW if os.isatty(1) else b"\n") + drawn if watch else drawn)
         if not watch or answer.status is not Status.RUNNING or streams.has_lost_its_reader(1):
             return now.exit_code or 0
         time.sleep(_WATCH_S)
 
 
-def list_runs(as_json: bool) -> int:
-    runs = asking.current(folder.recent(_MOST_RUNS), thorough=False)
-    runs = [_judged(each, Settings.hang_warning) for each in runs]
+def list_runs(*, as_json: bool, only_live: bool) -> int:
+    runs = asking.current(folder.recent(0 if only_live else _MOST_RUNS), thorough=False)
+    runs = [_judged(each, Settings.hang_warning) for each in runs if each.status is Status.RUNNING or not only_live]
     if as_json:
         streams.write(1, report.to_json(runs).encode())
-        return 0
-    rows = [
-        (
-            r.run_id or "",
-            status_view.when(r.started),
-            r.status,
-            r.slurm_job_id or "-",
-            shlex.join(r.command)[:40] or "probe",
-        )
-        for r in runs
-    ]
-    drawing.show(1, drawing.table(["run", "started", "status", "job", "command"], rows))
+    else:
+        drawing.show(1, *run_list.described(runs))
     return 0
+
+
+def _last_lines(path: Path, now: Report) -> tuple[int, str]:
+    """A rank, and the end of its log in an ended run. A traceback in the verdict is not shown twice."""
+    culprits = now.fault.ranks if now.fault and "Traceback" not in now.fault.detail else ()
+    rank, attempts = min(culprits, default=0), logs.attempts(path)
+    if now.status is Status.RUNNING or now.ranks or not attempts:
+        return rank, ""
+    text = log_reading.last_text(logs.rank_log(path, attempts[-1], rank))
+    if now.fault and "Traceback" in now.fault.detail:
+        text = re.split(r"(?m)^.*Traceback \(most recent call last\):$", text)[0]
+    # Of a progress bar, only its last drawing counts.
+    return rank, last_lines("\n".join(line.rstrip("\r").rpartition("\r")[2] for line in text.split("\n")), _LAST_LINES)
 
 
 def _judged(now: Report, seconds: float) -> Report:

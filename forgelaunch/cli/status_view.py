@@ -11,25 +11,39 @@ from rich.console import RenderableType
 from forgelaunch.cli import drawing, verdict
 from forgelaunch.diagnosis import waits
 from forgelaunch.diagnosis.evidence import Snapshot
+from forgelaunch.diagnosis.fault import Fault
 from forgelaunch.diagnosis.stacks import in_full
-from forgelaunch.runs.report import Performance, RankPerformance, Report, Status
+from forgelaunch.hosts import nodelist
+from forgelaunch.runs.report import AttemptReport, Performance, RankPerformance, Report, Status
+from forgelaunch.text import count, duration_text
 
 _ALL_RANKS, _NOTABLE_RANKS = 32, 12
 _BARS = "▁▂▃▄▅▆▇█"
 _SPARKLINE = 40
+_MOST_PAST, _LONGEST_HOSTS = 20, 200
+_ROLES = {"active": "on ", "spare": "spare: ", "out": "left out: "}
 _DOINGS = {"input": "loading", "compiling": "compiling", "debugger": "breakpoint", "output": "output blocked"}
 
 
-def described(now: Report, *, stacks: bool) -> list[RenderableType]:
-    code = f" (exit status {now.exit_code})" if now.ended else ""
-    heading = f"Run {now.run_id}: {now.status}{code}\n{shlex.join(now.command) or 'probe'}, started {when(now.started)}"
-    parts: list[RenderableType] = [drawing.plain(heading, "bold"), *_pace(now), *_ranks(now)]
+def described(now: Report, *, stacks: bool, last_lines: tuple[int, str] = (0, "")) -> list[RenderableType]:
+    """`last_lines` holds a rank, and the end of its log."""
+    code, name = f" (exit status {now.exit_code})" if now.ended else "", f" ({now.name})" if now.name else ""
+    heading = f"Run {now.run_id}{name}: {now.status}{code}\n{shlex.join(now.command) or 'probe'}"
+    parts: list[RenderableType] = [drawing.plain(heading, "bold"), drawing.plain(_when_and_where(now))]
+    parts += [*_pace(now), *_ranks(now), *_past(now)]
+    if last_lines[1]:
+        parts += ["", drawing.plain(f"Rank {last_lines[0]}'s last lines:", "bold"), drawing.indented(last_lines[1])]
     if stacks and now.ranks:
         parts += ["", drawing.plain(in_full(now.ranks))]
         now = replace(now, faults=tuple(replace(fault, detail="") for fault in now.faults))
     if now.status is Status.RUNNING and now.fault:  # a wait that is no hang
         parts += ["", *drawing.fault(replace(now.fault, detail=""), "waiting: ", "bold yellow")]
     return [*parts, "", *verdict.verdict(replace(now, run_dir=None)), drawing.plain(f"Logs: {now.run_dir}", "dim")]
+
+
+def restarted(run: Report) -> Sequence[AttemptReport]:
+    """The attempts that another followed."""
+    return run.attempts[:-1] if run.ended else run.attempts
 
 
 def when(moment: float | None) -> str:
@@ -39,6 +53,30 @@ def when(moment: float | None) -> str:
 def sparkline(values: Sequence[float]) -> str:
     """From zero, so that mere noise looks flat."""
     return "".join(_BARS[round(value / max(values) * (len(_BARS) - 1))] for value in values)
+
+
+def _when_and_where(now: Report) -> str:
+    seconds = (now.ended or time.time()) - (now.started or 0)
+    span = f"ended {when(now.ended)}, after {duration_text(seconds)}" if now.ended else f"{duration_text(seconds)} ago"
+    by_role = {role: [node.host for node in now.nodes if node.role == role] for role in _ROLES}
+    hosts = (f"{_ROLES[role]}{nodelist.compress(hosts)[:_LONGEST_HOSTS]}" for role, hosts in by_role.items() if hosts)
+    return "; ".join([f"started {when(now.started)}, {span}", *hosts])
+
+
+def _past(now: Report) -> list[RenderableType]:
+    """A line for each of the last restarts and warnings."""
+    restarts = [f"after attempt {each.attempt}: {_headline(each.fault) or 'a node joined'}" for each in restarted(now)]
+    parts: list[RenderableType] = []
+    for noun, lines in (("restart", restarts), ("warning", list(map(_headline, now.warnings)))):
+        if lines:
+            which = f", of which these are the last {_MOST_PAST}" if len(lines) > _MOST_PAST else ""
+            parts += ["", drawing.plain(f"{count(len(lines), noun)}{which}:", "bold")]
+            parts.append(drawing.indented("\n".join(lines[-_MOST_PAST:])))
+    return parts
+
+
+def _headline(fault: Fault | None) -> str:
+    return fault.summary.partition("\n")[0] if fault else ""
 
 
 def _pace(now: Report) -> list[RenderableType]:

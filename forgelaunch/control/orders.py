@@ -9,6 +9,7 @@ from typing import ClassVar, Generic, Literal, TypeVar
 
 from forgelaunch.control.updates import (
     Done,
+    HardwareEvents,
     Heartbeat,
     Outcomes,
     Paces,
@@ -100,6 +101,8 @@ class NodeConfig:
     without_torch: bool = False
     skipped_checks: tuple[str, ...] = ()
     nvml_timeout: float = 60.0
+    checks: tuple[str, ...] = ()
+    check_timeout: float = 60.0
 
 
 @frozen()
@@ -189,6 +192,20 @@ class TakeProfile(Request[Profiles]):
 
 
 @frozen()
+class AskHardware(Request[HardwareEvents]):
+    """For what the GPUs and the InfiniBand ports have reported in this attempt, up to now."""
+
+    reply = HardwareEvents
+
+
+@frozen()
+class CheckHost(Request[Done]):
+    """Run the site's checks, and look at the folders."""
+
+    reply = Done
+
+
+@frozen()
 class Notify:
     signal: int
 
@@ -241,7 +258,20 @@ class Finish:
     report: Report
 
 
-Requests = CheckLinks | Reach | Prepare | EndGates | StartWorkers | Inspect | MeasurePace | TakeProfile | Stop | Close
+Requests = (
+    CheckLinks
+    | Reach
+    | CheckHost
+    | AskHardware
+    | Prepare
+    | EndGates
+    | StartWorkers
+    | Inspect
+    | MeasurePace
+    | TakeProfile
+    | Stop
+    | Close
+)
 Order = (
     Requests
     | Heartbeat

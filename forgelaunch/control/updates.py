@@ -6,6 +6,7 @@ from typing import Literal
 from forgelaunch.diagnosis.evidence import (
     Exited,
     GateStep,
+    HardwareEvent,
     Logged,
     Machine,
     Progress,
@@ -58,6 +59,11 @@ class Paces:
 @frozen()
 class Profiles:
     ranks: tuple[RankProfile, ...]
+
+
+@frozen()
+class HardwareEvents:
+    events: tuple[HardwareEvent, ...]
 
 
 @frozen()
@@ -152,7 +158,7 @@ class AttemptError:
     fault: Fault
 
 
-Reply = Outcomes | Ready | WorkersWaiting | Snapshots | Paces | Profiles | Done
+Reply = Outcomes | Ready | WorkersWaiting | Snapshots | Paces | Profiles | HardwareEvents | Done
 NodeUpdate = Inventory | Output | Signalled | Suspended | Orphaned | NodeWarning | NodeNote | NodeError
 AttemptUpdate = Heartbeat | StoreOpen | RankAssigned | AttemptError | Refused | GateStep | Logged | ScriptEnded | Exited
 Update = Reply | NodeUpdate | AttemptUpdate

@@ -9,6 +9,7 @@ from dataclasses import field, replace
 from forgelaunch.cluster.attempt import Attempt
 from forgelaunch.coordinator.ending import Cause, Incident
 from forgelaunch.coordinator.examination import Examination, examine, reason
+from forgelaunch.coordinator.hang_limit import HangLimit
 from forgelaunch.coordinator.policy import Preemption
 from forgelaunch.coordinator.stalls import Stalls
 from forgelaunch.diagnosis import failures, hangs, joining
@@ -33,11 +34,12 @@ class Discovery:
 
 
 class HangWatch:
-    def __init__(self, attempt: Attempt, preemption: Callable[[], Preemption]) -> None:
-        self._attempt, self._preemption = attempt, preemption
+    def __init__(self, attempt: Attempt, preemption: Callable[[], Preemption], limit: HangLimit) -> None:
+        self._attempt, self._preemption, self._limit = attempt, preemption, limit
         self._cluster, self._settings = attempt.cluster, attempt.cluster.settings
         self.stalls = Stalls(attempt)
         self._warned_of_stall = self._warned_of_abort = self._warned_of_join = False
+        self._stepped = False
         self._next_alarm_at = 0.0
         self._state_checked_for_exits: object = None
         self._explained_state: object = None
@@ -97,8 +99,13 @@ class HangWatch:
         can_be_typed_to = os.isatty(0) or self._settings.debug_rank is not None
         return progress is not None and progress.doing == "debugger" and can_be_typed_to
 
+    def _has_stepped(self) -> bool:
+        self._stepped = self._stepped or any(each.has_steps for each in self._attempt.progress.values())
+        return self._stepped
+
     def _limit_s(self) -> float | None:
-        if not (limit_s := self._settings.hang_timeout):
+        self._limit.note_pause(self.stalls.quiet_s if self._has_stepped() else 0)
+        if not (limit_s := self._limit.seconds(has_stepped=self._has_stepped())):
             return None
         saving_s = 0 if self._preemption() is Preemption.NONE else self._settings.shutdown_timeout
         return limit_s * (_COMPILING_FACTOR if self.stalls.is_compiling() else 1) + saving_s
@@ -118,7 +125,7 @@ class HangWatch:
 
     async def _warn_of_stall(self) -> None:
         settings = self._settings
-        is_spared = self.stalls.is_compiling() and settings.hang_timeout
+        is_spared = self.stalls.is_compiling() and self._limit.seconds(has_stepped=self._has_stepped())
         found, hang = await self._stall(min(settings.hang_warning, is_spared or math.inf))
         if hang is None:
             return

@@ -10,8 +10,9 @@ from forgelaunch.cluster.roster import NodeState
 from forgelaunch.cluster.silence import Standstill
 from forgelaunch.cluster.start_orders import StartOrders
 from forgelaunch.control import orders
-from forgelaunch.coordinator import ending, live, policy
+from forgelaunch.coordinator import ending, live, policy, restart_budget
 from forgelaunch.coordinator.ending import Cause, Ending, Incident
+from forgelaunch.coordinator.hang_limit import HangLimit
 from forgelaunch.coordinator.newcomers import Newcomers
 from forgelaunch.coordinator.performance import PerformanceReport
 from forgelaunch.coordinator.phases import Phases, Shape
@@ -49,9 +50,11 @@ class Job:
         self._phases = Phases(cluster, starter, shape, self._health)
         self._training: Training | None = None
         self._performance = PerformanceReport(cluster)
+        self._hang_limit = HangLimit(settings)
         self._trained_on: frozenset[str] = frozenset()
         self._budget = Budget(
             max_restarts=settings.max_restarts,
+            give_up_after=settings.give_up_after,
             requeue=settings.requeue,
             max_requeues=settings.max_requeues,
             requeues=scheduler.requeues if scheduler else None,
@@ -141,9 +144,14 @@ class Job:
         events.emit(ScriptStarted(attempt.number))
         self._phases.publish_nodes()
         newcomers = Newcomers(attempt, self._phases, self._health, self._shape, self._preemption)
-        self._training = Training(attempt, self.interruption, newcomers, self._preemption, self._hang_grace_s)
-        async with self._performance.following(attempt):
-            return await self._training.run(will_restart=self._budget.restarts < self._budget.max_restarts)
+        training = self._training = Training(
+            attempt, self.interruption, newcomers, self._preemption, self._hang_grace_s, self._hang_limit
+        )
+        async with self._performance.following(attempt, training.hang_watch.stalls):
+            incidents = await training.run(will_restart=self._budget.restarts < self._budget.max_restarts)
+        stretch, renew_after_s = self._performance.last_stretch(), self._settings.renew_restarts_after
+        self._budget = restart_budget.after_attempt(self._budget, stretch, renew_after_s)
+        return incidents
 
     def _members(self) -> Members:
         usable = set(self._cluster.roster.usable()).intersection(self._cluster.connections.connected)

@@ -10,12 +10,14 @@ from forgelaunch.cluster import start_times
 from forgelaunch.cluster.attempt import Attempt
 from forgelaunch.cluster.cluster import Cluster
 from forgelaunch.coordinator.pace_watch import PaceWatch
+from forgelaunch.coordinator.stalls import Stalls
 from forgelaunch.pace import goodput
 from forgelaunch.pace.evidence import RankPace
-from forgelaunch.runs.events import Measured
+from forgelaunch.runs.events import Measured, Progressed
 from forgelaunch.runs.report import Performance, RankPerformance
 
 _LOOK_S, _LONGEST_LOOK_S = 1.0, 60.0
+_PULSE_S = 2.0
 
 
 class PerformanceReport:
@@ -31,12 +33,12 @@ class PerformanceReport:
         self._is_training = False
 
     @contextlib.asynccontextmanager
-    async def following(self, attempt: Attempt) -> AsyncIterator[None]:
+    async def following(self, attempt: Attempt, stalls: Stalls) -> AsyncIterator[None]:
         """For as long as the attempt's script runs."""
         self._earlier, self._hosts = self._stretches(), attempt.hosts
         self._first = None if self._watch else attempt
         self._watch, self._is_training = PaceWatch(attempt), not self._cluster.settings.no_performance
-        tasks = [self._cluster.tasks.start(self._publish_now_and_then())]
+        tasks = [self._cluster.tasks.start(each) for each in (self._publish_now_and_then(), self._pulse(stalls))]
         if self._is_training:
             tasks.append(self._cluster.tasks.start(self._watch.follow()))
         try:
@@ -47,6 +49,7 @@ class PerformanceReport:
         await self._measure()
         self._is_training = False
         self._publish(with_ranks=True)
+        self._tell_progress(stalls)
 
     async def live(self) -> Performance | None:
         await self._measure()
@@ -59,7 +62,7 @@ class PerformanceReport:
         stretches, now = self._stretches(), time.monotonic() - self._launched_at
         if not (self._watch and stretches):
             return self._start
-        last = stretches[-1] if len(stretches) > len(self._earlier) else None
+        last = self.last_stretch()
         paces = sorted(self._watch.paces.values(), key=lambda pace: pace.rank) if with_ranks else []
         return replace(
             self._start,
@@ -71,13 +74,17 @@ class PerformanceReport:
             ranks=tuple(map(self._of_rank, paces)),
         )
 
+    def last_stretch(self) -> goodput.Stretch | None:
+        """The steps of the attempt that runs, or ran last."""
+        watch = self._watch
+        return goodput.stretch(watch.paces.values(), watch.measured_at - self._launched_at) if watch else None
+
     async def _measure(self) -> None:
         if self._watch and self._is_training:
             await self._watch.measure()
 
     def _stretches(self) -> list[goodput.Stretch]:
-        watch = self._watch
-        last = goodput.stretch(watch.paces.values(), watch.measured_at - self._launched_at) if watch else None
+        last = self.last_stretch()
         return [*self._earlier, last] if last else self._earlier
 
     def _of_rank(self, pace: RankPace) -> RankPerformance:
@@ -96,6 +103,25 @@ class PerformanceReport:
             pause = _LONGEST_LOOK_S if has_stepped else min(max(_LOOK_S, waited / 10), _LONGEST_LOOK_S)
             await asyncio.sleep(pause)
             waited += pause
+
+    async def _pulse(self, stalls: Stalls) -> None:
+        while self._cluster.settings.metrics_file:
+            await asyncio.sleep(_PULSE_S)
+            self._tell_progress(stalls)
+
+    def _tell_progress(self, stalls: Stalls) -> None:
+        stretches, now = self._stretches(), time.monotonic()
+        moments = [stalls.progressed_at, self._launched_at + stretches[-1].ended if stretches else None]
+        moved_at = max(filter(None, moments), default=None)
+        step_times = [each.step_s for each in stretches if each.step_s]
+        step_times += self._watch.step_times if self._watch and self._is_training else ()
+        progressed = Progressed(
+            steps=sum(each.steps for each in stretches),
+            step_seconds=step_times[-1] if step_times else None,
+            goodput=goodput.goodput(stretches, now - self._launched_at) if stretches else None,
+            at=moved_at and round(time.time() - (now - moved_at), 1),
+        )
+        self._events.emit(progressed)
 
     def _publish(self, *, with_ranks: bool) -> None:
         performance = self.current(with_ranks=with_ranks)

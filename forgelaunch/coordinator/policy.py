@@ -6,6 +6,7 @@ from forgelaunch.coordinator.ending import Cause, Ending
 from forgelaunch.diagnosis import failures
 from forgelaunch.diagnosis.fault import Fault, FaultKind, Scope, unique
 from forgelaunch.runs.report import PREEMPTED, Status
+from forgelaunch.text import count
 from forgelaunch.values import frozen
 
 NOT_IN_SLURM = Fault(FaultKind.REQUEUE, "The job cannot be requeued: this is not a SLURM job.")
@@ -42,6 +43,11 @@ class Members:
 class Budget:
     max_restarts: int = 0
     restarts: int = 0
+    give_up_after: int | None = None
+    futile_attempts: int = 0
+    """How many in a row got no further than those before them."""
+    furthest_step: int = 0
+    last_steps: int = 0
     script_starts: int = 0
     requeue: bool = False
     max_requeues: int = 0
@@ -90,6 +96,7 @@ class Regroup:
 
 
 Decision = Finish | Requeue | Restart | Replace | Regroup
+_HARDWARE = (FaultKind.GPU, FaultKind.INFINIBAND)
 _STATUSES = {
     Cause.FINISHED: Status.OK,
     Cause.FAILED: Status.FAILED,
@@ -130,6 +137,13 @@ def decide(ending: Ending, members: Members, budget: Budget, preemption: Preempt
     is_elastic = members.least < members.most
     if bad_nodes and enough_remain:
         return Replace(node_faults)
+    # A restart would run on the same broken hardware.
+    if any(fault.kind in _HARDWARE for fault in node_faults) and budget.script_starts:
+        elsewhere = _give_up(outcome, members, budget)
+        if isinstance(elsewhere, Requeue):
+            return elsewhere
+    if has_restart and not members.lost and budget.give_up_after and budget.futile_attempts >= budget.give_up_after:
+        return Finish(outcome, f"not restarting: {count(budget.futile_attempts, 'attempt')} in a row got no further")
     if has_restart and not members.lost:
         return Restart()
     if bad_nodes and members.more_may_come and (is_elastic or has_restart):
@@ -163,7 +177,7 @@ def _give_up(outcome: Outcome, members: Members, budget: Budget, note: str = "")
     """Another allocation may have better nodes."""
     exclude = _excluded(outcome.faults)
     others = (fault for fault in outcome.faults if fault.hosts and not fault.exclude)
-    if not (budget.requeue and outcome.status is Status.UNHEALTHY and exclude) or any(others):
+    if not (budget.requeue and outcome.status in (Status.UNHEALTHY, Status.FAILED) and exclude) or any(others):
         return Finish(outcome, note)
     spared = members.hosts.difference(exclude)
     is_one_fault = len(_likeness(outcome.faults)) == 1

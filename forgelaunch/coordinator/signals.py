@@ -32,14 +32,15 @@ class Interruption:
         return self._received.number if self._received else 0
 
     def receive(self, number: int) -> None:
-        """The first time, the workers get their time to stop. A second Ctrl-C forces."""
+        """The first time, the workers get their time to stop. A second Ctrl-C forces, as does `stop --signal KILL`."""
         connections = self._cluster.connections
+        forces = number == signal.SIGKILL or (number == signal.SIGINT and self._received is not None)
         if self._received is None:
             self._received = StopSignal(time.monotonic(), number)
             hint = " (Ctrl-C again to force)" if number == signal.SIGINT else ""
             self._cluster.events.note(f"{signal_name(number)}: stopping{hint}")
             self.cut_short()
-        elif number == signal.SIGINT:
+        if forces:
             for node in connections.connected:
                 connections.request(node, orders.Stop(signal.SIGKILL, 0), lambda reply: None)
 

@@ -27,10 +27,13 @@ class Stalls:
         self._ticks = _Unchanged()
         self._activity = _Unchanged()
         self._counted_s = 0.0
+        self._last_ticks = 0
         self.state: Counters | None = None
         """Changes whenever the job's counters move."""
         self.seconds = 0.0
         """For how long the job has stood still when it should have moved."""
+        self.progressed_at: float | None = None
+        """When a collective was last issued or completed. None before the first."""
         self.quiet_s = 0.0
         """For how long the counters have not moved. Unlike a stall, that may be quite in order."""
 
@@ -50,6 +53,8 @@ class Stalls:
 
         state, before = self._summary(), self.state
         self.state = state
+        if state.ticks != self._last_ticks:
+            self.progressed_at, self._last_ticks = now, state.ticks
         self.quiet_s = self.quiet_s + gap if state == before else 0
         self._counted_s = self._counted_s + gap if state == before and self._should_be_moving() else 0
         self.seconds = min(self._counted_s, self._idle_s())

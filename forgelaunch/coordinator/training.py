@@ -9,16 +9,19 @@ from collections.abc import Callable, Iterator
 
 from forgelaunch.cluster.attempt import Attempt
 from forgelaunch.cluster.silence import Standstill
+from forgelaunch.control import orders, updates
 from forgelaunch.coordinator import ending, shutdown
 from forgelaunch.coordinator.ending import Cause, Incident
 from forgelaunch.coordinator.examination import Examination, examine, reason
+from forgelaunch.coordinator.hang_limit import HangLimit
 from forgelaunch.coordinator.hang_watch import Discovery, HangWatch
 from forgelaunch.coordinator.newcomers import Newcomers
 from forgelaunch.coordinator.policy import Preemption
 from forgelaunch.coordinator.signals import Interruption
-from forgelaunch.diagnosis import failures
+from forgelaunch.diagnosis import failures, hardware
 from forgelaunch.diagnosis.failures import Failure
 from forgelaunch.diagnosis.fault import Fault, FaultKind, merged
+from forgelaunch.node import hardware_watch
 from forgelaunch.runs.report import PREEMPTED
 
 _OTHERS_S = 1.0  # for the other ranks to raise the same error, before they are stopped
@@ -33,11 +36,12 @@ class Training:
         newcomers: Newcomers,
         preemption: Callable[[], Preemption],
         hang_grace_s: float,
+        hang_limit: HangLimit,
     ) -> None:
         self._attempt, self._interruption, self._newcomers = attempt, interruption, newcomers
         self._preemption, self._hang_grace_s = preemption, hang_grace_s
         self._cluster, self._shutdown_s = attempt.cluster, attempt.cluster.settings.shutdown_timeout
-        self.hang_watch = HangWatch(attempt, preemption)
+        self.hang_watch = HangWatch(attempt, preemption, hang_limit)
 
     def standstill(self) -> Standstill:
         """A stall that the ranks we hear of explain is not held against a silent node."""
@@ -46,6 +50,23 @@ class Training:
 
     async def run(self, *, will_restart: bool) -> list[Incident]:
         """Returns with the workers ended. The nodes' own faults are in the roster."""
+        incidents = await self._run_to_an_end(will_restart)
+        return [await self._unless_hardware_explains(each) for each in incidents]
+
+    async def _unless_hardware_explains(self, incident: Incident) -> Incident:
+        """A rank's own error comes at once, while a hang, or a time-out, began when the job stopped moving."""
+        if incident.cause not in (Cause.FAILED, Cause.HUNG):
+            return incident
+        attempt, connections = self._attempt, self._cluster.connections
+        heard = dict.fromkeys((node for node in attempt.nodes if node not in connections.silent), orders.AskHardware())
+        answers = await connections.ask(heard, hardware_watch.ANSWER_S + 1, wait_for_silent=False)
+        events = {node.name: each.events for node, each in answers.items() if isinstance(each, updates.HardwareEvents)}
+        is_sudden = incident.cause is Cause.FAILED and self._has_own_failure()
+        began = incident.at if is_sudden else min(incident.at, self.hang_watch.stalls.progressed_at or incident.at)
+        faults = hardware.blame(events, time.monotonic() - began + hardware.SLACK_S, incident.faults)
+        return ending.unhealthy(incident.at, faults) if faults else incident
+
+    async def _run_to_an_end(self, will_restart: bool) -> list[Incident]:
         attempt = self._attempt
         while True:
             discovery = await self._await_news()

@@ -157,6 +157,8 @@ class Progress:
     """Until it had a process group."""
     first_step_s: float | None = field(default=None, metadata=INTERNAL)
     """Until an optimizer had taken a step."""
+    has_steps: bool = field(default=False, metadata=INTERNAL)
+    """Of an optimizer, or in the period of its collectives."""
 
     def brief(self) -> "Progress":
         return replace(self, pending=(), history=None)
@@ -282,6 +284,37 @@ class Nvml:
     """How many GPUs it knows, whichever are the job's."""
     error: str = ""
     timed_out_s: float | None = None
+
+
+@frozen()
+class Xid:
+    gpu: int
+    number: int
+
+
+@frozen()
+class HardwareReading:
+    """While the script runs."""
+
+    gpus: tuple[Gpu, ...] = ()
+    xids: tuple[Xid, ...] = ()
+    """Since the last reading."""
+    infiniband: dict[str, int] = field(default_factory=dict)
+    """Error counters, by `device:port/counter`."""
+    is_answer: bool = False
+    """It was asked for."""
+
+
+@frozen()
+class HardwareEvent:
+    check: str
+    """Its name for --skip-check."""
+    what: str
+    """It completes "the host has"."""
+    is_damaging: bool = False
+    """It can make a job fail, and no script can cause it."""
+    is_applications: bool = False
+    age_s: float = 0.0
 
 
 @frozen()

@@ -19,6 +19,7 @@ class FaultKind(StrEnum):
     ABSENT = "absent"
     LOST = "lost"
     GPU = "gpu"
+    CHECK = "check"
     SLOW = "slow"
     SPARE = "spare"
     LINK = "link"
@@ -57,6 +58,9 @@ class FaultKind(StrEnum):
     DATA_WAIT = "data-wait"
     SLOWDOWN = "slowdown"
     DEBUGGER = "debugger"
+    SPACE = "space"
+    HISTORY = "history"
+    HOOK = "hook"
 
 
 class Scope(StrEnum):

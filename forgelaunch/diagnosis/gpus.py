@@ -54,14 +54,17 @@ def of_driver(host: str, nvml: Nvml) -> Iterator[Finding]:
         )
 
 
+def recovery_text(action: int) -> str:
+    return _RECOVERY_ACTIONS.get(action, f"recovery action {action}")
+
+
 def _of_gpu(host: str, gpu: Gpu) -> Iterator[Finding]:
     name = _name(gpu)
     if gpu.unreachable:
         said = has(f"lost {name}: {gpu.unreachable}.")
         yield Finding("gpu-handle", FaultKind.GPU, host, said, "Reboot the host.", fatal=True)
     if gpu.recovery_action:
-        action = _RECOVERY_ACTIONS.get(gpu.recovery_action, f"recovery action {gpu.recovery_action}")
-        said = has(f"a driver that asks for {action}, for {name}.")
+        said = has(f"a driver that asks for {recovery_text(gpu.recovery_action)}, for {name}.")
         yield Finding("gpu-recovery", FaultKind.GPU, host, said, "Drain the host, and have that done.", fatal=True)
     if gpu.remap_failed:
         said = has(f"faulty memory on {name}, which could not be remapped.")

@@ -9,7 +9,7 @@ from forgelaunch.cluster.cluster import Cluster
 from forgelaunch.cluster.roster import Node
 from forgelaunch.cluster.start_orders import StartOrders
 from forgelaunch.diagnosis.fault import Fault, Faulted, Scope
-from forgelaunch.health import all_reduce, bandwidth, hosts, links, workers
+from forgelaunch.health import all_reduce, bandwidth, hosts, links, site, workers
 from forgelaunch.health.checkup import Checkup, Measurements
 from forgelaunch.health.gates import Gates
 from forgelaunch.settings.schema import Settings
@@ -45,6 +45,7 @@ class Check:
 _BANDWIDTH = Check("bandwidth", Subject.RANKS, Repeat.FOR_NEW_NODES, bandwidth.check)
 CHECKS = (
     Check("links", Subject.ALL_NODES, Repeat.FOR_NEW_NODES, links.check),
+    Check("site", Subject.CHOSEN_NODES, Repeat.EACH_ATTEMPT, site.check),
     Check("hosts", Subject.CHOSEN_NODES, Repeat.EACH_ATTEMPT, hosts.check, hosts.deadline_s, hosts.overdue),
     Check("workers", Subject.RANKS, Repeat.EACH_ATTEMPT, workers.check, workers.deadline_s, workers.overdue),
     Check("all-reduce", Subject.RANKS, Repeat.EACH_ATTEMPT, all_reduce.check, overdue=all_reduce.overdue),
@@ -70,6 +71,7 @@ class Health:
     async def check_ranks(self, attempt: Attempt, starts: StartOrders, *, then_train: bool) -> list[Fault]:
         """Start `attempt`. If there is no fault and it is to train, its workers then wait to be released."""
         settings = self._cluster.settings
+        self.measurements.site_checked.clear()
         wants_speeds = self.thorough or settings.min_bandwidth is not None
         measure = wants_speeds and "bandwidth" not in settings.skip_check and self._is_due(_BANDWIDTH, attempt.nodes)
         skipped = "all-reduce" in settings.skip_check or (settings.no_health and then_train and not measure)

@@ -11,11 +11,13 @@ from forgelaunch.values import frozen
 
 @dataclass
 class Measurements:
-    """Each is by host, and is for the report."""
+    """Each is by host."""
 
     libraries: dict[str, dict[str, str]] = field(default_factory=dict)
     transports: dict[str, tuple[str, ...]] = field(default_factory=dict)
     bandwidths: dict[str, float] = field(default_factory=dict)
+    site_checked: set[str] = field(default_factory=set)
+    """The hosts that have passed the site's checks since the last attempt."""
 
 
 @frozen(kw_only=True)

@@ -1,7 +1,8 @@
 """`--include` and `--exclude`: node lists, and DeepSpeed's `a@b:0,2` for slots."""
 
+import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from forgelaunch.errors import BadInput
@@ -47,3 +48,24 @@ def _parse(text: str, hosts: Sequence[Host], flag: str) -> dict[str, tuple[int, 
             whole = not slots or named.get(name) == ()
             named[name] = () if whole else tuple(sorted({*named.get(name, ()), *slots}))
     return named
+
+
+def with_bad_ones_last(hosts: tuple[Host, ...], marks: Mapping[str, int], ends: Sequence[int]) -> tuple[Host, ...]:
+    """`ends` divide the `hosts` into those that work, the spares, and those that are not used.
+
+    A host changes places only with one that has as many slots, so the job keeps its size and the others their ranks.
+    """
+    placed = list(hosts)
+    for start, end in itertools.pairwise([0, *ends]):
+        bad = (place for place in range(start, end) if placed[place].name in marks)
+        for place in sorted(bad, key=lambda place: -marks[placed[place].name]):
+            alike = [other for other in range(end, len(placed)) if _size(placed[other]) == _size(placed[place])]
+            best = min(alike, key=lambda other: marks.get(placed[other].name, 0), default=place)
+            if marks.get(placed[best].name, 0) < marks[placed[place].name]:
+                placed[place], placed[best] = placed[best], placed[place]
+    spares = sorted(placed[ends[0] : ends[-1]], key=lambda host: marks.get(host.name, 0))
+    return (*placed[: ends[0]], *spares, *placed[ends[-1] :])
+
+
+def _size(host: Host) -> tuple[int | None, int]:
+    return host.slots, len(host.skipped_devices)

@@ -81,7 +81,9 @@ class Console:
             if output.data:
                 call_from_thread(loop, lambda: credit(len(output.data)))
 
-        if output.rank in (self._rank, TORCHRUN_RANK) or self.mode == "raw":
+        if self.mode == "none":
+            pass
+        elif output.rank in (self._rank, TORCHRUN_RANK) or self.mode == "raw":
             self._pass_through(descriptor, output.data)
         elif self.mode == "tagged" and (lines := self._tagged(host, output)):
             self._whole_lines(descriptor, lines)
@@ -93,6 +95,10 @@ class Console:
     def own(self, text: bytes) -> None:
         """forgelaunch's own lines."""
         self._whole_lines(2, text)
+
+    def after_own(self, task: Task) -> None:
+        """In the writer's thread, once forgelaunch's own lines so far are out."""
+        self._writers[2].do(task)
 
     def transient(self, text: bytes) -> None:
         """A line for a terminal that the next output replaces."""

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from forgelaunch import linux
 from forgelaunch.control.updates import Output
 from forgelaunch.launcher import signals
 from forgelaunch.launcher.console import Console
@@ -14,6 +15,8 @@ from forgelaunch.runs.events import Started
 from forgelaunch.runs.report import Report
 from forgelaunch.runs.stream import EventStream
 from forgelaunch.waiting import Tasks
+
+Receiver = Callable[[int], None]
 
 
 @dataclass
@@ -34,6 +37,7 @@ class Context:
             slurm_job_id=(scheduler.job_id or None) if scheduler else None,
             slurm_task_job_id=(scheduler.task_job_id or None) if scheduler else None,
             launcher=folder.this_process(),
+            run_name=self.asked.settings.name if self.asked.entry else None,
         )
         self.events.emit(started)
 
@@ -41,9 +45,12 @@ class Context:
         self.records.log(output)
         self.console.take(host, output, credit)
 
-    def handle_signals(self, on_stop: Callable[[int], None], on_notice: Callable[[int], None]) -> None:
+    def handle_signals(self, on_stop: Receiver, on_notice: Receiver) -> Receiver:
+        """Returns what takes a signal that has come by another way."""
+
         def stop(number: int) -> None:
             self.was_signalled = True
             on_stop(number)
 
         signals.handle(self.asked.settings, stop, on_notice)
+        return lambda number: on_notice(number) if number in linux.NOTICE_SIGNALS else stop(number)

@@ -13,6 +13,7 @@ from forgelaunch.hosts import nodelist
 from forgelaunch.hosts.hostfile import Host
 from forgelaunch.launcher import accelerate, plan
 from forgelaunch.launcher.plan import Plan
+from forgelaunch.runs.secrets import Secrets
 from forgelaunch.schedulers import detection
 from forgelaunch.settings.layers import Resolved
 from forgelaunch.settings.origin import Origin
@@ -40,11 +41,18 @@ class Invocation:
     def settings(self) -> Settings:
         return self.resolved.settings
 
+    @property
+    def is_detached(self) -> bool:
+        return self.settings.detach and self.entry is not None
+
     def notes(self) -> tuple[Fault, ...]:
         notes = [*self.plan.notes, *(Fault(FaultKind.ENVIRONMENT, note) for note in self.resolved.notes)]
         if self.entry and self.settings.keep_warm and self._ends_with_its_step():
             notes.append(Fault(FaultKind.START, "Nothing is kept warm, because SLURM's step ends with this launch."))
         return tuple(notes)
+
+    def secrets(self) -> Secrets:
+        return Secrets({**os.environ, **self.settings.env, "webhook": self.settings.webhook or ""})
 
     def command(self) -> tuple[str, ...]:
         """Fit to be shown."""
@@ -83,7 +91,7 @@ class Invocation:
             shutdown_timeout=settings.shutdown_timeout,
             orphan_timeout=settings.orphan_timeout,
             has_hang_timeout=settings.hang_timeout is not None,
-            terminal=terminal(),
+            terminal=Terminal(is_one_file=True) if self.is_detached else terminal(),
             raw_console=settings.console == "raw",
             debug_rank=settings.debug_rank,
             measures_pace=not settings.no_performance,
@@ -91,6 +99,8 @@ class Invocation:
             without_torch=self.quick,
             skipped_checks=settings.skip_check,
             nvml_timeout=settings.nvml_timeout,
+            checks=settings.check,
+            check_timeout=settings.check_timeout,
         )
 
     def _sent_variables(self, host: Host, way: Way) -> tuple[dict[str, str], dict[str, str]]:
@@ -125,7 +135,11 @@ def make(resolved: Resolved, entry: Entry | None, *, quick: bool = False, bound:
     around, config = detection.detect(os.environ), accelerate.read(resolved.settings) if entry else None
     resolved = accelerate.with_config(resolved, config, around)
     resolved, chosen = accelerate.with_workers(resolved, config, plan.make(resolved.settings, around, os.environ))
-    return Invocation(resolved, chosen, entry, quick, bound)
+    asked = Invocation(resolved, chosen, entry, quick, bound)
+    is_task = bool(chosen.meeting and chosen.meeting.started_by)
+    if asked.is_detached and (is_task or (around.scheduler and around.scheduler.in_batch_script)):
+        raise BadInput("--detach would end the job, since the scheduler ends it when this command returns")
+    return asked
 
 
 def entry(settings: Settings, words: list[str]) -> Entry:

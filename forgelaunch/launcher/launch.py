@@ -1,9 +1,8 @@
 """One launch, from what the user asked for to the verdict."""
 
 import asyncio
-import os
 import resource
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from forgelaunch import linux
 from forgelaunch.launcher import following, leading, signals
@@ -15,7 +14,6 @@ from forgelaunch.rendezvous.leader import RendezvousLeader
 from forgelaunch.rendezvous.meeting import Meeting
 from forgelaunch.runs import folder
 from forgelaunch.runs.report import Report, Status
-from forgelaunch.runs.secrets import Secrets
 from forgelaunch.runs.stream import Consumer, EventStream
 from forgelaunch.starters import headstart
 from forgelaunch.starters.direct import DirectStarter
@@ -24,11 +22,14 @@ from forgelaunch.starters.scheduled import ScheduledStarter
 from forgelaunch.waiting import Tasks
 
 
-async def launch(asked: Invocation, console: Console, view: Consumer, show_verdict: Callable[[Report], None]) -> Report:
+async def launch(
+    asked: Invocation, console: Console, views: Sequence[Consumer], show_verdict: Callable[[Report], None]
+) -> Report:
     settings, plan = asked.settings, asked.plan
     linux.raise_limit(resource.RLIMIT_NOFILE)  # a few descriptors for each host
-    events = EventStream(folder.new_run_id(), Secrets({**os.environ, **settings.env}))
-    events.subscribe(view)
+    events = EventStream(folder.new_run_id(), asked.secrets())
+    for view in views:
+        events.subscribe(view)
     tasks = Tasks(events.warn_of_error)
     tasks.catch_callback_errors()
     context = Context(asked, events, tasks, console, Records(settings, events), show_verdict)

@@ -19,6 +19,7 @@ from forgelaunch.hosts.hostfile import Host
 from forgelaunch.launcher import typing_relay
 from forgelaunch.launcher.context import Context
 from forgelaunch.launcher.invocation import Invocation, relays_typing, terminal
+from forgelaunch.launcher.listeners import Listeners
 from forgelaunch.runs import folder
 from forgelaunch.runs.events import Ended
 from forgelaunch.runs.report import Report
@@ -37,6 +38,7 @@ async def lead(context: Context, starter: Starter, hosts: Sequence[Host | None])
     if asked.entry or asked.settings.run_dir:  # a probe may run every minute, so it keeps a folder only when asked to
         await records.open(events.run_id, required=True)
     records.record_events()
+    listeners = Listeners(context)
     context.announce_start(records.folder)
     for warning in asked.notes():
         events.warn(warning)
@@ -55,11 +57,13 @@ async def lead(context: Context, starter: Starter, hosts: Sequence[Host | None])
 
     if _is_under_mpi(asked):  # which kills every task as soon as one has failed
         context.show_verdict(ended)
+        await listeners.close()
         await _flush(context)
         await _dismiss_nodes(asked, cluster, starter, ended)
     else:
         await _dismiss_nodes(asked, cluster, starter, ended)
         context.show_verdict(ended)
+        await listeners.close()
     if isinstance(decision, Requeue) and asked.plan.scheduler:
         await _requeue(context, asked.plan.scheduler, decision.exclude)
     return ended
@@ -105,12 +109,16 @@ def _start_orders(context: Context) -> StartOrders:
 async def _probe(context: Context, cluster: Cluster, starter: Starter) -> Finish:
     assert context.asked.bound
     probe = Probe(cluster, starter, _shape(context.asked), _start_orders(context), context.asked.bound)
-    context.handle_signals(probe.interruption.receive, lambda number: None)
-    answering = context.tasks.start(context.records.answer_questions(probe.live_report))
+    receive = context.handle_signals(probe.interruption.receive, lambda number: None)
+    records = context.records
+    helpers = list(
+        map(context.tasks.start, (records.answer_questions(probe.live_report), records.take_signals(receive)))
+    )
     try:
         return await probe.run()
     finally:
-        answering.cancel()
+        for task in helpers:
+            task.cancel()
 
 
 async def _run(context: Context, cluster: Cluster, starter: Starter) -> Finish | Requeue:
@@ -118,9 +126,10 @@ async def _run(context: Context, cluster: Cluster, starter: Starter) -> Finish |
     # A hung rank rarely acts on SIGTERM, so it gets the usual time only if the user has asked for it.
     hang_grace_s = asked.settings.shutdown_timeout if "shutdown_timeout" in asked.resolved.origins else _HANG_GRACE_S
     job = Job(cluster, starter, _shape(asked), _start_orders(context), asked.plan.scheduler, hang_grace_s)
-    context.handle_signals(job.interruption.receive, lambda number: cluster.notice(number, None))
+    receive = context.handle_signals(job.interruption.receive, lambda number: cluster.notice(number, None))
     loop.add_signal_handler(signal.SIGWINCH, lambda: cluster.connections.send(cluster.roster.active, terminal()))
     helpers = [context.tasks.start(context.records.answer_questions(job.live_report))]
+    helpers.append(context.tasks.start(context.records.take_signals(receive)))
     if (asked.plan.way != "local" or asked.settings.node_prefix) and relays_typing(asked.settings):
         helpers.append(context.tasks.start(typing_relay.relay(job, asked.settings.debug_rank or 0)))
     try:

@@ -9,6 +9,7 @@ from typing import Literal
 from forgelaunch.cluster.join import duplicate_hosts
 from forgelaunch.diagnosis.fault import Fault, FaultKind
 from forgelaunch.errors import BadInput
+from forgelaunch.history import store
 from forgelaunch.hosts import hostfile, selection
 from forgelaunch.hosts.hostfile import Host, HostList
 from forgelaunch.launcher import task_layout
@@ -21,7 +22,9 @@ from forgelaunch.schedulers.protocol import Scheduler, Step
 from forgelaunch.settings.schema import Settings
 from forgelaunch.text import count, listed
 from forgelaunch.values import frozen
+from forgelaunch.waiting import call_within
 
+_HISTORY_S = 5.0
 Way = Literal["local", "ssh", "srun", "self"]
 
 
@@ -149,14 +152,26 @@ def _started_by_us(settings: Settings, named: HostList, way: Way) -> Plan:
         spares = f" and {count(settings.spares, 'spare')}" if settings.spares else ""
         raise BadInput(f"the job needs {count(max(1, least), 'node')}{spares}, but has {count(len(hosts), 'host')}")
     most = min(most, usable)
+    in_order, notes = hosts[:most] + hosts[usable:] + hosts[most:usable], list(named.notes)
+    if settings.avoid_bad_hosts:
+        in_order = selection.with_bad_ones_last(in_order, _marks(settings, notes), [most, most + settings.spares])
     return Plan(
         way=way,
-        hosts=hosts[:most] + hosts[usable:],
+        hosts=in_order[: most + settings.spares],
         least=least,
         most=most,
         store_port=settings.master_port or 0,
-        notes=tuple(Fault(FaultKind.HOSTFILE, note) for note in named.notes),
+        notes=tuple(Fault(FaultKind.HOSTFILE, note) for note in notes),
     )
+
+
+def _marks(settings: Settings, notes: list[str]) -> dict[str, int]:
+    root = store.location(settings.history_dir)
+    try:
+        return {host: each.marks for host, each in call_within(lambda: store.marked(root), _HISTORY_S).items()}
+    except TimeoutError:
+        notes.append(f"The hosts' history in {root} does not answer, so no host is avoided.")
+        return {}
 
 
 def _as_torchrun(settings: Settings, around: Surroundings, environ: Mapping[str, str]) -> Plan:

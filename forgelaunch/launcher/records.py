@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+import time
 from collections.abc import Awaitable, Callable
 from functools import partial
 from pathlib import Path
@@ -63,7 +64,8 @@ class Records:
         if self._writer.backlog_bytes > _MOST_BACKLOG_BYTES:
             self._complain(TimeoutError("the disk does not keep up"))
             return
-        self._writer.submit(partial(self._logs.write, output.attempt, output.rank, output.data), len(output.data) + 200)
+        write = partial(self._logs.write, output.attempt, output.rank, output.data, time.time())
+        self._writer.submit(write, len(output.data) + 200)
 
     def store_as_follower(self, verdict: Report) -> None:
         def unless_shared(path: Path) -> None:
@@ -89,6 +91,13 @@ class Records:
             for question in questions:
                 await in_thread(partial(asking.answer, question, now))
 
+    async def take_signals(self, receive: Callable[[int], None]) -> None:
+        """Serves `forgelaunch stop` until it is cancelled."""
+        while run_folder := self.folder:
+            await asyncio.sleep(asking.POLL_S)
+            for number in await in_thread(partial(asking.take_signals, run_folder, self._stream.run_id)):
+                receive(number)
+
     async def watch_disk(self) -> None:
         """Runs until it is cancelled."""
         while True:
@@ -111,6 +120,8 @@ class Records:
         await self.drain()
 
     def _take(self, record: Record) -> None:
+        if isinstance(record.event, events.Progressed):
+            return
         if self.folder:
             self._writer.submit(partial(_append, self.folder / events.FILE_NAME, record))
         if self.folder and isinstance(stacks := record.event, events.StacksTaken):

@@ -21,6 +21,7 @@ from forgelaunch.node.attempt_setup import AttemptSetup
 from forgelaunch.node.children import KILL_S, Children
 from forgelaunch.node.compile_cache import CompileCache
 from forgelaunch.node.environment import Environment
+from forgelaunch.node.hardware_watch import HardwareWatch
 from forgelaunch.node.inspection import Inspector
 from forgelaunch.node.logs import GateLog
 from forgelaunch.node.own_stores import OwnStores
@@ -64,6 +65,7 @@ class NodeContext:
     inspector: Inspector
     profiler: Profiler
     tasks: Tasks
+    has_infiniband: bool
 
 
 class _State(enum.Enum):
@@ -88,6 +90,8 @@ class LocalAttempt:
         self._input: int | None = None
         self._oom_kills = inventory.out_of_memory_kills()
         self._setup = AttemptSetup(self._config, context.environment, context.preparation.script, start, ready, files)
+
+        self.hardware = self._watch_hardware()
 
         self._listener = StandInListener(self._assign_rank)
         self._console = [OutputPipe(context.relay, (number, TORCHRUN_RANK, stream)) for stream in _STREAMS.values()]
@@ -228,7 +232,7 @@ class LocalAttempt:
         self._torchrun.signal(signal.SIGKILL, group=True)
         await wait_event(self._torchrun.ended, KILL_S)
         stand_ins = (rank.stand_in.pid for rank in self._ranks.values())
-        ours = {*self._context.template.pids, *stand_ins, *self._own_stores.pids}
+        ours = {*self._context.template.pids, *stand_ins, *self._own_stores.pids, self.hardware.stop()}
         # Where no script has run, any other process is of a template that may still be importing.
         if not spare_leftovers and any(rank.released for rank in self._ranks.values()):
             await self._end_leftovers(ours, politely=politely)
@@ -255,6 +259,16 @@ class LocalAttempt:
             self._warn(leftovers.warning(host, named))
         if stuck := await leftovers.end_all(host, children, self._context.template.pids, 2.0 if politely else 0):
             self._warn(stuck)
+
+    def _watch_hardware(self) -> HardwareWatch:
+        """From before the gate, so that it listens by the time that the script runs."""
+        context = self._context
+        gpus = self._ready.software.nvml.gpus if self._ready.backend == "nccl" else ()
+        watch = HardwareWatch(self._config, gpus, self._warn)
+        if self._config.entry and (gpus or context.has_infiniband):
+            entries = context.preparation.gpu_entries(gpus)
+            watch.start(context.children, context.relay, context.tasks, context.environment.variables, entries)
+        return watch
 
     def _send(self, update: updates.AttemptUpdate) -> None:
         self._context.channel.send(update, attempt=self.number)

@@ -25,12 +25,12 @@ _MOST_GATE_LINES = 20
 class Lines:
     """Cuts a stream into runs of whole lines."""
 
-    def __init__(self) -> None:
-        self._partial = b""
+    def __init__(self, longest: int = _LONGEST_LINE) -> None:
+        self._partial, self._longest = b"", longest
 
     def complete(self, data: bytes) -> bytes:
         whole, newline, rest = (self._partial + data).rpartition(b"\n")
-        self._partial = rest[-_LONGEST_LINE:]
+        self._partial = rest[-self._longest :]
         return whole + newline
 
 

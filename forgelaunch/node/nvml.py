@@ -5,6 +5,7 @@ import ctypes
 import os
 import sys
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from forgelaunch import wire
@@ -25,39 +26,57 @@ def survey(entries: Sequence[str]) -> Nvml:
     except pynvml.NVMLError as error:
         absent = error.value == pynvml.NVML_ERROR_LIBRARY_NOT_FOUND  # not an NVIDIA host
         return Nvml(error="" if absent else str(error))
-    total = _Device(pynvml).ask(pynvml.nvmlDeviceGetCount)
+    total = Device(pynvml).ask(pynvml.nvmlDeviceGetCount)
     entries = entries or [str(index) for index in range(total or 0)]
     # An index beyond the count is a shortfall, which is told apart from a GPU that is there and gives no handle.
     present = [each for each in entries if not each.isdecimal() or total is None or int(each) < total]
     return Nvml(
-        driver, tuple(_Device(pynvml).read(place, each, total or 0) for place, each in enumerate(present)), total
+        driver,
+        tuple(Device(pynvml).opened(place, each, total or 0).read() for place, each in enumerate(present)),
+        total,
     )
 
 
-class _Device:
+class Device:
     """The questions to one GPU."""
 
     def __init__(self, nvml: Any) -> None:
         self._nvml = nvml
         self._unreachable = ""
         self._last_error: Any = None
+        self.index, self._uuid = 0, ""
+        self.handle: Any = None
 
-    def read(self, place: int, entry: str, total: int) -> Gpu:
-        nvml = self._nvml
-        index, uuid = (int(entry), "") if entry.isdecimal() else (place, entry)
-        if (handle := self._handle(entry, total)) is None:
-            return Gpu(index, uuid, unreachable=self._unreachable)
+    def opened(self, place: int, entry: str, total: int) -> "Device":
+        self.index, self._uuid = (int(entry), "") if entry.isdecimal() else (place, entry)
+        self.handle = self._handle(entry, total)
+        return self
+
+    def health(self) -> Gpu:
+        """The few things that change when a GPU fails."""
+        nvml, handle = self._nvml, self.handle
+        if handle is None:
+            return Gpu(self.index, self._uuid, unreachable=self._unreachable)
         _, _, remap_pending, remap_failed = self.ask(nvml.nvmlDeviceGetRemappedRows, handle) or (0, 0, 0, 0)
         uncorrected = (nvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED, nvml.NVML_VOLATILE_ECC)
         return Gpu(
-            index=index,
-            uuid=self.ask(nvml.nvmlDeviceGetUUID, handle) or uuid,
-            model=self.ask(nvml.nvmlDeviceGetName, handle) or "",
+            index=self.index,
             recovery_action=self._recovery_action(handle),
             remap_failed=bool(remap_failed),
             remap_pending=bool(remap_pending),
             ecc_errors=self.ask(nvml.nvmlDeviceGetTotalEccErrors, handle, *uncorrected) or 0,
             throttled=self._throttles(handle),
+            unreachable=self._unreachable,
+        )
+
+    def read(self) -> Gpu:
+        nvml, handle, health = self._nvml, self.handle, self.health()
+        if handle is None:
+            return health
+        return replace(
+            health,
+            uuid=self.ask(nvml.nvmlDeviceGetUUID, handle) or self._uuid,
+            model=self.ask(nvml.nvmlDeviceGetName, handle) or "",
             holders=self._holders(handle),
             nvlinks=self._nvlinks(handle),
             pcie_width=self.ask(nvml.nvmlDeviceGetCurrPcieLinkWidth, handle),
@@ -97,7 +116,7 @@ class _Device:
 
     def _whole_uuid(self, beginning: str, total: int) -> str:
         """CUDA takes the beginning of a UUID for the whole."""
-        other = _Device(self._nvml)  # another GPU's errors are not this one's
+        other = Device(self._nvml)  # another GPU's errors are not this one's
         handles = (other.ask(self._nvml.nvmlDeviceGetHandleByIndex, index) for index in range(total))
         uuids = (other.ask(self._nvml.nvmlDeviceGetUUID, handle) for handle in handles if handle is not None)
         return next((uuid for uuid in uuids if uuid and uuid.startswith(beginning)), beginning)

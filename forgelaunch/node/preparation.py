@@ -1,13 +1,13 @@
 """Getting a node ready for an attempt: its script, its GPUs, and so its number of workers and its backend."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from forgelaunch.control.orders import NodeConfig
 from forgelaunch.control.updates import Ready
 from forgelaunch.diagnosis import gpus
-from forgelaunch.diagnosis.evidence import Nvml, Software
+from forgelaunch.diagnosis.evidence import Gpu, Nvml, Software
 from forgelaunch.diagnosis.fault import Fault, Faulted, has, host_refusal
 from forgelaunch.node import devices, gpu_query, script
 from forgelaunch.node.children import Children
@@ -67,6 +67,10 @@ class Preparation:
             self._warn(warning)
         software = self._software(found, nvml, backend)
         return Ready(self.workers, backend, self._template.is_meant_warm, software, self.script.uncertain)
+
+    def gpu_entries(self, gpus: Sequence[Gpu]) -> list[str]:
+        """The names by which NVML finds these of the job's GPUs again."""
+        return list(self._listing().entries[: len(gpus)]) or [str(gpu.index) for gpu in gpus]
 
     async def ask_gpus(self) -> Nvml:
         """While the script runs, when an answer is wanted soon or not at all."""

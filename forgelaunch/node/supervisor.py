@@ -23,7 +23,7 @@ from forgelaunch.diagnosis.fault import (
 from forgelaunch.network import links
 from forgelaunch.network.choice import Offer
 from forgelaunch.network.reach import reach
-from forgelaunch.node import attempt_files, entry, environment, inventory, pace, script
+from forgelaunch.node import attempt_files, entry, environment, inventory, pace, script, site_checks
 from forgelaunch.node.attempt import LocalAttempt, NodeContext
 from forgelaunch.node.children import Children
 from forgelaunch.node.compile_cache import CompileCache
@@ -115,7 +115,7 @@ class Supervisor:
         return built, config, StartMemory(config)
 
     async def _take_inventory(self) -> updates.Inventory:
-        built, config, known = await in_thread(self._read_disks)
+        built, config, known = await site_checks.in_folder(self._config, self._read_disks, self._warn)
         machine = inventory.machine(built)
         children = Children(self._take_report)
         template = Template(config, known, children, self._relay, Listener(self._warn, self._note, self._template_died))
@@ -132,6 +132,7 @@ class Supervisor:
             inspector=Inspector(config.host, self._relay),
             profiler=pace.Profiler(preparation.ask_gpus),
             tasks=self._tasks,
+            has_infiniband=bool(machine.active_ports()),
         )
         if not config.without_torch:
             preparation.start_importing()  # the slowest step, so the network is checked while it runs
@@ -227,6 +228,10 @@ class Supervisor:
                 return self._ready
             case orders.Inspect(thorough):
                 return updates.Snapshots(await attempt.inspect(thorough=thorough) if attempt else ())
+            case orders.CheckHost():
+                await self._check_host(self._set_up_context())
+            case orders.AskHardware():
+                return updates.HardwareEvents(await attempt.hardware.recent_events() if attempt else ())
             case orders.MeasurePace():
                 return updates.Paces(pace.paces(attempt.ranks if attempt else ()))
             case orders.TakeProfile(seconds):
@@ -243,6 +248,12 @@ class Supervisor:
             case orders.Close(spare_leftovers):
                 await self._close_attempt(spare_leftovers=spare_leftovers)
         return updates.Done()
+
+    async def _check_host(self, context: NodeContext) -> None:
+        config = context.config
+        for warning in await site_checks.in_folder(config, lambda: list(site_checks.lacking_room(config)), self._warn):
+            self._warn(warning)
+        await site_checks.run(config, context.children, self._relay, context.environment.variables)
 
     @contextlib.contextmanager
     def _refusing_on_error(self, envelope: Envelope) -> Iterator[None]:

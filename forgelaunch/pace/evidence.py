@@ -51,6 +51,8 @@ class Timings:
     """In all."""
     by_optimizer: bool = True
     """Otherwise a step is one period of the collectives."""
+    resumed_from: int | None = None
+    """The optimizer's own count before its first step here, if it keeps one."""
     new_steps: tuple[Steps, ...] = ()
     samples: tuple[Sample, ...] = ()
     starved: float = 0.0
@@ -80,6 +82,7 @@ class RankPace:
 
     rank: int
     steps: int
+    resumed_from: int | None = None
     step_s: float = 0.0
     """The median of the whole attempt."""
     recent_step_s: float = 0.0

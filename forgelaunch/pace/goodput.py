@@ -16,6 +16,7 @@ class Stretch:
     step_s: float
     began: float
     ended: float
+    resumed_from: int | None = None
     input_s: float = 0.0
     waiting_s: float = 0.0
 
@@ -37,6 +38,7 @@ def stretch(paces: Collection[RankPace], now: float) -> Stretch | None:
         step_s=typical.step_s,
         began=max(0, ended - seconds - typical.step_s),
         ended=ended,
+        resumed_from=typical.resumed_from,
         input_s=seconds * statistics.median(pace.overall.input for pace in stepping),
         waiting_s=seconds * waiting,
     )

@@ -94,13 +94,14 @@ class Window:
     def pace(self, now: float) -> RankPace:
         last = self._last
         if not self._steps:
-            return RankPace(rank=self._rank, steps=last.steps)
+            return RankPace(rank=self._rank, steps=last.steps, resumed_from=last.resumed_from)
         parts, ended_at = self._parts(), self._steps[-1].steps.ended_at
         full = [part for part in parts if part.is_full]
         timed = list(itertools.takewhile(lambda part: part.regular[0].gpu_wait is not None, full))
         return RankPace(
             rank=self._rank,
             steps=last.steps,
+            resumed_from=last.resumed_from,
             step_s=_weighted_median(self._durations),
             recent_step_s=round(statistics.median(each.step_s for each in self._newest(_RECENT_S, 3)), 6),
             stepping_s=round(ended_at - self._began_at, 3),

@@ -16,6 +16,7 @@ from forgelaunch.linux import NOTICE_SIGNALS
 from forgelaunch.rendezvous.calling import Caller, NowLeading, TakeLead
 from forgelaunch.rendezvous.meeting import Meeting
 from forgelaunch.runs import folder
+from forgelaunch.runs.events import ScriptStarted
 from forgelaunch.runs.report import Report, Status
 from forgelaunch.runs.stream import EventStream
 from forgelaunch.starters.process import Process
@@ -140,11 +141,15 @@ class Follower:
             case Welcome(run_id) if folder.is_run_id(run_id):
                 self._is_welcome = True
                 self._run_id, self._folder = run_id, await self._open_folder(run_id)
+                self._events.run_id = run_id
             case orders.Finish(report):
                 self.heard_verdict |= not self._verdict.done()
                 self._conclude(report)
             case orders.Start() as start if self._folder:
                 self._node.send(replace(start, run_folder=str(self._folder)), attempt=envelope.attempt)
+            case orders.Release():
+                self._events.emit(ScriptStarted(envelope.attempt or 0))
+                self._node.send_encoded(envelope.encode())
             case updates.Heartbeat() | orders.NodeConfig() | Welcome():
                 pass
             case _:

@@ -13,6 +13,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from forgelaunch.diagnosis.fault import Fault, FaultKind
+from forgelaunch.errors import BadInput
 from forgelaunch.runs import folder, report
 from forgelaunch.runs.report import UNHEALTHY, Report, Status
 
@@ -20,6 +21,7 @@ POLL_S = 0.5
 ANSWER_S = 8.0
 MAILBOX = "questions"
 _BRIEF, _THOROUGH, _ANSWER = ".brief", ".thorough", ".answer"
+_SIGNAL = ".signal"
 
 
 def questions(run_folder: Path) -> dict[Path, bool]:
@@ -35,6 +37,38 @@ def answer(question: Path, now: Report) -> None:
     with contextlib.suppress(OSError):
         question.unlink()
         report.write_text(question.with_suffix(_ANSWER), report.to_json(now))
+
+
+def take_signals(run_folder: Path, run_id: str) -> list[int]:
+    """The signals that `forgelaunch stop` has left for this run. Removing each file tells that it was taken."""
+    numbers = []
+    for path in (run_folder / MAILBOX).glob(f"{run_id}.*{_SIGNAL}"):
+        with contextlib.suppress(OSError, ValueError):
+            is_owners = path.lstat().st_uid in (os.getuid(), run_folder.stat().st_uid)
+            number = int(path.name.split(".")[2])
+            if is_owners:
+                path.unlink()
+                numbers.append(number)
+    return numbers
+
+
+def send_signal(run_folder: Path, stored: Report, number: int) -> bool:
+    """Whether the run has taken it, or has ended meanwhile."""
+    request = run_folder / MAILBOX / f"{stored.run_id}.{secrets.token_hex(8)}.{number:d}{_SIGNAL}"
+    deadline = time.monotonic() + ANSWER_S
+    try:
+        request.touch(0o600)
+        while request.name in os.listdir(request.parent) and time.monotonic() < deadline:
+            time.sleep(0.05)
+    except PermissionError:
+        raise BadInput(f"run {stored.run_id} is another user's") from None
+    except OSError:
+        return not folder.is_running(run_folder)
+    try:
+        request.unlink()
+    except FileNotFoundError:
+        return True
+    return not folder.is_running(run_folder)
 
 
 def current(runs: Sequence[tuple[Path, Report]], *, thorough: bool) -> list[Report]:

@@ -25,6 +25,7 @@ class Started:
     slurm_job_id: str | None
     slurm_task_job_id: str | None
     launcher: ProcessIdentity
+    run_name: str | None = None
 
 
 @frozen()
@@ -83,6 +84,19 @@ class Measured:
 
 
 @frozen()
+class Progressed:
+    """Every few seconds while the script runs, for the metrics. It is not stored."""
+
+    name = "progress"
+    steps: int = 0
+    """In all attempts."""
+    step_seconds: float | None = None
+    goodput: float | None = None
+    at: float | None = None
+    """When the job last took a step or got through a collective."""
+
+
+@frozen()
 class StacksTaken:
     """The whole stacks, of which a verdict shows the folded ones. They go to a file of their own."""
 
@@ -133,6 +147,7 @@ Event = (
     | GatePassed
     | ScriptStarted
     | Measured
+    | Progressed
     | StacksTaken
     | AttemptEnded
     | Restarted
@@ -164,7 +179,8 @@ def report_after(report: Report, record: Record) -> Report:
     """A run's report is its events, applied in order."""
     match event := record.event:
         case Started():
-            return replace(report, run_id=record.run_id, started=record.time, **vars(event))
+            facts = {name.replace("run_name", "name"): value for name, value in vars(event).items()}
+            return replace(report, run_id=record.run_id, started=record.time, **facts)
         case Warned(fault):
             return replace(report, warnings=(*report.warnings, fault))
         case NodesChanged() | LinksChecked() | Measured():

@@ -15,6 +15,7 @@ from forgelaunch.diagnosis.fault import Fault
 from forgelaunch.errors import BadInput
 from forgelaunch.runs import report
 from forgelaunch.runs.report import ProcessIdentity, Report, Status
+from forgelaunch.text import listed
 from forgelaunch.values import frozen
 
 REPORT = "report.json"
@@ -22,6 +23,7 @@ _RUN_ID = re.compile(r"[0-9]{8}-[0-9]{6}-[0-9a-f]{6}")
 REFRESH_S = 60.0
 """A live run touches its report this often, for readers on hosts that cannot see its process."""
 _FRESH_S = 5 * REFRESH_S
+_SHORTEST_PART = 4
 _ABANDONED_S = 30 * 24 * 3600
 
 
@@ -91,19 +93,28 @@ def recent(keep: int) -> list[tuple[Path, Report]]:
     return [(run.path, run.report) for run in worth_keeping(_own_runs(), keep) if run.report]
 
 
-def find(name: str | None) -> tuple[Path, Report]:
-    """A run by its id or the start of that, its job id or its folder. By default the newest live run, or the latest."""
-    if name and (found := report.read(Path(name) / REPORT)):
-        return Path(name), found
+def find(name: str | None, *, to_stop: bool = False) -> tuple[Path, Report]:
+    """A run by its name, its job id, its folder, or its id or either end of that.
+
+    Of several, or with no `name`, it is the newest live one, or else the latest. `to_stop` refuses such a guess.
+    """
     runs = list(_own_runs())
-    if name is None:
-        fitting = [run for run in runs if run.is_live(within_s=_FRESH_S)] or runs
-    else:
-        fitting = [run for run in runs if name and run.report and name in _names(run.report)]
-        fitting += [run for run in runs if len(name) > 8 and run.path.name.startswith(name)]
-    if fitting and fitting[0].report:
-        return fitting[0].path, fitting[0].report
+    fitting = [run for run in runs if name is None or (name and run.report and name in _names(run.report))]
+    if name and (not fitting or os.sep in name) and (found := report.read(Path(name) / REPORT)):
+        return Path(name), found
+    if name and not fitting and len(name) >= _SHORTEST_PART:
+        fitting = [run for run in runs if run.path.name.startswith(name) or run.path.name.endswith(name)]
+    live = [run for run in fitting if run.is_live(within_s=_FRESH_S)]
+    if name and to_stop and len(live) > 1:
+        raise BadInput(f"{name!r} could be any of the live runs {listed(run.path.name for run in live)}; give the id")
+    if (chosen := next(iter(live or fitting), None)) and chosen.report:
+        return chosen.path, chosen.report
     raise BadInput(f"there is no run {name!r} in {runs_root()}" if name else f"there are no runs in {runs_root()}")
+
+
+def is_running(path: Path) -> bool:
+    """As far as can be told without asking it."""
+    return _stored(path.resolve()).is_live(within_s=_FRESH_S)
 
 
 def faults_before_requeue(job_id: str) -> tuple[Fault, ...]:
@@ -147,7 +158,7 @@ def _remove(path: Path) -> None:
 
 def _names(run: Report) -> tuple[str | None, ...]:
     job = run.slurm_job_id or ""
-    return run.run_id, job, job.partition("_")[0], run.slurm_task_job_id
+    return run.run_id, run.name, job, job.partition("_")[0], run.slurm_task_job_id
 
 
 def _own_runs() -> Iterator[StoredRun]:

@@ -1,17 +1,45 @@
 """One log file for each rank of each attempt, capped by the rank and as a whole."""
 
+import contextlib
 import os
+import struct
 from pathlib import Path
 
+from forgelaunch import linux
 from forgelaunch.runs import report
 from forgelaunch.text import printable
 
 _MOST_OPEN = 128
 _ATTEMPTS_KEPT_WHOLE = 2
+_TIMES = "times-1"  # the number is the version of the format
+_TIME = struct.Struct("<QI")
 
 
 def attempt_folder(run_folder: Path, attempt: int) -> Path:
     return run_folder / f"attempt-{attempt}"
+
+
+def rank_log(run_folder: Path, attempt: int, rank: int) -> Path:
+    return attempt_folder(run_folder, attempt) / f"rank-{rank}.log"
+
+
+def older_half(log: Path) -> Path:
+    return log.with_suffix(".log.1")
+
+
+def attempts(run_folder: Path) -> list[int]:
+    numbers = (path.name.removeprefix("attempt-") for path in run_folder.glob("attempt-*"))
+    return sorted(int(number) for number in numbers if number.isdecimal())
+
+
+def read_times(log: Path) -> list[tuple[int, int]]:
+    """From which offset on the log was written in which second."""
+    data = linux.read_bytes(_times_of(log))
+    return list(_TIME.iter_unpack(data[: len(data) - len(data) % _TIME.size]))
+
+
+def _times_of(log: Path) -> Path:
+    return log.parent.parent / _TIMES / f"{log.parent.name}-{log.name}"
 
 
 def write_stacks(run_folder: Path, attempt: int, text: str) -> None:
@@ -26,18 +54,21 @@ class RankLogs:
         self._folder, self._rank_limit, self._run_limit = run_folder, rank_limit_bytes, run_limit_bytes
         self._open: dict[Path, int] = {}
         self._sizes: dict[Path, int] = {}
+        self._seconds: dict[Path, int] = {}
         self._total = 0
         self._ranks: set[int] = set()
 
-    def write(self, attempt: int, rank: int, data: bytes) -> None:
+    def write(self, attempt: int, rank: int, data: bytes, at: float = 0) -> None:
         """Raises OSError. Empty `data` ends the stream, and still leaves a file."""
-        path = attempt_folder(self._folder, attempt) / f"rank-{rank}.log"
+        path = rank_log(self._folder, attempt, rank)
         self._ranks.add(rank)
         if os.fstat(self._descriptor(path)).st_size + len(data) > self._rank_limit // 2:
             self._rotate(path)
         descriptor = self._descriptor(path)
         if not data:
             self._close(path)
+        elif int(at) != self._seconds.get(path, 0):
+            self._note_time(path, os.fstat(descriptor).st_size, int(at))
         while data:
             written = os.write(descriptor, data)
             self._set_size(path, self._sizes.get(path, 0) + written)
@@ -45,6 +76,13 @@ class RankLogs:
         limit = min(self._run_limit, _ATTEMPTS_KEPT_WHOLE * len(self._ranks) * self._rank_limit)
         if self._total > limit:
             self._shrink_to(limit * 9 // 10, path.parent)
+
+    def _note_time(self, path: Path, offset: int, second: int) -> None:
+        _times_of(path).parent.mkdir(mode=0o700, exist_ok=True)
+        flags = os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW | (os.O_APPEND if offset else os.O_TRUNC)
+        with open(os.open(_times_of(path), flags, 0o600), "wb") as file:
+            file.write(_TIME.pack(offset, second))
+        self._seconds[path] = second
 
     def _descriptor(self, path: Path) -> int:
         if path not in self._open:
@@ -64,8 +102,11 @@ class RankLogs:
 
     def _rotate(self, path: Path) -> None:
         self._close(path)
-        older = path.with_suffix(".log.1")
+        older = older_half(path)
         path.replace(older)
+        self._seconds.pop(path, None)
+        with contextlib.suppress(FileNotFoundError):
+            _times_of(path).replace(_times_of(older))
         self._set_size(older, self._sizes.get(path, 0))
         self._set_size(path, 0)
 
@@ -89,10 +130,13 @@ class RankLogs:
         self._set_size(path, size)
         if not size:
             path.unlink(missing_ok=True)
+            _times_of(path).unlink(missing_ok=True)
             return
         with open(os.open(path, os.O_RDWR | os.O_NOFOLLOW), "r+b") as file:
-            file.seek(-size, os.SEEK_END)
+            dropped = file.seek(-size, os.SEEK_END)
             end = file.read()
             file.seek(0)
             file.write(end)
             file.truncate()
+        if times := {max(0, offset - dropped): second for offset, second in read_times(path)}:
+            _times_of(path).write_bytes(b"".join(_TIME.pack(*each) for each in times.items()))

@@ -114,6 +114,7 @@ class Report:
     stalled_seconds: float | None = None
     performance: Performance | None = None
     run_id: str | None = None
+    name: str | None = None
     run_dir: str | None = None
     command: tuple[str, ...] = ()
     slurm_job_id: str | None = None

@@ -94,6 +94,22 @@ def _command(value: str) -> str:
     return _text(value)
 
 
+def _program(value: str) -> str:
+    if not shlex.split(value):
+        raise ValueError
+    return _text(value)
+
+
+def _url(value: str) -> str:
+    if not re.fullmatch(r"https?://[^\s/?#]+[!-~]*", value.strip(), re.I):
+        raise ValueError
+    return value.strip()
+
+
+def _seconds_or_auto(value: object) -> object:
+    return "auto" if value == "auto" else SECONDS.convert(value)
+
+
 def _signals(value: str) -> str:
     names = [name.strip() for name in value.split(",")]
     if any(name not in signal.Signals.__members__ or name in ("SIGKILL", "SIGSTOP", "SIGCHLD") for name in names):
@@ -112,6 +128,11 @@ BANDWIDTH = Kind("GB/S", "a number of GB/s", (int, float), _number(float, 0, 1e6
 NODE_RANGE = Kind("N|MIN:MAX", "a number of nodes, or MIN:MAX", (int, str), partial(_range, most=100_000))
 PORT_RANGE = Kind("N|MIN:MAX", "a port, or MIN:MAX", (int, str), partial(_range, most=65535))
 COMMAND = Kind("CMD", "a command, with its quotes closed", (str,), _command)
+PROGRAM = Kind("CMD", "a command, with its quotes closed", (str,), _program)
+PROGRAMS = replace(PROGRAM, many=True)
+URL = Kind("URL", "an http or https URL", (str,), _url)
+SECONDS_OR_AUTO = Kind("S|auto", "a number of seconds above 0, or auto", (int, float, str), _seconds_or_auto)
+NAME = matching("NAME", "a name of up to 100 characters, with no slash", r"[^/\x00-\x1f\x7f]{1,100}", (str, int))
 ARGUMENTS = Kind("X", "an argument", (str,), _filled, many=True, is_command_line=True)
 SIGNALS = Kind("NAMES", "signals that can be caught, such as SIGTERM,SIGINT", (str,), _signals)
 PRIVATE_DEVICES = ("npu", "mlu", "musa", "sdaa", "hpu", "privateuseone")  # names that plug-ins give torch's spare type

@@ -11,10 +11,10 @@ from typing import Any
 
 from forgelaunch.errors import BadInput
 from forgelaunch.settings import deepspeed_env
-from forgelaunch.settings.kinds import COMMAND, SECONDS_OR_ZERO, Kind
+from forgelaunch.settings.kinds import COMMAND, PROGRAMS, SECONDS_OR_ZERO, URL, Kind
 from forgelaunch.settings.origin import Origin
 from forgelaunch.settings.schema import OPTIONS, Settings, flag
-from forgelaunch.text import decode_file, listed, masked, parse_toml
+from forgelaunch.text import MASK, decode_file, listed, masked, parse_toml
 from forgelaunch.values import frozen
 from forgelaunch.waiting import call_within
 
@@ -114,7 +114,7 @@ def convert(kind: Kind, value: object, where: str, base: Path | None = None) -> 
     try:
         result = kind.convert(value)
     except (ValueError, OverflowError):
-        raise BadInput(f"{where} must be {kind.expects}, not {_shown(value)}") from None
+        raise BadInput(f"{where} must be {kind.expects}" + f", not {_shown(value)}" * (kind is not URL)) from None
     return os.path.abspath(os.path.join(base or "", os.path.expanduser(result))) if kind.is_path else result
 
 
@@ -123,7 +123,7 @@ def describe(resolved: Resolved) -> dict[str, dict[str, Any]]:
     shown: dict[str, dict[str, Any]] = {}
     for name, value in vars(resolved.settings).items():
         entries = {f"{name}.{key}": masked(key, item) for key, item in value.items()} if OPTIONS[name].table else {}
-        for key, item in (entries or {name: value}).items():
+        for key, item in (entries or {name: MASK if value and OPTIONS[name].kind is URL else value}).items():
             shown[key] = {"value": item, "source": str(resolved.origins.get(key, "default"))}
     return shown
 
@@ -224,6 +224,8 @@ def _from_environment(environ: Mapping[str, str]) -> Iterator[Value]:
 
 
 def _items(kind: Kind, text: str, variable: str) -> list[str]:
+    if kind is PROGRAMS:  # a command may hold commas
+        return [text]
     if kind.is_command_line:
         return shlex.split(convert(COMMAND, text, variable))
     return list(filter(None, text.split(":" if kind.is_path else ","))) if kind.many else [text]

@@ -11,13 +11,13 @@ from forgelaunch.settings.kinds import SECONDS, SWITCH, Kind, choice, path, text
 from forgelaunch.values import frozen
 
 HOSTS, HEALTH, ENVIRONMENT, START, OUTPUT = "Hosts", "Health", "Environment", "Start", "Output"
-ACCELERATE = "From accelerate"
+ACCELERATE, UNATTENDED = "From accelerate", "Left unattended"
 RECOVERY, RENDEZVOUS, TORCHRUN, FILES_ONLY = "Recovery", "Starting nodes yourself", "Passed to torchrun", ""
 CHECKS = (
     *("links", "all-reduce", "arithmetic", "bandwidth", "transport", "mismatch"),
-    *("infiniband", "memlock", "open-files", "shm", "cpus"),
+    *("infiniband", "memlock", "open-files", "shm", "cpus", "folder", "space"),
     *("nvml", "gpu-handle", "gpu-count", "gpu-recovery", "row-remap", "ecc", "throttle", "gpu-holders"),
-    *("nvlink", "pcie", "fabric"),
+    *("nvlink", "pcie", "fabric", "xid"),
 )
 
 
@@ -57,6 +57,8 @@ class Settings:
     nnodes: tuple[int, int] | None = _torchrun(None, kinds.NODE_RANGE, HOSTS, "How many nodes take part.")
     nproc_per_node: str | None = _torchrun(None, kinds.WORKERS, HOSTS, "Workers a node; else one for each GPU.")
     standalone: bool = _torchrun(False, SWITCH, HOSTS, "Run on this host alone.")
+    avoid_bad_hosts: bool = _own(False, SWITCH, HOSTS, "Use the hosts that have failed of late last.")
+    history_dir: str | None = _own(None, path("DIR"), HOSTS, "Where the hosts' history is kept, such as a site's.")
     interface: str | None = _own(None, text("X"), HOSTS, "A name, NCCL's grammar, a subnet, or none.")
     interfaces: dict[str, str] = _table(text("X"), FILES_ONLY, "The interface by host or node list.")
     srun_arg: tuple[str, ...] = _own((), kinds.ARGUMENTS, HOSTS, "A further argument for the srun that we call.")
@@ -70,6 +72,8 @@ class Settings:
     health_timeout: float = _own(10.0, SECONDS, HEALTH, "Seconds for the gate's all-reduce, once it is warm.")
     no_health: bool = _own(False, SWITCH, HEALTH, "Skip the gate's all-reduce.")
     skip_check: tuple[str, ...] = _own((), choice(*CHECKS, many=True), HEALTH, "Leave out this check.")
+    check: tuple[str, ...] = _own((), kinds.PROGRAMS, HEALTH, "Run this on each host before each attempt.")
+    check_timeout: float = _own(60.0, SECONDS, HEALTH, "Seconds for each --check.")
     min_bandwidth: float | None = _own(None, kinds.BANDWIDTH, HEALTH, "Fail a host whose bus bandwidth is lower.")
     connect_timeout: float = _own(6.0, SECONDS, FILES_ONLY, "Seconds for ssh to reach a host.")
     nvml_timeout: float = _own(60.0, SECONDS, FILES_ONLY, "Seconds for the GPU driver to answer.")
@@ -103,9 +107,20 @@ class Settings:
     run_log_limit_mb: int = _own(1024, whole(1), FILES_ONLY, "The most that one launcher's logs may take, in MiB.")
     keep_runs: int = _own(20, whole(1), FILES_ONLY, "How many ended runs keep their folders.")
 
+    name: str | None = _own(None, kinds.NAME, UNATTENDED, "The run's name, for status, logs and stop.")
+    detach: bool = _own(False, SWITCH, UNATTENDED, "Return once the script has started, and go on after logout.")
+    on_event: str | None = _own(None, kinds.PROGRAM, UNATTENDED, "Run this with each event as JSON on its input.")
+    webhook: str | None = _own(None, kinds.URL, UNATTENDED, "POST each event here, in a form that Slack takes.")
+    metrics_file: str | None = _own(None, path("FILE"), UNATTENDED, "Keep Prometheus metrics in this file.")
+
     max_restarts: int = _torchrun(0, whole(0, 2**31), RECOVERY, "Restarts after failures, for the whole job.")
+    give_up_after: int | None = _own(None, whole(1), RECOVERY, "Stop after N attempts in a row that got no further.")
+    renew_restarts_after: float | None = _own(None, SECONDS, RECOVERY, "Renew --max-restarts after S healthy seconds.")
     spares: int = _own(0, whole(0), RECOVERY, "Hold the last N hosts back to replace bad ones.")
-    hang_timeout: float | None = _own(None, SECONDS, RECOVERY, "End an attempt that stalls this long.")
+    hang_timeout: float | str | None = _own(
+        None, kinds.SECONDS_OR_AUTO, RECOVERY, "End an attempt that stalls this long."
+    )
+    hang_timeout_floor: float = _own(600.0, SECONDS, FILES_ONLY, "The least limit that hang_timeout = auto sets.")
     hang_warning: float = _own(120.0, SECONDS, FILES_ONLY, "Seconds of stall before a warning with stacks.")
     shutdown_timeout: float = _torchrun(30.0, kinds.SECONDS_OR_ZERO, RECOVERY, "Seconds for workers to stop.")
     leave_running: bool = _own(False, SWITCH, RECOVERY, "Spare the processes that a finished script leaves behind.")

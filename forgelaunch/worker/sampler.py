@@ -72,6 +72,7 @@ class Sampler:
         return Timings(
             steps=self._steps.count or collectives.steps,
             by_optimizer=bool(self._steps.count),
+            resumed_from=self._steps.resumed_from,
             new_steps=self._new_steps(),
             samples=tuple(samples),
             starved=self._starved_share(),

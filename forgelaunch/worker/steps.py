@@ -1,6 +1,7 @@
 """Counting a script's optimizer steps, through torch's global hook. This code runs in the script's own thread."""
 
 import collections
+import contextlib
 import sys
 from collections.abc import Callable
 from time import monotonic  # the script may patch `time`
@@ -20,6 +21,7 @@ class OptimizerSteps:
     def __init__(self) -> None:
         self.count = self.parameters = 0
         self.first_at: float | None = None
+        self.resumed_from: int | None = None
         self.ends: collections.deque[float] = collections.deque(maxlen=_MOST_UNREAD)
         self._this_round: set[int] = set()
         self._is_installed = False
@@ -37,6 +39,8 @@ class OptimizerSteps:
             if is_compiling():
                 _compiled = optimizer
             elif not _is_nested():
+                if not self.count:
+                    self.resumed_from = _earlier_steps(optimizer)
                 self._note(optimizer)
 
         sys.modules["torch.optim.optimizer"].register_optimizer_step_post_hook(after_step)
@@ -72,6 +76,15 @@ class _Tripwire:
         if hasattr(_compiled, "param_groups"):  # and not because the interpreter is ending
             optimizer, _compiled = _compiled, _Tripwire(self._note)
             self._note(optimizer)
+
+
+def _earlier_steps(optimizer: Any) -> int | None:
+    """Adam and its kin count their steps, and checkpoints restore that. A count on the GPU is not waited for."""
+    with contextlib.suppress(Exception):
+        counted = next(iter(optimizer.state.values()))["step"]
+        if isinstance(counted, int) or (type(counted).__name__ == "Tensor" and counted.is_cpu):
+            return int(counted) - 1
+    return None
 
 
 def _is_nested() -> bool:

@@ -202,6 +202,7 @@ class Watch:
             joining_s=milestones.joining_s,
             group_s=milestones.group_s,
             first_step_s=milestones.first_step_s,
+            has_steps=bool(self._sampler and self._sampler.is_active),
         )
         if detailed:
             progress = self._with_recording(progress, backends | self._backends_in_use(), live, position)

@@ -1,0 +1,67 @@
+"""`forgelaunch logs`."""
+
+import time
+from pathlib import Path
+
+from forgelaunch.cli import streams
+from forgelaunch.errors import BadInput
+from forgelaunch.runs import folder, logs
+from forgelaunch.runs.log_reading import LogReader
+from forgelaunch.runs.report import Report
+from forgelaunch.text import listed
+
+_LOOK_S = 0.2
+
+
+def show(run: str | None, rank: int, attempt: int | None, *, follow: bool, timestamps: bool) -> None:
+    """With no `attempt`, it begins at the last one, and follows the run into later ones."""
+    path, stored = folder.find(run)
+    attempts = logs.attempts(path)
+    _refuse_unknown(stored, rank, attempt, attempts, is_waiting=follow and folder.is_running(path))
+    number, printer = max(attempts, default=0) if attempt is None else attempt, _Printer(timestamps)
+    reader = LogReader(logs.rank_log(path, number, rank))
+    while True:
+        # These are asked first, so that nothing is missed that is written in between.
+        is_running = follow and folder.is_running(path)
+        later = [each for each in logs.attempts(path) if each > number]
+        for written_at, data in reader.read():
+            printer.write(written_at, data)
+        if follow and later and attempt is None:
+            number = min(later)
+            reader = LogReader(logs.rank_log(path, number, rank))
+            streams.write(2, f"forgelaunch: attempt {number}\n".encode())
+        elif not is_running or later or streams.has_lost_its_reader(1):
+            break
+        else:
+            time.sleep(_LOOK_S)
+    if not reader.has_found_it and not folder.is_running(path):
+        raise BadInput(_why_absent(path, number, rank))
+
+
+class _Printer:
+    def __init__(self, timestamps: bool) -> None:
+        self._timestamps, self._is_mid_line = timestamps, False
+
+    def write(self, written_at: float | None, data: bytes) -> None:
+        """A log that an earlier version wrote has no times."""
+        if self._timestamps and written_at:
+            stamp = time.strftime("%Y-%m-%d %H:%M:%S ", time.localtime(written_at)).encode()
+            ending = b"\n" if data.endswith(b"\n") else b""
+            data = stamp * (not self._is_mid_line) + data.removesuffix(b"\n").replace(b"\n", b"\n" + stamp) + ending
+            self._is_mid_line = not ending
+        streams.write(1, data)
+
+
+def _refuse_unknown(stored: Report, rank: int, attempt: int | None, attempts: list[int], *, is_waiting: bool) -> None:
+    size = sum(node.workers or 0 for node in stored.nodes)
+    if rank < 0 or (stored.health and rank >= size):
+        raise BadInput(f"run {stored.run_id} has no rank {rank}")
+    if attempt is not None and attempt not in attempts and (attempt < 0 or not is_waiting):
+        known = f"only of {listed(map(str, attempts))}" if attempts else "nor of any other"
+        raise BadInput(f"run {stored.run_id} has no logs of attempt {attempt}, {known}")
+
+
+def _why_absent(path: Path, attempt: int, rank: int) -> str:
+    if not logs.attempts(path):
+        return f"there are no logs in {path}, since the script never started"
+    return f"there is no log of rank {rank} in {logs.attempt_folder(path, attempt)}"

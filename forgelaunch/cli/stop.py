@@ -1,0 +1,67 @@
+"""`forgelaunch stop`."""
+
+import signal
+import time
+from pathlib import Path
+
+from forgelaunch import linux
+from forgelaunch.cli import drawing
+from forgelaunch.errors import BadInput
+from forgelaunch.runs import asking, folder, report
+from forgelaunch.runs.report import UNHEALTHY, Report, Status
+from forgelaunch.text import listed, signal_name
+
+_SIGNALS = (*linux.STOP_SIGNALS, signal.SIGKILL, *linux.NOTICE_SIGNALS)
+_LAST_WORK_S = 30.0  # the launcher's, after its verdict
+
+
+def stop(run: str | None, signal_text: str) -> int:
+    number, (path, stored) = _signal(signal_text), folder.find(run, to_stop=True)
+    is_notice = number in linux.NOTICE_SIGNALS
+    if stored.status is not Status.RUNNING or folder.is_alive(stored.launcher) is False:
+        if is_notice:
+            raise BadInput(f"run {stored.run_id} has ended, so there is nothing to pass {signal_name(number)} on to")
+        return _say(f"run {stored.run_id} had already ended")
+    if not (asking.send_signal(path, stored, number) or _signal_directly(stored, number)):
+        host = stored.launcher.host if stored.launcher else "its host"
+        drawing.refuse(f"the launcher of run {stored.run_id} on {host} does not answer: it is dead or stopped")
+        return UNHEALTHY
+    if is_notice:
+        return _say(f"{signal_name(number)} was passed on to run {stored.run_id}")
+    return _await_end(path, stored)
+
+
+def _signal(text: str) -> int:
+    for number in _SIGNALS:
+        if text.upper() in (number.name, number.name.removeprefix("SIG"), str(number.value)):
+            return number
+    names = listed((number.name.removeprefix("SIG") for number in _SIGNALS), len(_SIGNALS))
+    raise BadInput(f"--signal takes one of {names}, not {text[:40]!r}")
+
+
+def _signal_directly(stored: Report, number: int) -> bool:
+    """A launcher on this host may have been stopped with Ctrl-Z, or have a folder that is full."""
+    if not (stored.launcher and folder.is_alive(stored.launcher)):
+        return False
+    linux.send(stored.launcher.pid, signal.SIGTERM if number == signal.SIGHUP else number)
+    linux.send(stored.launcher.pid, signal.SIGCONT)
+    return True
+
+
+def _await_end(path: Path, stored: Report) -> int:
+    """The launcher bounds its own stopping, so this waits for as long as it answers."""
+    while (now := asking.current([(path, stored)], thorough=False)[0]).status is Status.RUNNING:
+        time.sleep(asking.POLL_S)
+    deadline = time.monotonic() + _LAST_WORK_S
+    while folder.is_alive(stored.launcher) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    now = report.read(path / folder.REPORT) or now
+    if not now.ended and folder.is_alive(stored.launcher) is not False:
+        drawing.refuse(f"run {stored.run_id} was told to stop, and its launcher no longer answers")
+        return UNHEALTHY
+    return _say(f"run {stored.run_id} has ended" + (f", with exit status {now.exit_code}" if now.ended else ""))
+
+
+def _say(text: str) -> int:
+    drawing.show(2, drawing.line("", "", text))
+    return 0

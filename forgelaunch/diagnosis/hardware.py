@@ -1,0 +1,93 @@
+"""What a host's GPUs and InfiniBand ports report while a job runs, and when that makes a failure the host's."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+
+from forgelaunch.diagnosis import gpus
+from forgelaunch.diagnosis.evidence import Gpu, HardwareEvent, HardwareReading, Xid
+from forgelaunch.diagnosis.fault import Fault, FaultKind, about_host, has, host_fault
+from forgelaunch.text import count, listed
+
+SLACK_S = 10.0
+"""An event counts for a failure if it came at most this long before it. The counters are read more often than that."""
+# The classes are model-labelled, after NVIDIA's catalogue of Xids. One that is in neither only warns.
+_HARDWARES_XIDS = {
+    **dict.fromkeys((48, 94, 95, 140), "an uncorrectable memory error"),
+    **dict.fromkeys((62, 119, 120, 143), "a failure of its firmware"),
+    64: "a row of memory that could not be remapped",
+    74: "an NVLink error",
+    79: "it has fallen off the bus",
+}
+_APPLICATIONS_XIDS = (13, 31, 43, 68, 69, 109, 137)
+_CLEAN_UP_XID = 45  # follows another error, or any kill of a process that has work on the GPU
+_LINK_DOWN = "link_downed"
+_ADVICE = {
+    FaultKind.GPU: "Look at nvidia-smi and at the kernel's log there, and have the GPU reset or replaced.",
+    FaultKind.INFINIBAND: "Have the cable and the switch's port checked.",
+}
+
+
+def changes(before: HardwareReading, after: HardwareReading) -> Iterator[HardwareEvent]:
+    """What was so before is no event."""
+    yield from (_of_xid(each) for each in after.xids if each.number != _CLEAN_UP_XID)
+    for old, new in zip(before.gpus, after.gpus, strict=False):
+        yield from _of_gpu(old, new)
+    for counter, value in after.infiniband.items():
+        port, _, name = counter.rpartition("/")
+        if (grown := value - before.infiniband.get(counter, value)) > 0:
+            what = (
+                f"lost the link on InfiniBand port {port}"
+                if name == _LINK_DOWN
+                else f"counted errors on InfiniBand port {port}"
+            )
+            yield HardwareEvent("infiniband", f"{what} ({name} +{grown})", is_damaging=name == _LINK_DOWN)
+
+
+def warning(host: str, event: HardwareEvent) -> Fault:
+    kind = _kind(event)
+    if event.is_applications:
+        advice = "That is usually the script's own doing, such as an index out of bounds."
+    else:
+        advice = "Check cooling and power." if event.check == "throttle" else _ADVICE[kind]
+    return about_host(kind, host, has(f"{event.what}."), f"Nothing was stopped. {advice}")
+
+
+def blame(events: Mapping[str, Sequence[HardwareEvent]], within_s: float, scripts: Sequence[Fault]) -> list[Fault]:
+    """The hosts whose hardware failed `within_s`, and so explains the faults that the `scripts` ranks have shown."""
+    faults = []
+    for host, found in events.items():
+        if damage := [each for each in found if each.is_damaging and each.age_s <= within_s]:
+            said = has(f"{listed(dict.fromkeys(each.what for each in damage), 3)}, and the job failed with that.")
+            faults.append(host_fault(_kind(damage[0]), host, said, _ADVICE[_kind(damage[0])]))
+    if faults and scripts:
+        headline = scripts[0].summary.partition("\n")[0]
+        faults[0] = replace(faults[0], detail=f"{headline}\n{scripts[0].detail}".rstrip())
+    return faults
+
+
+def _kind(event: HardwareEvent) -> FaultKind:
+    return FaultKind.INFINIBAND if event.check == "infiniband" else FaultKind.GPU
+
+
+def _of_xid(xid: Xid) -> HardwareEvent:
+    meaning = _HARDWARES_XIDS.get(xid.number)
+    what = f"reported Xid {xid.number} on GPU {xid.gpu}" + (f" ({meaning})" if meaning else "")
+    return HardwareEvent("xid", what, is_damaging=bool(meaning), is_applications=xid.number in _APPLICATIONS_XIDS)
+
+
+def _of_gpu(old: Gpu, new: Gpu) -> Iterator[HardwareEvent]:
+    name = f"GPU {new.index}"
+    if new.unreachable and not old.unreachable:
+        yield HardwareEvent("gpu-handle", f"lost {name} ({new.unreachable})", is_damaging=True)
+    if new.recovery_action and not old.recovery_action:
+        what = f"a driver that asks for {gpus.recovery_text(new.recovery_action)}, for {name}"
+        yield HardwareEvent("gpu-recovery", what, is_damaging=True)
+    if new.ecc_errors > old.ecc_errors and not old.unreachable:
+        errors = count(new.ecc_errors - old.ecc_errors, "new uncorrectable ECC error")
+        yield HardwareEvent("ecc", f"{errors} on {name}", is_damaging=True)
+    if new.remap_failed and not old.remap_failed:
+        yield HardwareEvent("row-remap", f"failed to remap a row of memory on {name}", is_damaging=True)
+    if new.remap_pending and not old.remap_pending:
+        yield HardwareEvent("row-remap", f"a new row of memory on {name} that waits to be remapped")
+    if reasons := [each for each in new.throttled if each not in old.throttled]:
+        yield HardwareEvent("throttle", f"begun to throttle {name} ({listed(reasons)})")

@@ -1,0 +1,1 @@
+"""What earlier runs and probes have found of each host."""
