@@ -54,7 +54,7 @@ class _Printer:
 
 def _refuse_unknown(stored: Report, rank: int, attempt: int | None, attempts: list[int], *, is_waiting: bool) -> None:
     size = sum(node.workers or 0 for node in stored.nodes)
-    if rank < 0 or (stored.health and rank >= size):
+    if rank < 0 or ((attempts or stored.health) and rank >= size):
         raise BadInput(f"run {stored.run_id} has no rank {rank}")
     if attempt is not None and attempt not in attempts and (attempt < 0 or not is_waiting):
         known = f"only of {listed(map(str, attempts))}" if attempts else "nor of any other"

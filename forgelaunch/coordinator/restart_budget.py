@@ -22,7 +22,7 @@ def after_attempt(budget: Budget, stretch: Stretch | None, renew_after_s: float 
 
 
 def _got_further(stretch: Stretch, budget: Budget) -> bool:
-    """Where the optimizer does not say which step it resumed from, a script that fails at one place is known by that."""
+    """If the optimizer keeps no count of its own, only failing after as many steps as before shows a standstill."""
     if stretch.resumed_from is not None:
         return _reached(stretch) > budget.furthest_step
     return stretch.steps != budget.last_steps

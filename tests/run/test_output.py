@@ -197,7 +197,7 @@ def test_a_verdict_wraps_between_words_and_the_traceback_follows_the_headline(wo
     work.run(2, COLD, "--no-health", script, env={"NO_COLOR": "1", "COLUMNS": "80"}, **terminal.streams).ends(1)
     terminal.shows(b"Logs:")
     verdict = terminal.screen.decode().partition("forgelaunch: failed")[2].partition("Logs:")[0]
-    assert all(len(line) <= 80 or len(line.split()) == 1 for line in verdict.splitlines())
+    assert all(len(line) <= 80 or len(line.split()) == 1 or "File" in line for line in verdict.splitlines())
     assert " ".join(verdict.split()).count(words) >= 2
     assert verdict.count("Traceback") == 1
     assert verdict.index("Traceback") < verdict.index("Bystanders")

@@ -1,0 +1,29 @@
+"""Following a log through its rotations, and telling a sweep's runs apart."""
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from forgelaunch.cli import run_list
+from forgelaunch.runs import logs
+from forgelaunch.runs.log_reading import LogReader
+from forgelaunch.runs.report import Report, Status
+
+
+@given(st.lists(st.integers(0, 8), max_size=12))
+def test_a_reader_that_keeps_up_sees_each_line_once_with_its_time(tmp_path_factory, bursts):
+    run = tmp_path_factory.mktemp("run")
+    writer, reader = logs.RankLogs(run, 200, 10**6), LogReader(logs.rank_log(run, 0, 0))
+    written, seen = [], []
+    for burst in bursts:
+        for _ in range(burst):
+            written.append((1000 + len(written), b"line %04d\n" % len(written)))
+            writer.write(0, 0, written[-1][1], written[-1][0])
+        seen += reader.read()
+    writer.write(0, 0, b"")
+    assert seen == written
+
+
+def test_a_sweeps_runs_are_listed_by_what_differs():
+    common = ("train.py", "--model", "a/long/path/to/a/model", "--epochs", "3")
+    runs = [Report(status=Status.OK, command=(*common, "--lr", rate)) for rate in ("0.1", "3")]
+    assert run_list.commands(runs) == ["train.py ... --lr 0.1", "train.py ... --lr 3"]
