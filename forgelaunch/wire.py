@@ -43,6 +43,11 @@ def dumps(value: object) -> str:
     return json.dumps(value, default=_plain, separators=(",", ":"))
 
 
+def dumps_briefly(value: object) -> str:
+    """Without the fields that are at their defaults, so only for a reader of the same version."""
+    return json.dumps(value, default=_brief, separators=(",", ":"))
+
+
 def dumps_public(value: object, indent: int | None = None) -> str:
     """Without the internal fields."""
     return json.dumps(value, default=public, indent=indent)
@@ -65,6 +70,13 @@ def _plain(value: object) -> object:
     return base64.b64encode(value).decode() if isinstance(value, bytes) else vars(value)
 
 
+def _brief(value: object) -> object:
+    if isinstance(value, bytes):
+        return _plain(value)
+    defaults = vars(type(value))
+    return {name: each for name, each in vars(value).items() if name not in defaults or each != defaults[name]}
+
+
 def public(value: Any) -> dict[str, Any]:
     return {each.name: getattr(value, each.name) for each in dataclasses.fields(value) if each.metadata != INTERNAL}
 
@@ -84,6 +96,8 @@ def _reader(hint: Any) -> Reader:
     if origin is tuple:
         item = _reader(arguments[0])
         return lambda value: tuple(map(item, _expect(value, list)))
+    if origin is dict and arguments[1] is int:  # the commonest, in every rank's counters
+        return _read_counts
     if origin is dict:
         entry = _reader(arguments[1])
         return lambda value: {key: entry(each) for key, each in _expect(value, dict).items()}
@@ -97,7 +111,14 @@ def _reader(hint: Any) -> Reader:
     if hint is bytes:
         return _read_bytes
     kinds = (float, int) if hint is float else (hint,)
-    return lambda value: _expect(value, *kinds)
+    return lambda value: value if type(value) in kinds else _expect(value, *kinds)
+
+
+def _read_counts(value: Any) -> object:
+    for each in _expect(value, dict).values():
+        if type(each) is not int:
+            _expect(each, int)
+    return value
 
 
 def _read_choice(choices: tuple[object, ...], value: object) -> object:

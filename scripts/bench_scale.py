@@ -1,90 +1,50 @@
-"""The real coordinator, with thousands of simulated nodes on loopback. One of their ranks fails the gate."""
+"""The real coordinator, with thousands of simulated nodes on loopback.
+
+They join and train, a slow rank is warned of, a rank hangs, and the job starts again. With --gate a rank fails the
+health check instead.
+"""
 
 import argparse
 import asyncio
-import contextlib
-import itertools
 import multiprocessing
 import resource
+import signal
 import time
-from collections.abc import Iterator
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 
+import simulated_nodes
 from benchkit import heading, row
+from simulated_nodes import TOKEN, WORKERS, Scenario
 
-from forgelaunch import __version__, linux
-from forgelaunch.cli import drawing, verdict
+from forgelaunch import linux
 from forgelaunch.cluster.cluster import Cluster
 from forgelaunch.cluster.roster import Role
 from forgelaunch.cluster.start_orders import StartOrders
-from forgelaunch.control import orders, tcp, updates
-from forgelaunch.control.channel import Channel, ChannelClosed
-from forgelaunch.control.handshake import PROTOCOL, Hello, Welcome
+from forgelaunch.control import tcp
+from forgelaunch.control.channel import Channel
+from forgelaunch.control.handshake import Welcome
 from forgelaunch.coordinator.job import Job
 from forgelaunch.coordinator.phases import Shape
-from forgelaunch.diagnosis.evidence import GateStep, Machine, Software
-from forgelaunch.diagnosis.fault import merged
-from forgelaunch.diagnosis.gate import STAGES
 from forgelaunch.hosts.hostfile import Host
-from forgelaunch.network.choice import Offer
-from forgelaunch.network.interfaces import Interface
-from forgelaunch.runs.events import Ended
+from forgelaunch.runs import events
 from forgelaunch.runs.secrets import Secrets
 from forgelaunch.runs.stream import EventStream
 from forgelaunch.settings.schema import Settings
 from forgelaunch.starters.protocol import Arrived, Tell
 from forgelaunch.waiting import Tasks
 
-WORKERS, TOKEN = 8, "benchmark"
-
-
-async def simulate(index: int, port: int, bad_rank: int, dialling: asyncio.Semaphore) -> None:
-    """Answers as a healthy node would. Its address is only ever reported, and never dialled."""
-    async with dialling:
-        channel = await tcp.dial([("127.0.0.1", port)], TOKEN)
-    offer = Offer((Interface("ib0", True, (f"10.1.{index >> 8}.{index & 255}/16",)),))
-    channel.send(Hello(PROTOCOL, __version__, str(index)))
-    channel.send(updates.Inventory(f"machine-{index}", offer, 1, "0" * 32, Machine(cpus=64), WORKERS))
-    ranks = range(index * WORKERS, (index + 1) * WORKERS)
-    with contextlib.suppress(ChannelClosed):
-        while True:
-            envelope = await channel.receive()
-            for answer in answers(envelope.message, ranks, bad_rank):
-                channel.send(answer, request=envelope.request, attempt=envelope.attempt)
-
-
-def answers(order: object, ranks: range, bad_rank: int) -> Iterator[updates.Update]:
-    match order:
-        case updates.Heartbeat():
-            yield order
-        case orders.Prepare():
-            yield updates.Ready(WORKERS, "nccl", True, Software("2.13"))
-        case orders.CheckLinks(targets):
-            yield updates.Outcomes(("ok",) * len(targets))
-        case orders.EndGates() | orders.Stop() | orders.Close():
-            yield updates.Done()
-        case orders.Start():
-            yield updates.StoreOpen(1)
-            yield from map(updates.RankAssigned, ranks)
-    if isinstance(order, orders.Start | orders.Trial) and order.gate:
-        for rank, stage in itertools.product(ranks, (each for each in STAGES[1:] if each != "verified")):
-            yield GateStep(order.gate.name, rank, stage, "wrong-sum" if (rank, stage) == (bad_rank, "passed") else "")
-
-
-def run_nodes(nodes: int, port: int) -> None:
-    async def all_nodes() -> None:
-        dialling = asyncio.Semaphore(256)
-        await asyncio.gather(*(simulate(index, port, nodes * WORKERS - 3, dialling) for index in range(nodes)))
-
-    asyncio.run(all_nodes())
+HANG_TIMEOUT_S, PATIENCE_S = 10, 240
 
 
 class Simulated:
     """The starter."""
 
-    def __init__(self, nodes: int, tasks: Tasks) -> None:
+    def __init__(self, nodes: int, tasks: Tasks, *, fails_gate: bool) -> None:
+        processes = multiprocessing.get_context("spawn")
         self.listener = tcp.Listener(0, TOKEN, self.admit, tasks)
-        self.nodes = multiprocessing.get_context("spawn").Process(target=run_nodes, args=(nodes, self.listener.port))
+        self.scenario = Scenario(nodes, self.listener.port, processes.Event(), fails_gate)
+        self.nodes = processes.Process(target=simulated_nodes.run, args=(self.scenario,))
         self.first_join = 0.0
 
     def start(self, tell: Tell) -> None:
@@ -103,39 +63,78 @@ class Simulated:
         self.listener.close()
 
 
-def measure(nodes: int) -> tuple[object, ...]:
-    async def coordinate() -> tuple[object, ...]:
-        before, events = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, EventStream("run", Secrets({}))
-        cluster = Cluster(Settings(), events, Tasks(events.warn_of_error), print)
+class Measurement:
+    def __init__(self, nodes: int, *, fails_gate: bool) -> None:
+        self.cells: list[object] = [nodes]
+        self._stream, self._events = EventStream("run", Secrets({})), asyncio.Queue()
+        self._stream.subscribe(lambda record: self._events.put_nowait((time.monotonic(), record.event)))
+        settings = Settings(hang_timeout=HANG_TIMEOUT_S, max_restarts=1)
+        cluster = Cluster(settings, self._stream, Tasks(self._stream.warn_of_error), print)
         for index in range(nodes):
-            cluster.roster.expect(Host(f"node{index:04}"), Role.ACTIVE)
-        world = Simulated(nodes, cluster.tasks)
-        starts = StartOrders(settings=cluster.settings, run_id="run", run_folder="")
-        outcome = (await Job(cluster, world, Shape(least=nodes, most=nodes), starts, None, 1).run()).outcome
-        events.emit(Ended(outcome.status, outcome.exit_code, merged(outcome.faults), outcome.faults))
-        report = events.report
-        screen = drawing.render(2, *verdict.verdict(report))
-        seconds, grown = (
-            time.monotonic() - world.first_join,
-            resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before,
-        )
-        world.nodes.kill()
-        right = report.fault is not None and report.fault.ranks == (nodes * WORKERS - 3,)
-        return nodes, f"{seconds:.2f}", grown >> 10, "right" if right else "WRONG", screen.count(b"\n")
+            cluster.roster.expect(Host(f"node{index:05}"), Role.ACTIVE)
+        self.world = Simulated(nodes, cluster.tasks, fails_gate=fails_gate)
+        starts = StartOrders(settings=settings, run_id="run", run_folder="")
+        self._job = Job(cluster, self.world, Shape(least=nodes, most=nodes), starts, None, 1)
+        self._running = asyncio.create_task(self._job.run())
+
+    async def gate(self) -> None:
+        (fault,) = (await self._running).outcome.faults
+        self._add_verdict(time.monotonic() - self.world.first_join, fault.ranks, self.world.scenario.bad_rank)
+
+    async def training(self) -> None:
+        scenario = self.world.scenario
+        started_at, _ = await self._next(lambda event: isinstance(event, events.ScriptStarted))
+        self.cells.append(f"{started_at - self.world.first_join:.1f}")
+        used_s = time.process_time()
+        warned_at, warned = await self._next(lambda event: isinstance(event, events.Warned))
+        self.cells.append(f"{(time.process_time() - used_s) / (warned_at - started_at):.2f}")
+        self._add_verdict(warned_at - started_at, warned.fault.ranks, scenario.slow_rank)
+
+        scenario.hang.set()
+        due_at = time.monotonic() + HANG_TIMEOUT_S
+        ended_at, ended = await self._next(lambda event: isinstance(event, events.AttemptEnded))
+        self._add_verdict(ended_at - due_at, ended.fault.ranks, scenario.bad_rank)
+        restarted_at, _ = await self._next(lambda event: isinstance(event, events.ScriptStarted))
+        self.cells.append(f"{restarted_at - ended_at:.1f}")
+        self._job.interruption.receive(signal.SIGTERM)
+        await self._running
+
+    async def _next(self, is_wanted: Callable[[events.Event], bool]) -> tuple[float, events.Event]:
+        while True:
+            at, event = await asyncio.wait_for(self._events.get(), PATIENCE_S)
+            if is_wanted(event):
+                return at, event
+
+    def _add_verdict(self, seconds: float, ranks: tuple[int, ...], expected: int) -> None:
+        self.cells.append(f"{seconds:.1f} ({'right' if ranks == (expected,) else 'WRONG'})")
+
+
+def measure(nodes: int, fails_gate: bool) -> list[object]:
+    async def coordinate() -> list[object]:
+        before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        measurement = Measurement(nodes, fails_gate=fails_gate)
+        try:
+            await (measurement.gate() if fails_gate else measurement.training())
+        except asyncio.TimeoutError:
+            measurement.cells.append(f"nothing in {PATIENCE_S} s")
+        finally:
+            measurement.world.nodes.kill()
+        return [*measurement.cells, (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) >> 10]
 
     return asyncio.new_event_loop().run_until_complete(coordinate())
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("nodes", type=int, nargs="*", default=[128, 1024, 4096])
+    parser.add_argument("nodes", type=int, nargs="*", default=[1024, 4096])
+    parser.add_argument("--gate", action="store_true")
+    options = parser.parse_args()
     linux.raise_limit(resource.RLIMIT_NOFILE)
-    heading(
-        f"nodes of {WORKERS} ranks", "seconds from first join to verdict", "memory added, MiB", "verdict", "its lines"
-    )
-    for nodes in parser.parse_args().nodes:
+    training = ("to start, s", "cores in training", "slow rank named, s", "hang's verdict, s", "to restart, s")
+    heading(f"nodes of {WORKERS} ranks", *(["the gate's verdict, s"] if options.gate else training), "memory, MiB")
+    for nodes in options.nodes:
         with ProcessPoolExecutor(1) as fresh:  # so that each size has its own peak
-            row(*fresh.submit(measure, nodes).result())
+            row(*fresh.submit(measure, nodes, options.gate).result())
 
 
 if __name__ == "__main__":

@@ -1,11 +1,13 @@
 """`scripts/lab` from Python, for the tests and the benchmarks."""
 
 import contextlib
+import ctypes
 import os
 import secrets
 import shutil
 import signal
 import subprocess
+from collections.abc import Iterator
 from pathlib import Path
 
 LAB = str(Path(__file__).with_name("lab"))
@@ -68,12 +70,28 @@ class Lab:
 
     def pids(self, host: str) -> list[int]:
         """The processes on `host`."""
-        inode = int(self.run(host, "stat", "-Lc", "%i", "/proc/self/ns/net"))
-        return [int(path.name) for path in Path("/proc").glob("[0-9]*") if _net_inode(path) == inode]
+        return [int(path.name) for path in Path("/proc").glob("[0-9]*") if self.is_on(host, int(path.name))]
+
+    def is_on(self, host: str, pid: int) -> bool:
+        try:
+            return os.path.samefile(f"/proc/{pid}/ns/net", self._network(host))
+        except OSError:
+            return False
+
+    @contextlib.contextmanager
+    def entered(self, host: str) -> Iterator[None]:
+        """Sockets that this thread opens meanwhile are on `host`."""
+        with open("/proc/thread-self/ns/net") as own, open(self._network(host)) as other:
+            _enter(other.fileno())
+            try:
+                yield
+            finally:
+                _enter(own.fileno())
+
+    def _network(self, host: str) -> Path:
+        return Path(os.environ.get("LAB_ROOT", "/var/lib/fl-lab"), self.name, host, "netns")
 
 
-def _net_inode(process: Path) -> int:
-    try:
-        return (process / "ns/net").stat().st_ino
-    except OSError:
-        return 0
+def _enter(namespace: int) -> None:
+    if ctypes.CDLL(None, use_errno=True).setns(namespace, 0):
+        raise OSError(ctypes.get_errno(), "setns")

@@ -70,9 +70,12 @@ def run(
     shell: Annotated[str | None, typer.Option("--print-completion", callback=_print_completion, hidden=True)] = None,
     **flags: Any,
 ) -> None:
-    """Run a script on every worker, behind a health check.
+    """Run a script on every worker, after a health check.
 
-    Takes all of torchrun's flags.
+    The health check, also called the gate, is a timed all-reduce that all workers must pass. The workers are forked
+    from the template, a process on each host that has already imported torch and the script's packages.
+
+    All of torchrun's flags work. Options go before the script, and the script's own arguments after it.
     """
     from forgelaunch.cli import commands
 
@@ -94,7 +97,7 @@ def probe(
 ) -> None:
     """Check the hosts, their links and an all-reduce.
 
-    Exits with 0 or 69.
+    It runs none of your code, and exits with 0 if all is healthy, or with 69.
     """
     from forgelaunch.cli import commands
 
@@ -113,7 +116,10 @@ def status(
     stalled_after: Annotated[str, typer.Option(metavar="S", help="A wait this long is a stall.")] = "10",
     as_json: Json = False,
 ) -> None:
-    """Show a live or ended run. Exits with 0 unless it is stalled, dead or failed."""
+    """Show a live or ended run.
+
+    It exits with 0 unless the run is stalled, dead or failed.
+    """
     from forgelaunch.cli import status as command
 
     if recent or live:
@@ -151,7 +157,7 @@ def stop(
 @app.command()
 @options.with_settings(["history_dir"])
 def hosts(config: Config = None, as_json: Json = False, **flags: Any) -> None:
-    """Show which hosts have failed in earlier runs and probes."""
+    """Show which hosts have failed in earlier runs."""
     from forgelaunch.cli import hosts as command
 
     command.show(flags, config, as_json=as_json)
@@ -160,7 +166,10 @@ def hosts(config: Config = None, as_json: Json = False, **flags: Any) -> None:
 @app.command()
 @options.with_settings(OPTIONS, hidden=OPTIONS)
 def config(config: Config = None, as_json: Json = False, **flags: Any) -> None:
-    """Show each setting, its value and where it came from. Takes the flags of `run`."""
+    """Show each setting, and where its value came from.
+
+    It takes the flags of `run`.
+    """
     from forgelaunch.cli import configuration
 
     configuration.show(flags, config, as_json=as_json)
@@ -168,7 +177,10 @@ def config(config: Config = None, as_json: Json = False, **flags: Any) -> None:
 
 @app.command()
 def warm(stop: Annotated[bool, typer.Option("--stop", help="End them all.")] = False) -> None:
-    """List the imports that --keep-warm has kept on this host."""
+    """List what --keep-warm has kept on this host.
+
+    Each is a template: a process that has made a script's imports, and from which later launches fork their workers.
+    """
     from forgelaunch.cli import warm as command
 
     command.show(stop=stop)

@@ -1,6 +1,7 @@
 """Text for people. Everything goes through `plain`, so that users' text is never markup or escape codes."""
 
 import io
+import itertools
 import re
 import textwrap
 from collections.abc import Iterable, Sequence
@@ -15,7 +16,7 @@ from forgelaunch.diagnosis.fault import Fault, FaultKind
 from forgelaunch.hosts import nodelist
 from forgelaunch.text import printable
 
-_SHORT_CELL = 24
+_SHORT_CELL, _LONGEST_CELL, _MOST_ROWS = 24, 10_000, 1000
 _FRAME = re.compile(r'File (".*",) line \d+')
 
 
@@ -105,12 +106,21 @@ def exclusion(found: Fault) -> RenderableType:
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[str | Text]]) -> Table:
-    """Only the columns of long texts give way on a narrow screen."""
-    cells = [[cell if isinstance(cell, Text) else plain(cell) for cell in row] for row in rows]
+    """Only the columns of long texts give way on a narrow screen. What nobody could read is left out."""
+    rest = iter(rows)
+    cells = [list(map(_cell, row)) for row in itertools.islice(rest, _MOST_ROWS)]
     result = Table(box=None, pad_edge=False, padding=(0, 1, 0, 0) if len(headings) > 7 else (0, 1), header_style="bold")
     for number, heading in enumerate(headings):
         texts = [heading, *(row[number].plain for row in cells)]
         result.add_column(heading, overflow="fold", no_wrap=max(map(len, texts)) <= _SHORT_CELL)
     for row in cells:
         result.add_row(*row)
+    if more := sum(1 for _ in rest):
+        result.add_row(f"... and {more:,} more")
     return result
+
+
+def _cell(content: str | Text) -> Text:
+    if isinstance(content, Text):
+        return content
+    return plain(content if len(content) <= _LONGEST_CELL else f"{content[:_LONGEST_CELL]}...")

@@ -7,6 +7,7 @@ from rich.text import Text
 
 from forgelaunch.cli import drawing, verdict
 from forgelaunch.diagnosis.gate import transports_text
+from forgelaunch.network.pairs import PROBES_FULL_MESH_HOSTS
 from forgelaunch.runs.report import NodeReport, Report, Status
 from forgelaunch.text import count
 
@@ -34,6 +35,8 @@ def findings(report: Report) -> list[RenderableType]:
         parts.append(drawing.plain(f"... and {len(report.nodes) - len(nodes)} more; --json has them all"))
     if report.links_checked:
         parts += ["", *matrix(nodes, report)]
+    if report.links_checked and len(report.nodes) > PROBES_FULL_MESH_HOSTS:
+        parts.append(drawing.plain("Among so many hosts only a sample of the pairs is checked.", "dim"))
     if libraries := sorted({path for node in report.nodes for path in node.libraries.values()}):
         parts += ["", drawing.plain("\n".join(f"loaded: {path}" for path in libraries[:6]))]
     if transports := tuple(sorted({each for node in report.nodes for each in node.transports})):

@@ -12,7 +12,7 @@ from forgelaunch.cluster.cluster import Cluster
 from forgelaunch.cluster.roster import Node
 from forgelaunch.cluster.start_orders import StartOrders
 from forgelaunch.cluster.start_times import StartTimes
-from forgelaunch.control import orders, updates
+from forgelaunch.control import heartbeat, orders, updates
 from forgelaunch.diagnosis import gate
 from forgelaunch.diagnosis.evidence import Exited, GateStep, Logged, Progress, RankResult, ScriptEnded, Snapshot
 from forgelaunch.diagnosis.fault import Fault, FaultKind, has, host_fault, invariant
@@ -44,6 +44,7 @@ class Attempt:
         self.phase = Phase.CHECKING
         self.script_started = False
         self.owners = dict(enumerate(node for node in nodes for _ in range(node.ready.workers)))
+        self.counters_every = heartbeat.counters_every(len(self.owners))
         self.assigned: set[int] = set()
         """The ranks whose workers torchrun has started."""
         self.steps: dict[str, dict[int, GateStep]] = {}
@@ -128,7 +129,7 @@ class Attempt:
 
     def release(self) -> None:
         self.phase, self.script_started = Phase.TRAINING, True
-        self.send(self.nodes, orders.Release())
+        self.send(self.nodes, orders.Release(self.counters_every))
 
     def count_as_aborted(self, rank: int) -> None:
         """Without waiting for torch to do it."""
@@ -146,8 +147,8 @@ class Attempt:
             if isinstance(answer, updates.Refused):
                 self.cluster.events.warn(answer.fault)
                 continue
-            for each in (each for each in answer.snapshots if self.owners.get(each.rank) is node):
-                found[each.rank] = replace(each, host=node.name)
+            for each in (each for each in answer.unpacked(node.name) if self.owners.get(each.rank) is node):
+                found[each.rank] = each
                 self._take_progress(each.rank, each.progress.brief())
         heard = {node for node in self.nodes if node in answers or connections.was_heard_since(node, asked_at)}
         for rank, node in self.owners.items():
@@ -219,11 +220,11 @@ class Attempt:
         self.assigned.add(rank)
         self.owners[rank], self.results[rank] = node, RankResult(rank, node.name, order=0)
 
-    def _take_heartbeat(self, node: Node, heartbeat: updates.Heartbeat) -> None:
-        for name, progress in heartbeat.progress.items():
+    def _take_heartbeat(self, node: Node, beat: updates.Heartbeat) -> None:
+        for name, progress in beat.progress.items():
             if name.isdecimal():
                 self._take_progress(int(name), progress)
-        if heartbeat.reader_paused:
+        if beat.reader_paused:
             self.paused_readers.add(node)
         else:
             self.paused_readers.discard(node)

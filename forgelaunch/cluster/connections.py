@@ -9,14 +9,13 @@ from typing import TypeVar, cast
 
 from forgelaunch.cluster.roster import Node
 from forgelaunch.control import updates
-from forgelaunch.control.channel import Channel, ChannelClosed
+from forgelaunch.control.channel import BARE_BEAT, Channel, ChannelClosed
 from forgelaunch.control.envelope import Envelope
 from forgelaunch.control.orders import Order, Request
 from forgelaunch.control.updates import Refused, Reply
 from forgelaunch.waiting import Changes, Tasks
 
 R = TypeVar("R", bound=Reply)
-_HEARTBEAT = Envelope(updates.Heartbeat()).encode()
 
 
 @dataclass
@@ -90,15 +89,21 @@ class Connections:
         numbers = {
             node: self.request(node, each, partial(answers.__setitem__, node)) for node, each in requests.items()
         }
+        unsettled = list(requests)
 
         def is_awaited(node: Node) -> bool:
             return node in requests and node in self._open and node not in answers
+
+        def all_have_answered() -> bool:
+            while unsettled and not is_awaited(unsettled[-1]):
+                unsettled.pop()
+            return not unsettled
 
         def paused() -> bool:
             return wait_for_silent and any(map(is_awaited, self.silent))
 
         try:
-            await self._changes.until(lambda: not any(map(is_awaited, requests)), seconds, paused)
+            await self._changes.until(all_have_answered, seconds, paused)
         finally:
             for node, number in numbers.items():
                 self.forget(node, number)
@@ -106,7 +111,7 @@ class Connections:
 
     def beat(self) -> None:
         for node, connection in self._open.items():
-            connection.channel.beat(_HEARTBEAT)
+            connection.channel.beat()
             if connection.channel.is_silent:
                 self.silent.add(node)
 
@@ -127,6 +132,8 @@ class Connections:
                 self.disconnect(node)
 
     def _take(self, node: Node, connection: _Connection, envelope: Envelope) -> None:
+        if envelope is BARE_BEAT and node not in self.silent and node not in self.suspended:
+            return
         self.silent.discard(node)
         message = envelope.message
         if isinstance(message, updates.Suspended):

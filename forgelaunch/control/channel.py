@@ -7,11 +7,12 @@ import time
 
 from forgelaunch.control.envelope import Envelope, Message, decode
 from forgelaunch.control.handshake import Hello
-from forgelaunch.control.heartbeat import HEARTBEAT_S, SILENT_S
+from forgelaunch.control.heartbeat import BARE, HEARTBEAT_S, SILENT_S
 from forgelaunch.waiting import wait_for
 from forgelaunch.wire import WireError
 
 MAX_MESSAGE_BYTES = 16 << 20
+BARE_BEAT = decode(BARE)
 _HELLO = b'["Hello",'
 
 
@@ -47,7 +48,7 @@ class Channel:
         if not self._writer.is_closing():
             self._writer.write(line)
 
-    def beat(self, heartbeat: bytes) -> None:
+    def beat(self, heartbeat: bytes = BARE) -> None:
         """Call this at each of `heartbeat.beats`."""
         self.count_silence()
         if not self.is_backed_up:
@@ -57,7 +58,8 @@ class Channel:
         self.silent_s += HEARTBEAT_S
 
     async def receive(self) -> Envelope:
-        return self._decode(await self._line())
+        line = await self._line()
+        return BARE_BEAT if line == BARE else self._decode(line)
 
     async def receive_hello(self) -> Hello:
         """Pass over whatever a login shell prints before the node speaks."""

@@ -21,8 +21,11 @@ class Envelope:
 
     def encode(self) -> bytes:
         """The handshake has neither number, and so keeps the form that every version reads."""
-        numbers = [] if self.request is None and self.attempt is None else [self.request, self.attempt]
-        return wire.dumps([type(self.message).__name__, self.message, *numbers]).encode() + b"\n"
+        if self.request is None and self.attempt is None:
+            text = wire.dumps([type(self.message).__name__, self.message])
+        else:
+            text = wire.dumps_briefly([type(self.message).__name__, self.message, self.request, self.attempt])
+        return text.encode() + b"\n"
 
 
 def decode(line: bytes) -> Envelope:

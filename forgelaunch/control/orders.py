@@ -171,6 +171,9 @@ class StartWorkers(Request[WorkersWaiting]):
 class Release:
     """Let the workers go on into the script."""
 
+    counters_every: int = 1
+    """Beats."""
+
 
 @frozen()
 class Inspect(Request[Snapshots]):

@@ -1,6 +1,7 @@
 """What a node tells the coordinator: its replies, and what it has to say unasked."""
 
-from dataclasses import field
+from collections.abc import Iterable
+from dataclasses import field, replace
 from typing import Literal
 
 from forgelaunch.diagnosis.evidence import (
@@ -13,6 +14,7 @@ from forgelaunch.diagnosis.evidence import (
     ScriptEnded,
     Snapshot,
     Software,
+    Stacks,
 )
 from forgelaunch.diagnosis.fault import Fault
 from forgelaunch.network.choice import Offer
@@ -49,6 +51,25 @@ class WorkersWaiting:
 @frozen()
 class Snapshots:
     snapshots: tuple[Snapshot, ...]
+    stacks_of: dict[str, int] = field(default_factory=dict)
+    """Most ranks of a node stand at one place. By rank, the earlier rank whose stacks are its own too."""
+
+    @classmethod
+    def packed(cls, snapshots: Iterable[Snapshot]) -> "Snapshots":
+        first_with: dict[Stacks, int] = {}
+        kept, stacks_of = [], {}
+        for each in snapshots:
+            if (first := first_with.setdefault(each.stacks, each.rank)) != each.rank:
+                each, stacks_of[str(each.rank)] = replace(each, stacks=Stacks()), first
+            kept.append(each)
+        return cls(tuple(kept), stacks_of)
+
+    def unpacked(self, host: str) -> list[Snapshot]:
+        stacks = {each.rank: each.stacks for each in self.snapshots}
+        return [
+            replace(each, host=host, stacks=stacks.get(self.stacks_of.get(str(each.rank), each.rank), each.stacks))
+            for each in self.snapshots
+        ]
 
 
 @frozen()

@@ -38,6 +38,7 @@ class HangWatch:
         self._attempt, self._preemption, self._limit = attempt, preemption, limit
         self._cluster, self._settings = attempt.cluster, attempt.cluster.settings
         self.stalls = Stalls(attempt)
+        self._sampling_s = _SAMPLING_S * attempt.counters_every
         self._warned_of_stall = self._warned_of_abort = self._warned_of_join = False
         self._stepped = False
         self._next_alarm_at = 0.0
@@ -48,7 +49,7 @@ class HangWatch:
     async def run(self) -> Discovery:
         """Returns only with a reason to end the attempt."""
         while True:
-            await self._cluster.until(self._has_new_alarm, _LOOK_S)
+            await self._cluster.until(self._has_new_alarm, _LOOK_S * self._attempt.counters_every)
             try:
                 if discovery := await self._look():
                     return discovery
@@ -167,7 +168,7 @@ class HangWatch:
     async def _early_exits(self) -> list[int]:
         """Only those for which a wait provably cannot end."""
         stalls, gone = self.stalls, [result for result in self._attempt.results.values() if result.exited]
-        if not gone or stalls.seconds < _SAMPLING_S or not stalls.someone_waits():
+        if not gone or stalls.seconds < self._sampling_s or not stalls.someone_waits():
             return []
         if stalls.state == self._state_checked_for_exits:
             return []
@@ -181,7 +182,7 @@ class HangWatch:
 
     async def _stall(self, seconds: float) -> tuple[Examination, Fault | None]:
         """With a fault if the job, or a group of its ranks, has stood still for `seconds`."""
-        seconds = max(seconds, _SAMPLING_S)
+        seconds = max(seconds, self._sampling_s)
         if self.stalls.seconds >= seconds:
             return await self.diagnose()
         still = self.stalls.still_ranks(seconds)

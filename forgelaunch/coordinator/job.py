@@ -1,6 +1,7 @@
 """A run from its first node to its verdict: attempts, each followed by what the policy decides."""
 
 import contextlib
+import gc
 import time
 from dataclasses import replace
 
@@ -29,6 +30,7 @@ from forgelaunch.starters.protocol import Starter
 from forgelaunch.text import signal_name
 from forgelaunch.waiting import in_thread
 
+_OBJECTS_A_COLLECTION = 100_000  # at Python's 700, a large job's evidence is scanned again and again as it arrives
 _RECALL_S = 5.0
 
 
@@ -69,6 +71,7 @@ class Job:
 
     async def run(self) -> Finish | Requeue:
         """Returns once no worker is left."""
+        gc.set_threshold(_OBJECTS_A_COLLECTION)
         heartbeat = self._cluster.tasks.start(self._cluster.silence.run(self._standstill))
         try:
             ended = await self._run_attempt(first=True)

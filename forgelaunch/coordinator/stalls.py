@@ -39,7 +39,7 @@ class Stalls:
 
     def look(self) -> None:
         attempt, now = self._attempt, time.monotonic()
-        gap, self._looked_at = min(now - self._looked_at, _LONGEST_GAP_S), now
+        gap, self._looked_at = min(now - self._looked_at, _LONGEST_GAP_S * attempt.counters_every), now
         silent = attempt.cluster.connections.silent
         self._progress = {rank: each for rank, each in attempt.progress.items() if attempt.owners[rank] not in silent}
         if attempt.paused_readers - silent:  # ranks that wait for their reader hold up the others, and are not hung

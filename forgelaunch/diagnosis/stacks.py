@@ -1,7 +1,8 @@
 """The ranks' stacks as text, with each distinct one shown once."""
 
+import functools
 import itertools
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
 from forgelaunch.diagnosis.evidence import Frame, Snapshot, Stacks
 from forgelaunch.diagnosis.folding import folded
@@ -19,7 +20,8 @@ def text(stacks: Stacks) -> str:
 
 def in_brief(snapshots: Sequence[Snapshot], culprits: Collection[int] = ()) -> str:
     """For a verdict. The culprits' stacks lead, and then the rarer ones."""
-    parts = _grouped(snapshots, {each.rank: folded(_telling(each.stacks)) for each in snapshots}, culprits)
+    fold = functools.cache(folded)
+    parts = _grouped(snapshots, _texts(snapshots, lambda stacks: fold(_telling(stacks))), culprits)
     if len(parts) > _MOST_STACKS:
         more = len(parts) - _MOST_STACKS
         parts[_MOST_STACKS:] = [f"... and {more} more; stacks.txt in the run's folder has them all."]
@@ -27,12 +29,19 @@ def in_brief(snapshots: Sequence[Snapshot], culprits: Collection[int] = ()) -> s
 
 
 def whole(snapshots: Sequence[Snapshot]) -> str:
-    return "\n".join(_grouped(snapshots, {each.rank: text(each.stacks) for each in snapshots}, ()))
+    return "\n".join(_grouped(snapshots, _texts(snapshots, text), ()))
 
 
 def in_full(snapshots: Sequence[Snapshot]) -> str:
     """For the ranks of a report, whose stacks are text already."""
     return "\n".join(_grouped(snapshots, {each.rank: each.stack for each in snapshots}, ()))
+
+
+def _texts(snapshots: Sequence[Snapshot], write: Callable[[Stacks], str]) -> dict[int, str]:
+    """The ranks of a node mostly share one object, which is then written once."""
+    distinct = {id(each.stacks): each.stacks for each in snapshots}
+    written = {key: write(stacks) for key, stacks in distinct.items()}
+    return {each.rank: written[id(each.stacks)] for each in snapshots}
 
 
 def _grouped(snapshots: Sequence[Snapshot], texts: Mapping[int, str], culprits: Collection[int]) -> list[str]:

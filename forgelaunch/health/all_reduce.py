@@ -43,7 +43,9 @@ async def _judge_failure(checkup: Checkup, steps: Steps) -> list[Fault]:
     gates = checkup.gates
     uncertain = sorted({name for node in checkup.nodes for name in node.ready.uncertain_variables})
     if uncertain and not gate.shows_bad_hardware(steps):
-        why = f"The script may set {listed(uncertain)} in a way that the gate cannot follow, so the job goes on."
+        why = (
+            f"The script may set {listed(uncertain)} in a way that the health check cannot follow, so the job goes on."
+        )
         _warn(gates, _suspicions(gates, steps), why)
         return []
     if faults := gates.blame(steps):

@@ -26,7 +26,7 @@ async def check(checkup: Checkup) -> list[Fault]:
     """Give each node its route. Returns what is wrong with the network."""
     if len(checkup.nodes) > 1:
         checkup.announce(f"checking the links between {len(checkup.nodes)} nodes")
-    search = _Search(checkup.cluster, checkup.nodes, every_pair=checkup.thorough)
+    search = _Search(checkup.cluster, checkup.nodes, thorough=checkup.thorough)
     faults = await search.choose()
     if not checkup.dry_run:
         checkup.cluster.roster.set_routes(search.routes)
@@ -39,12 +39,12 @@ async def recheck(cluster: Cluster, nodes: Sequence[Node]) -> list[Fault]:
     """A single quick round on the network in use. A silent node would not answer, which says nothing of its links."""
     connections = cluster.connections
     heard = [node for node in nodes if node in connections.connected and node not in connections.silent]
-    return await _Search(cluster, heard, every_pair=False).recheck()
+    return await _Search(cluster, heard, thorough=False).recheck()
 
 
 class _Search:
-    def __init__(self, cluster: Cluster, nodes: Sequence[Node], *, every_pair: bool) -> None:
-        self._cluster, self._nodes, self._every_pair = cluster, nodes, every_pair
+    def __init__(self, cluster: Cluster, nodes: Sequence[Node], *, thorough: bool) -> None:
+        self._cluster, self._nodes, self._thorough = cluster, nodes, thorough
         self._seconds = cluster.settings.link_timeout
         self._hosts = _one_for_each_machine(nodes)
         self._offers = {name: node.inventory.offer for name, node in self._hosts.items()}
@@ -137,7 +137,7 @@ class _Search:
         if "links" in self._cluster.settings.skip_check:
             return []
         names = list(network)
-        offsets = pairs.link_offsets(len(names), every_pair=self._every_pair)
+        offsets = pairs.link_offsets(len(names), thorough=self._thorough)
         return [(name, names[(i + offset) % len(names)]) for i, name in enumerate(names) for offset in offsets]
 
     async def _check(self, plans: list[tuple[Network, list[Pair]]], *, quick: bool = False) -> list[list[Link]]:

@@ -1,10 +1,11 @@
 """Host files of DeepSpeed, Open MPI, MPICH and PBS, and the `--hosts` flag."""
 
+import collections
 import difflib
 import ipaddress
 import itertools
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
 from forgelaunch.errors import BadInput
@@ -54,11 +55,11 @@ def read(path: str) -> HostList:
 
 def parse(text: str, source: str) -> HostList:
     lines = (line.partition("#")[0].strip(" \t\x1a\ufeff\u200b") for line in text.split("\n"))
-    return _collect(((f"{source}:{number}", line) for number, line in enumerate(lines, 1) if line.strip()), source)
+    return _collect(_distinct(lines, lambda number: f"{source}:{number}"), source)
 
 
 def parse_flag(text: str) -> HostList:
-    return _collect((("--hosts", item) for item in nodelist.split(text)), "--hosts")
+    return _collect(_distinct(nodelist.split(text), lambda _: "--hosts"), "--hosts")
 
 
 def render(hosts: Iterable[Host], *, compact: bool = False) -> str:
@@ -71,17 +72,28 @@ def render(hosts: Iterable[Host], *, compact: bool = False) -> str:
     return "".join(lines)
 
 
-def _collect(lines: Iterable[tuple[str, str]], source: str) -> HostList:
+def _distinct(lines: Iterable[str], place: Callable[[int], str]) -> Iterator[tuple[str, str, int]]:
+    """Where each line first stands, the line, and how often it stands. A PBS file repeats one for each CPU."""
+    first: dict[str, int] = {}
+    times = collections.Counter[str]()
+    for number, line in enumerate(lines, 1):
+        if line.strip():
+            first.setdefault(line, number)
+            times[line] += 1
+    return ((place(number), line, times[line]) for line, number in first.items())
+
+
+def _collect(lines: Iterable[tuple[str, str, int]], source: str) -> HostList:
     entries, notes, total = [], dict[str, str](), 0
-    for where, line in lines:
+    for where, line, times in lines:
         try:
             patterns, ignored = _parse_line(line)
             # Counted before anything is expanded. A PBS file repeats its names, so plain ones count later.
-            total += sum(nodelist.size(pattern.name) for pattern in patterns if "[" in pattern.name)
+            total += times * sum(nodelist.size(pattern.name) for pattern in patterns if "[" in pattern.name)
         except BadInput as error:
             raise BadInput(f"{where}: {error}") from None
         _check_size(total, where)
-        entries += [(where, pattern) for pattern in patterns]
+        entries += [(where, pattern, times) for pattern in patterns]
         for key in ignored:
             notes.setdefault(key, f"{where}: ignoring the key {key!r}")
         for host in patterns:
@@ -98,19 +110,19 @@ def _check_size(total: int, where: str) -> None:
         raise BadInput(f"{where}: more than {nodelist.MAX_HOSTS:,} hosts")
 
 
-def _merge(entries: list[tuple[str, Host]]) -> tuple[Host, ...]:
+def _merge(entries: list[tuple[str, Host, int]]) -> tuple[Host, ...]:
     """Fold repeats: a bare name counts one slot each time, and any other repeat must say the same."""
     first: dict[str, tuple[str, Host]] = {}
     repeats: dict[str, int] = {}
-    for where, pattern in entries:
+    for where, pattern, times in entries:
         for name in nodelist.expand(pattern.name) if "[" in pattern.name else [pattern.name]:
             if not (_NAME.fullmatch(name) or _is_ipv6(name)) or len(name) > nodelist.MAX_NAME_LENGTH:
                 why = ": ssh would take it for an option" if name.startswith("-") else ""
                 raise BadInput(f"{where}: {name[:80]!r} is not a host name{why}")
-            before, host = first.setdefault(name.lower(), (where, replace(pattern, name=name)))
+            before, host = first.setdefault(name.lower(), (where, Host(name, pattern.slots, pattern.user)))
             if (host.slots, host.user) != (pattern.slots, pattern.user):
                 raise BadInput(f"{where}: {name} is already listed with other slots or another user, at {before}")
-            repeats[host.name] = repeats.get(host.name, 0) + 1
+            repeats[host.name] = repeats.get(host.name, 0) + times
         _check_size(len(first), where)
     # Where names are repeated once for each slot, a name that stands once has one slot.
     by_repeats = any(host.slots is None and repeats[host.name] > 1 for _, host in first.values())

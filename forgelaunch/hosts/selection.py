@@ -26,7 +26,7 @@ def select(hosts: Sequence[Host], include: str | None, exclude: str | None) -> t
             if devices:
                 chosen.append(replace(host, devices=devices, slots=len(devices)))
         else:
-            chosen.append(replace(host, skipped_devices=skipped))
+            chosen.append(host if skipped == host.skipped_devices else replace(host, skipped_devices=skipped))
     if not chosen:
         raise BadInput("--include and --exclude leave no host to run on")
     return tuple(chosen)

@@ -1,5 +1,6 @@
 """What the user asked for, and each host's share of it."""
 
+import functools
 import os
 import shutil
 from typing import Literal
@@ -25,6 +26,7 @@ from forgelaunch.values import frozen
 from forgelaunch.worker.protocol import Entry
 
 _STREAMS: dict[Stream, int] = {"out": 1, "err": 2}
+_MOST_HOSTS_WITH_INTERFACES = 10 * nodelist.MAX_HOSTS
 
 
 @frozen()
@@ -74,12 +76,12 @@ class Invocation:
             forwarded=forwarded,
             defaults=defaults,
             variables=settings.env,
-            origins={**self.resolved.origins, "interface": origin},
+            origins={**self._origins_for_nodes, "interface": origin},
             library_path=settings.library_path,
             interface=interface,
             local_addr=settings.local_addr,
             backend=settings.backend,
-            workers=self._workers(host),
+            workers=self.workers_on(host),
             devices=host.devices,
             skipped_devices=host.skipped_devices,
             task_variables=plan.task_variables,
@@ -112,7 +114,7 @@ class Invocation:
     def _ends_with_its_step(self) -> bool:
         return self.plan.way == "srun" or os.environ.get("SLURM_TASK_PID") == str(os.getpid())
 
-    def _workers(self, host: Host) -> str | None:
+    def workers_on(self, host: Host) -> str | None:
         if self.plan.one_worker:
             return "1"
         # Slots that were picked one by one are not overruled by a count for all hosts.
@@ -120,18 +122,28 @@ class Invocation:
             return str(host.slots)
         return self.settings.nproc_per_node
 
+    @functools.cached_property
+    def _interface_keys(self) -> dict[str, str]:
+        """By host, the last key of [interfaces] that names it."""
+        return {host: key for key in self.settings.interfaces for host in nodelist.expand(key)}
+
+    @functools.cached_property
+    def _origins_for_nodes(self) -> dict[str, Origin]:
+        return {name: each for name, each in self.resolved.origins.items() if not name.startswith("interfaces.")}
+
     def _interface(self, host: str) -> tuple[str | None, Origin]:
         """A value for this host beats one for all hosts, but not a flag or a variable."""
         settings, origins = self.settings, self.resolved.origins
-        if settings.interface is None or self.resolved.from_file("interface"):
-            for hosts, value in reversed(settings.interfaces.items()):
-                if host in nodelist.expand(hosts):
-                    return value, origins[f"interfaces.{hosts}"]
+        is_open = settings.interface is None or self.resolved.from_file("interface")
+        if is_open and (key := self._interface_keys.get(host)):
+            return settings.interfaces[key], origins[f"interfaces.{key}"]
         return settings.interface, origins.get("interface", Origin("--interface"))
 
 
 def make(resolved: Resolved, entry: Entry | None, *, quick: bool = False, bound: Bound | None = None) -> Invocation:
     """Raises BadInput."""
+    if sum(map(nodelist.size, resolved.settings.interfaces)) > _MOST_HOSTS_WITH_INTERFACES:
+        raise BadInput(f"the keys of [interfaces] stand for more than {_MOST_HOSTS_WITH_INTERFACES:,} hosts")
     around, config = detection.detect(os.environ), accelerate.read(resolved.settings) if entry else None
     resolved = accelerate.with_config(resolved, config, around)
     resolved, chosen = accelerate.with_workers(resolved, config, plan.make(resolved.settings, around, os.environ))

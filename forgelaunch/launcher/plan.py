@@ -134,7 +134,7 @@ def _in_allocation(settings: Settings, allocation: Allocation) -> Plan:
 
 def _by_ssh(settings: Settings, named: HostList) -> Plan:
     plan = _started_by_us(settings, named, "ssh")
-    own = [host.name for host in plan.hosts if not host.user and interfaces.is_own_name(host.name)]
+    own = interfaces.own_names(host.name for host in plan.hosts if not host.user)
     if len(own) > 1:
         raise BadInput(duplicate_hosts(*own[:2]).summary)
     if settings.ssh_env == "all" and (others := [f"{host.user}@{host.name}" for host in plan.hosts if host.user]):

@@ -25,9 +25,8 @@ class Preview:
 
 def preview(asked: Invocation) -> Preview:
     plan, settings = asked.plan, asked.settings
-    own = next(
-        (host for host in plan.hosts if plan.way in ("local", "self") or interfaces.is_own_name(host.name)), None
-    )
+    own_names = interfaces.own_names(host.name for host in plan.hosts)
+    own = next((host for host in plan.hosts if plan.way in ("local", "self") or host.name in own_names), None)
     job = asked.node_config(own or Host(plan.hosts[0].name), "local")
     built = environment.build(job, os.environ)
     is_in_image = bool(settings.node_prefix)  # whose files cannot be seen from here
@@ -47,7 +46,7 @@ def preview(asked: Invocation) -> Preview:
             nodes[own] = NodeReport(own.name, workers, endpoint.interface, endpoint.address)
 
     def node(index: int, host: Host) -> NodeReport:
-        workers = asked.node_config(host, "local").workers if settings.nproc_per_node else str(host.slots)
+        workers = asked.workers_on(host) if settings.nproc_per_node else str(host.slots)
         role = "active" if index < plan.most else "spare"
         return nodes.get(host) or NodeReport(
             host.name, int(workers) if workers and workers.isdecimal() else None, role=role

@@ -2,10 +2,12 @@
 
 import contextlib
 import fcntl
+import functools
 import ipaddress
 import os
 import socket
 import struct
+from collections.abc import Iterable
 
 import netifaces
 
@@ -73,15 +75,23 @@ def own_addresses() -> list[str]:
 
 
 def is_own_name(host: str) -> bool:
-    """Whether `host` spells this machine, judged without asking DNS."""
-    own = socket.gethostname().lower()
-    if host.lower() in ("localhost", own, own.partition(".")[0]):
-        return True
-    try:
-        address = ipaddress.ip_address(host)
-    except ValueError:
-        return False
-    return address.is_loopback or address.is_unspecified or str(address) in own_addresses()
+    return bool(own_names([host]))
+
+
+def own_names(hosts: Iterable[str]) -> list[str]:
+    """Those that spell this machine, judged without asking DNS."""
+    own, addresses = socket.gethostname().lower(), functools.cache(own_addresses)
+
+    def is_own(host: str) -> bool:
+        if host.lower() in ("localhost", own, own.partition(".")[0]):
+            return True
+        try:
+            address = ipaddress.ip_address(host)
+        except ValueError:
+            return False
+        return address.is_loopback or address.is_unspecified or str(address) in addresses()
+
+    return list(filter(is_own, hosts))
 
 
 async def resolve_within(host: str, seconds: float = 1) -> list[str]:

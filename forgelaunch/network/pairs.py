@@ -4,14 +4,18 @@ from collections.abc import Sequence
 from typing import TypeVar
 
 T = TypeVar("T")
-FULL_MESH_HOSTS = 32
+FULL_MESH_HOSTS, PROBES_FULL_MESH_HOSTS = 32, 128
+_PROBES_SPREAD = 24
 
 
-def link_offsets(hosts: int, *, every_pair: bool) -> list[int]:
+def link_offsets(hosts: int, *, thorough: bool) -> list[int]:
     """Host i calls host i + offset, around the ring. The sample holds near and far hosts, in both directions."""
-    if every_pair or hosts <= FULL_MESH_HOSTS:
+    if hosts <= (PROBES_FULL_MESH_HOSTS if thorough else FULL_MESH_HOSTS):
         return list(range(1, hosts))
-    return sorted({offset % hosts for step in (1, 2, hosts // 3) for offset in (step, -step)})
+    steps = [1, 2, hosts // 3]
+    if thorough:  # a whole rack of neighbours, and hosts all the way round
+        steps += [*range(3, 9), *(hosts * part // (2 * _PROBES_SPREAD) for part in range(1, _PROBES_SPREAD + 1))]
+    return sorted({offset % hosts for step in steps for offset in (step, -step)})
 
 
 def rounds(items: Sequence[T]) -> list[list[tuple[T, T]]]:

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+import random
 import signal
 from collections.abc import Iterator
 
@@ -57,6 +58,7 @@ class Supervisor:
         self._preparing: asyncio.Task[None] | None = None
         self._ready: updates.Ready | None = None
         self._attempt: LocalAttempt | None = None
+        self._counters_every = 1
         self._spares_leftovers = False
         self._leave_on: asyncio.Future[int] = asyncio.get_running_loop().create_future()
         """The signal with which the workers are stopped once the node is to leave."""
@@ -164,14 +166,24 @@ class Supervisor:
         self._leave(signal.SIGTERM)
 
     async def _keep_heartbeat(self) -> None:
+        number = random.randrange(1000)  # so that the nodes take turns
         async for _ in heartbeat.beats():
-            attempt = self._attempt
-            beat = updates.Heartbeat(attempt.progress() if attempt else {}, self._relay.reader_has_paused())
-            self._channel.beat(Envelope(beat, attempt=attempt.number if attempt else None).encode())
+            number += 1
+            self._channel.beat(heartbeat.BARE if number % self._counters_every else self._beat_with_counters())
             self._relay.launcher_is_silent(self._channel.is_silent)
             if self._channel.silent_s > self._patience_s() and not self._leave_on.done():
                 self._channel.send(updates.Orphaned())
                 self._leave(signal.SIGTERM)
+
+    def _beat_with_counters(self) -> bytes:
+        """An error in reading them must not silence the node."""
+        try:
+            if attempt := self._attempt:
+                beat = updates.Heartbeat(attempt.progress(), self._relay.reader_has_paused())
+                return Envelope(beat, attempt=attempt.number).encode()
+        except Exception as error:
+            self._tasks.report(error)
+        return heartbeat.BARE
 
     def _patience_s(self) -> float:
         """Once the workers have exited the node holds no GPU, only the job's result, which is worth a longer wait."""
@@ -193,7 +205,8 @@ class Supervisor:
                 await self._start_attempt(order, envelope)
             case orders.Trial():
                 self._current(envelope).run_trial(order)
-            case orders.Release():
+            case orders.Release(every):
+                self._counters_every = max(1, every)
                 self._current(envelope).release()
             case orders.Credit(size):
                 self._relay.credit(size)
@@ -227,7 +240,7 @@ class Supervisor:
                 self._ready = await self._set_up_context().preparation.prepare(workers)
                 return self._ready
             case orders.Inspect(thorough):
-                return updates.Snapshots(await attempt.inspect(thorough=thorough) if attempt else ())
+                return updates.Snapshots.packed(await attempt.inspect(thorough=thorough) if attempt else ())
             case orders.CheckHost():
                 await self._check_host(self._set_up_context())
             case orders.AskHardware():

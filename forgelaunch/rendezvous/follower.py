@@ -24,7 +24,6 @@ from forgelaunch.waiting import Tasks
 
 _CLEAN_UP_S = 20.0
 _VANISHED_S = 30.0
-_HEARTBEAT = Envelope(updates.Heartbeat()).encode()
 
 
 class Follower:
@@ -159,7 +158,7 @@ class Follower:
         """The node's own heartbeats go on to the coordinator, so that it hears nothing if either of us is frozen."""
         orphan_timeout, address = self._config.orphan_timeout, self._meeting.address
         async for _ in heartbeat.beats():
-            self._node.beat(_HEARTBEAT)
+            self._node.beat()
             if self._coordinator is None:
                 continue
             self._coordinator.count_silence()

@@ -55,22 +55,28 @@ class Settings:
     include: str | None = _own(None, _any_text("LIST"), HOSTS, "Use only these hosts or slots: a@b:0,2.")
     exclude: str | None = _own(None, _any_text("LIST"), HOSTS, "Leave out these hosts or slots.")
     nnodes: tuple[int, int] | None = _torchrun(None, kinds.NODE_RANGE, HOSTS, "How many nodes take part.")
-    nproc_per_node: str | None = _torchrun(None, kinds.WORKERS, HOSTS, "Workers a node; else one for each GPU.")
+    nproc_per_node: str | None = _torchrun(
+        None, kinds.WORKERS, HOSTS, "Workers on each node. Default: one for each GPU."
+    )
     standalone: bool = _torchrun(False, SWITCH, HOSTS, "Run on this host alone.")
     avoid_bad_hosts: bool = _own(False, SWITCH, HOSTS, "Use the hosts that have failed of late last.")
     history_dir: str | None = _own(None, path("DIR"), HOSTS, "Where the hosts' history is kept, such as a site's.")
-    interface: str | None = _own(None, text("X"), HOSTS, "A name, NCCL's grammar, a subnet, or none.")
+    interface: str | None = _own(None, text("X"), HOSTS, "The network: a name, a subnet, NCCL's syntax, or none.")
     interfaces: dict[str, str] = _table(text("X"), FILES_ONLY, "The interface by host or node list.")
     srun_arg: tuple[str, ...] = _own((), kinds.ARGUMENTS, HOSTS, "A further argument for the srun that we call.")
     node_prefix: str | None = _own(None, kinds.COMMAND, HOSTS, "Run each node inside this, such as a container.")
     launcher_port: tuple[int, int] | None = _own(None, kinds.PORT_RANGE, HOSTS, "Where srun's nodes call the launcher.")
 
-    backend: str = _own("auto", choice("auto", "nccl", "gloo"), HEALTH, "The gate's backend; gloo needs no GPU.")
+    backend: str = _own(
+        "auto", choice("auto", "nccl", "gloo"), HEALTH, "The health check's backend; gloo needs no GPU."
+    )
     join_timeout: float = _own(300.0, SECONDS, HEALTH, "Seconds for the nodes to arrive.")
-    device_timeout: float | None = _own(None, SECONDS, HEALTH, "Seconds for a GPU to get ready; else --init-timeout.")
-    init_timeout: float = _own(180.0, SECONDS, HEALTH, "Seconds for the gate's communicator to be made.")
-    health_timeout: float = _own(10.0, SECONDS, HEALTH, "Seconds for the gate's all-reduce, once it is warm.")
-    no_health: bool = _own(False, SWITCH, HEALTH, "Skip the gate's all-reduce.")
+    device_timeout: float | None = _own(
+        None, SECONDS, HEALTH, "Seconds for a GPU to get ready. Default: --init-timeout."
+    )
+    init_timeout: float = _own(180.0, SECONDS, HEALTH, "Seconds for the health check's ranks to connect.")
+    health_timeout: float = _own(10.0, SECONDS, HEALTH, "Seconds for the health check's timed all-reduce.")
+    no_health: bool = _own(False, SWITCH, HEALTH, "Skip the health check's all-reduce.")
     skip_check: tuple[str, ...] = _own((), choice(*CHECKS, many=True), HEALTH, "Leave out this check.")
     check: tuple[str, ...] = _own((), kinds.PROGRAMS, HEALTH, "Run this on each host before each attempt.")
     check_timeout: float = _own(60.0, SECONDS, HEALTH, "Seconds for each --check.")
@@ -88,10 +94,12 @@ class Settings:
     library_path: tuple[str, ...] = _own((), path("DIR", many=True), ENVIRONMENT, "Add to LD_LIBRARY_PATH.")
     python: str | None = _own(None, text("EXE"), ENVIRONMENT, "The workers' interpreter.")
 
-    start: str = _own("auto", choice("auto", "warm", "cold"), START, "Fork workers from one import of torch, or not.")
-    preload: tuple[str, ...] = _own((), text("MODULE", many=True), START, "Import this before forking, too.")
+    start: str = _own(
+        "auto", choice("auto", "warm", "cold"), START, "A warm start forks the workers from the template."
+    )
+    preload: tuple[str, ...] = _own((), text("MODULE", many=True), START, "Have the template import this too.")
     keep_warm: float = _own(
-        0.0, kinds.SECONDS_OR_ZERO, START, "Keep the imports for the next launch, until idle this long."
+        0.0, kinds.SECONDS_OR_ZERO, START, "Keep the template for the next launch, until idle this long."
     )
     compile_cache: str | None = _own(None, path("DIR"), START, "Share torch.compile's work through this folder.")
     module: bool = _torchrun(False, SWITCH, START, "SCRIPT is a module, as for python -m.", "-m")
@@ -118,7 +126,7 @@ class Settings:
     renew_restarts_after: float | None = _own(None, SECONDS, RECOVERY, "Renew --max-restarts after S healthy seconds.")
     spares: int = _own(0, whole(0), RECOVERY, "Hold the last N hosts back to replace bad ones.")
     hang_timeout: float | str | None = _own(
-        None, kinds.SECONDS_OR_AUTO, RECOVERY, "End an attempt that stalls this long."
+        None, kinds.SECONDS_OR_AUTO, RECOVERY, "End an attempt that stalls this long; auto learns a limit."
     )
     hang_timeout_floor: float = _own(600.0, SECONDS, FILES_ONLY, "The least limit that hang_timeout = auto sets.")
     hang_warning: float = _own(120.0, SECONDS, FILES_ONLY, "Seconds of stall before a warning with stacks.")
@@ -137,12 +145,14 @@ class Settings:
     rdzv_conf: str | None = _torchrun(None, kinds.PAIRS, RENDEZVOUS, "Such as last_call_timeout=5.")
     local_addr: str | None = _torchrun(None, text("HOST"), RENDEZVOUS, "Prefer the interface with this address.")
 
-    config_file: str | None = _own(None, path("FILE"), ACCELERATE, "Its YAML: precision, FSDP, DeepSpeed, workers.")
+    config_file: str | None = _own(None, path("FILE"), ACCELERATE, "accelerate's YAML: precision, FSDP, DeepSpeed.")
     num_processes: int | None = _own(None, whole(1), ACCELERATE, "Workers in the whole job.")
     mixed_precision: str | None = _own(None, choice("no", "fp16", "bf16", "fp8"), ACCELERATE, "The precision.")
 
     role: str | None = _torchrun(None, text("NAME"), TORCHRUN, "The workers' ROLE_NAME.")
-    monitor_interval: float | None = _torchrun(None, kinds.SECONDS_OR_ZERO, TORCHRUN, "Seconds between its polls.")
+    monitor_interval: float | None = _torchrun(
+        None, kinds.SECONDS_OR_ZERO, TORCHRUN, "Seconds between torchrun's looks at its workers."
+    )
     start_method: str | None = _torchrun(None, choice("spawn", "fork", "forkserver"), TORCHRUN, "Has no effect.")
     log_dir: str | None = _torchrun(None, path("DIR"), TORCHRUN, "The folder for redirected streams.")
     redirects: str | None = _torchrun(None, kinds.STREAMS, TORCHRUN, "Send streams to files.", "-r")

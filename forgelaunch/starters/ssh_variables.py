@@ -1,7 +1,9 @@
 """Which of the launcher's variables go to a node over ssh. Pure."""
 
 import fnmatch
-from collections.abc import Mapping, Sequence
+import functools
+import re
+from collections.abc import Mapping
 
 from forgelaunch.hosts.hostfile import Host
 from forgelaunch.settings.schema import Settings
@@ -41,5 +43,11 @@ def _is_sent(name: str, settings: Settings, *, sends_all: bool) -> bool:
     return is_listed(name, settings) or (sends_all and not _matches(name, (*HOSTS_OWN, *LOGINS_OWN)))
 
 
-def _matches(name: str, patterns: Sequence[str]) -> bool:
-    return any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns)
+def _matches(name: str, patterns: tuple[str, ...]) -> bool:
+    """A pattern is compiled only if its plain beginning fits."""
+    return any(name.startswith(plain) and fnmatch.fnmatchcase(name, each) for plain, each in _beginnings(patterns))
+
+
+@functools.cache
+def _beginnings(patterns: tuple[str, ...]) -> list[tuple[str, str]]:
+    return [(re.split(r"[*?[]", each)[0], each) for each in patterns]

@@ -175,7 +175,7 @@ def test_a_job_outlasts_a_launcher_that_is_cut_off_and_a_blip_between_its_nodes(
     launch.sees("no word from node01 and node02")
     work.await_steps(launch, 20)
     lab.do("heal")
-    launch.sees(f"step {work.notes('step')[0]} ")
+    launch.sees(rf"node02 rank 1\] step {work.notes('step')[0]} ")  # each connection resumes in its own time
     lab.isolate("node02")
     launch.sees("no word from node02 for")
     lab.do("heal")

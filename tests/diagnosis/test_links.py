@@ -11,8 +11,8 @@ from forgelaunch.network import pairs
 from forgelaunch.runs.report import NodeReport, Report
 
 
-def observe(hosts, broken, *, every_pair=True):
-    offsets = pairs.link_offsets(len(hosts), every_pair=every_pair)
+def observe(hosts, broken, *, thorough=True):
+    offsets = pairs.link_offsets(len(hosts), thorough=thorough)
     calls = [(host, hosts[(i + offset) % len(hosts)]) for i, host in enumerate(hosts) for offset in offsets]
     return [Link(a, b, "dropped" if broken(a, b) else "ok") for a, b in calls]
 
@@ -27,10 +27,10 @@ def clusters(draw):
 
 
 @given(clusters(), st.booleans())
-def test_a_host_that_works_with_any_other_is_never_the_sole_culprit(cluster, every_pair):
+def test_a_host_that_works_with_any_other_is_never_the_sole_culprit(cluster, thorough):
     hosts, bad, cuts, island = cluster
     seen = observe(
-        hosts, lambda a, b: {a, b} & bad or (a, b) in cuts or (a in island) != (b in island), every_pair=every_pair
+        hosts, lambda a, b: {a, b} & bad or (a, b) in cuts or (a in island) != (b in island), thorough=thorough
     )
     failed = {frozenset((link.source, link.target)) for link in seen if link.outcome != "ok"}
     working = {host for link in seen if {link.source, link.target} not in failed for host in (link.source, link.target)}
@@ -44,9 +44,9 @@ def test_a_host_that_works_with_any_other_is_never_the_sole_culprit(cluster, eve
 
 
 @given(clusters(), st.booleans())
-def test_bad_hosts_are_named_exactly(cluster, every_pair):
+def test_bad_hosts_are_named_exactly(cluster, thorough):
     hosts, bad, _, _ = cluster
-    faults = links.blame(observe(hosts, lambda a, b: {a, b} & bad, every_pair=every_pair), hosts, {})
+    faults = links.blame(observe(hosts, lambda a, b: {a, b} & bad, thorough=thorough), hosts, {})
     if len(hosts) - len(bad) >= 2:
         assert {(fault.kind, fault.hosts) for fault in faults} == {("host", (host,)) for host in bad}
     else:

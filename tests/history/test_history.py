@@ -37,7 +37,7 @@ def of(kind, hosts, exclude=None):
     ids=["healthy", "a GPU", "the script", "either of two", "all alike", "the user's install"],
 )
 def test_only_a_fault_of_its_own_counts_against_a_host(faults, clean, faulty):
-    attempt = AttemptReport(attempt=0, hosts=tuple("abc"), started=0, ended=1, script_started=True)
+    attempt = AttemptReport(attempt=0, status=Status.FAILED, exit_code=1, hosts=tuple("abc"))
     nodes = tuple(NodeReport(host=host) for host in "abc")
     report = Report(status=Status.FAILED, command=("x.py",), nodes=nodes, attempts=(attempt,), faults=tuple(faults))
     run = outcomes.of_run(report, 1) or Outcomes(run_id="", time=1)

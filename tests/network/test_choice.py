@@ -102,14 +102,21 @@ def test_one_family_serves_the_whole_job():
 
 
 @pytest.mark.parametrize("hosts", [2, 5, 32, 33, 1000])
-def test_the_link_sample_is_every_pair_up_to_32_hosts_and_always_two_way(hosts):
-    offsets = pairs.link_offsets(hosts, every_pair=False)
+def test_the_link_sample_is_thorough_up_to_32_hosts_and_always_two_way(hosts):
+    offsets = pairs.link_offsets(hosts, thorough=False)
     assert len(offsets) == (hosts - 1 if hosts <= 32 else 6)
     assert {-offset % hosts for offset in offsets} == set(offsets) - {0}
 
 
+@pytest.mark.parametrize("hosts", [128, 129, 1000, 100_000])
+def test_a_probe_checks_every_pair_up_to_128_hosts_and_then_about_64_partners(hosts):
+    offsets = pairs.link_offsets(hosts, thorough=True)
+    assert len(offsets) == 127 if hosts == 128 else 48 <= len(offsets) <= 66
+    assert {-offset % hosts for offset in offsets} == set(offsets) - {0}
+
+
 @pytest.mark.parametrize("size", range(2, 9))
-def test_rounds_meet_every_pair_once_and_use_nobody_twice(size):
+def test_rounds_meet_thorough_once_and_use_nobody_twice(size):
     rounds = pairs.rounds(range(size))
     assert sorted(itertools.chain(*rounds)) == list(itertools.combinations(range(size), 2))
     assert all(len(set(itertools.chain(*each))) == 2 * len(each) for each in rounds)

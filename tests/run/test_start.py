@@ -18,8 +18,8 @@ def test_the_example_trains_behind_the_gate_and_leaves_nothing(work):
     losses = [float(line.split()[-1]) for line in launch.out.splitlines() if " loss " in line]
     assert losses[-1] < losses[0] / 3
     assert torch.load(work.path / "checkpoints/example.pt")["step"] == 100
-    assert launch.err.count("\n") == 1
-    assert "gloo all-reduce in" in launch.err
+    healthy, summary = [line for line in launch.err.splitlines() if "a slow start" not in line]
+    assert ("gloo all-reduce in" in healthy, "100 steps" in summary) == (True, True)
     report = launch.report
     assert (report["schema"], report["status"], report["exit_code"], report["fault"]) == (1, "ok", 0, None)
     assert [(n["workers"], n["interface"], n["address"], n["start"]) for n in report["nodes"]] == [

@@ -1,0 +1,214 @@
+"""Nodes that answer the real coordinator as real ones would, with no ranks behind them. For bench_scale.py.
+
+The job is a mesh: tensor parallelism within each node, and data parallelism and sharding across the nodes. One rank is
+slow from the start, and another can be made to hang. Addresses are only ever reported, and never dialled.
+"""
+
+import asyncio
+import contextlib
+import gc
+import itertools
+import time
+from dataclasses import dataclass
+from multiprocessing.synchronize import Event
+
+from forgelaunch import __version__
+from forgelaunch.control import heartbeat, orders, tcp, updates
+from forgelaunch.control.channel import Channel, ChannelClosed
+from forgelaunch.control.envelope import Envelope
+from forgelaunch.control.handshake import PROTOCOL, Hello
+from forgelaunch.diagnosis import evidence
+from forgelaunch.diagnosis.evidence import Frame, History, Operation, Progress, Snapshot, Stacks
+from forgelaunch.diagnosis.gate import STAGES
+from forgelaunch.network.choice import Offer
+from forgelaunch.network.interfaces import Interface
+from forgelaunch.pace.evidence import PART_S, PARTS, RankPace, RankProfile, Shares, Site, SiteShare
+
+WORKERS, TOKEN = 8, "benchmark"
+_STEP_S, _SHARDS = 0.5, 16
+_LIBRARY = tuple(
+    Frame(f"/opt/env/lib/python3.11/site-packages/torch/nn/layer{depth}.py", 100 + depth, "forward", "return self.f(x)")
+    for depth in range(24)
+)
+
+
+@dataclass(frozen=True)
+class Scenario:
+    nodes: int
+    port: int
+    hang: Event
+    """Once it is set, the first attempt hangs."""
+    fails_gate: bool
+
+    @property
+    def slow_rank(self) -> int:
+        return self.nodes * WORKERS // 3
+
+    @property
+    def bad_rank(self) -> int:
+        """It fails the gate, or hangs."""
+        return self.nodes * WORKERS - 3
+
+
+class Job:
+    """What all ranks share."""
+
+    def __init__(self, scenario: Scenario) -> None:
+        self.scenario, self.attempt, self.released_at, self.steps, self.is_hung = scenario, None, 0.0, 0, False
+
+    async def train(self) -> None:
+        while True:
+            await asyncio.sleep(_STEP_S)
+            self.is_hung = self.attempt == 0 and self.scenario.hang.is_set()
+            self.steps += self.attempt is not None and not self.is_hung
+
+    def groups(self, rank: int) -> dict[str, int]:
+        node, place = divmod(rank, WORKERS)
+        issued = self.steps + (self.is_hung and rank != self.scenario.bad_rank)
+        return {
+            "0": issued,
+            f"1/{node}": 40 * self.steps,
+            f"2/{node // _SHARDS}-{place}": 12 * self.steps,
+            f"3/{node % _SHARDS}-{place}": self.steps,
+        }
+
+    def progress(self, rank: int, *, thorough: bool = False) -> Progress:
+        groups, waits = self.groups(rank), self.is_hung and rank != self.scenario.bad_rank
+        pending = (Operation("0", groups["0"], "all_reduce", 1, "Float", state="scheduled"),)
+        finished = tuple(Operation(*each, "all_gather", 1 << 20, "BFloat16") for each in list(groups.items())[1:])
+        return Progress(
+            ticks=2 * sum(groups.values()) + 1,
+            waiting="all_reduce" if waits else "",
+            joined=True,
+            groups=groups,
+            pending=pending if thorough and waits else (),
+            history=History(groups, finished) if thorough else None,
+            activity=self.steps,
+            blocked=waits,
+            group_s=1.25,
+            first_step_s=2.5,
+            has_steps=True,
+        )
+
+    def snapshot(self, rank: int, *, thorough: bool) -> Snapshot:
+        line = Frame("/home/user/train.py", 41 if rank == self.scenario.bad_rank else 57, "train", "step()")
+        stacks = Stacks((line, *_LIBRARY), others=(_LIBRARY[:5], _LIBRARY[5:10])) if thorough else Stacks()
+        return Snapshot(rank, "", "running", self.progress(rank, thorough=thorough), pid=rank, stacks=stacks)
+
+    def pace(self, rank: int) -> RankPace:
+        seconds, waiting = time.monotonic() - self.released_at, 0.03 if rank == self.scenario.slow_rank else 0.25
+        parts = min(PARTS, int(seconds / PART_S))
+        return RankPace(
+            rank=rank,
+            steps=self.steps,
+            step_s=_STEP_S,
+            recent_step_s=_STEP_S,
+            stepping_s=seconds,
+            role="alike",
+            overall=Shares(waiting, 0.01),
+            recent=Shares(waiting, 0.01),
+            waits=(waiting,) * parts,
+            inputs=(0.01,) * parts,
+        )
+
+    def profile(self, rank: int) -> RankProfile:
+        function = "augment_batch" if rank == self.scenario.slow_rank else "train"
+        return RankProfile(rank=rank, sites=(SiteShare(Site("train.py", 41, function), "compute", 0.25),))
+
+
+class Node:
+    def __init__(self, index: int, job: Job, channel: Channel) -> None:
+        self._index, self._job, self._channel = index, job, channel
+        self._ranks = range(index * WORKERS, (index + 1) * WORKERS)
+        self._attempt: int | None = None
+        self._counters_every = 0
+        """0 while no script runs."""
+
+    async def serve(self) -> None:
+        offer = Offer((Interface("ib0", True, (f"10.1.{self._index >> 8}.{self._index & 255}/16",)),))
+        machine = evidence.Machine(cpus=64)
+        self._channel.send(Hello(PROTOCOL, __version__, str(self._index)))
+        self._channel.send(updates.Inventory(f"machine-{self._index}", offer, 1, "0" * 32, machine, WORKERS))
+        with contextlib.suppress(ChannelClosed):
+            while True:
+                self._obey(await self._channel.receive())
+
+    def beat(self, number: int) -> None:
+        if self._counters_every and (number + self._index) % self._counters_every == 0:
+            self._tell(updates.Heartbeat({str(rank): self._job.progress(rank) for rank in self._ranks}))
+        else:
+            self._channel.send_encoded(heartbeat.BARE)
+
+    def _tell(self, update: updates.Update) -> None:
+        self._channel.send(update, attempt=self._attempt)
+
+    def _obey(self, envelope: Envelope) -> None:
+        match order := envelope.message:
+            case orders.Start():
+                self._attempt = envelope.attempt
+                for update in (updates.StoreOpen(1), *map(updates.RankAssigned, self._ranks)):
+                    self._tell(update)
+                self._pass_gate(order.gate.name)
+            case orders.Trial(gate):
+                self._pass_gate(gate.name)
+            case orders.Release(every):
+                self._counters_every, self._job.attempt, self._job.released_at = every, self._attempt, time.monotonic()
+            case orders.TakeProfile(seconds):
+                reply = updates.Profiles(tuple(map(self._job.profile, self._ranks)))
+                asyncio.get_running_loop().call_later(seconds, self._reply, envelope, reply)
+            case _ if isinstance(order, orders.Requests):
+                self._reply(envelope, self._answer(order))
+
+    def _reply(self, envelope: Envelope, reply: updates.Reply) -> None:
+        self._channel.send(reply, request=envelope.request)
+
+    def _pass_gate(self, name: str) -> None:
+        scenario = self._job.scenario
+        for rank, stage in itertools.product(self._ranks, (each for each in STAGES[1:] if each != "verified")):
+            is_wrong = scenario.fails_gate and (rank, stage) == (scenario.bad_rank, "passed")
+            self._tell(evidence.GateStep(name, rank, stage, "wrong-sum" if is_wrong else ""))
+
+    def _answer(self, request: orders.Requests) -> updates.Reply:
+        match request:
+            case orders.Prepare():
+                return updates.Ready(WORKERS, "nccl", True, evidence.Software("2.13"))
+            case orders.CheckLinks(targets):
+                return updates.Outcomes(("ok",) * len(targets))
+            case orders.StartWorkers():
+                return updates.WorkersWaiting(True)
+            case orders.MeasurePace():
+                return updates.Paces(tuple(map(self._job.pace, self._ranks)))
+            case orders.AskHardware():
+                return updates.HardwareEvents(())
+            case orders.Inspect(thorough):
+                return updates.Snapshots.packed([self._job.snapshot(rank, thorough=thorough) for rank in self._ranks])
+            case orders.Stop(number) if self._counters_every:
+                self._counters_every = 0
+                for rank in self._ranks:
+                    self._tell(evidence.Exited(rank, -number, stopped=True))
+        return updates.Done()
+
+
+def run(scenario: Scenario) -> None:
+    """All nodes, in this one process. Their beats are spread over each second."""
+
+    async def join(index: int) -> None:
+        async with dialling:
+            channel = await tcp.dial([("127.0.0.1", scenario.port)], TOKEN)
+        nodes.append(node := Node(index, job, channel))
+        await node.serve()
+
+    async def beat() -> None:
+        began = time.monotonic()
+        for turn in itertools.count():
+            number, share = divmod(turn, 200)
+            for node in nodes[share::200]:
+                node.beat(number)
+            await asyncio.sleep(max(0, began + turn / 200 * heartbeat.HEARTBEAT_S - time.monotonic()))
+
+    async def all_nodes() -> None:
+        await asyncio.gather(job.train(), beat(), *map(join, range(scenario.nodes)))
+
+    gc.set_threshold(100_000)
+    job, nodes, dialling = Job(scenario), [], asyncio.Semaphore(256)
+    asyncio.run(all_nodes())

@@ -1,0 +1,33 @@
+"""A few seeds of the chaos benchmark."""
+
+import sys
+
+import pytest
+from support import ROOT
+
+BENCHMARK = ROOT / "scripts/bench_chaos.py"
+pytestmark = [pytest.mark.kernel, pytest.mark.timeout(600)]
+
+
+@pytest.fixture
+def chaos(work, root):
+    if work.spawn("losetup", "--find").process.wait():
+        pytest.skip("the chaos benchmark needs a loop device")
+
+    def right_runs(*arguments):
+        launch = work.spawn(sys.executable, BENCHMARK, *arguments, env={"FORGELAUNCH_REPORT": None})
+        launch.process.wait()
+        return launch.ends(0).err.count(": right")
+
+    return right_runs
+
+
+@pytest.mark.parametrize(("what", "shape"), [("harm", "loaders"), ("faults", "ddp")])
+def test_on_gloo(chaos, what, shape):
+    assert chaos(what, "--seeds=2", "--shapes", shape) == 2
+
+
+@pytest.mark.emulated
+def test_on_emulated_gpus(work, chaos):
+    del work.environ["CUDA_VISIBLE_DEVICES"]
+    assert chaos("harm", "--seeds=1", "--shapes=ddp") == 1
