@@ -1,10 +1,8 @@
 """GPU health, through the real pynvml and the emulated NVML."""
 
-import os
 import re
 import sys
 
-import psutil
 import pytest
 
 pytestmark = pytest.mark.emulated
@@ -21,10 +19,11 @@ def said(faults):
 
 
 def test_what_the_driver_calls_unusable_is_a_fault_and_the_rest_a_warning(work, ail):
+    holder = work.spawn("sleep", "999").process.pid
     ail(
         "gpu=0 ecc=2 remap-pending=1 pcie=8",
         "gpu=1 no-handle=999",
-        f"gpu=2 recovery=1 nvlinks=12 holder={os.getpid()}",
+        f"gpu=2 recovery=1 nvlinks=12 holder={holder}",
         "gpu=3 remap-failed=1 fabric-state=1",
     )
     report = work.forgelaunch("probe").ends(69).report
@@ -36,7 +35,7 @@ def test_what_the_driver_calls_unusable_is_a_fault_and_the_rest_a_warning(work, 
     assert [each for each in said(report["warnings"]) if "CPU" not in each] == [
         "has a row of memory on GPU 0 that waits to be remapped.",
         "has 2 uncorrectable ECC errors on GPU 0.",
-        f"has GPU 2 held by process {os.getpid()} ({os.path.basename(psutil.Process().cmdline()[0])}).",
+        f"has GPU 2 held by process {holder} (sleep).",
         "has not registered GPU 3 with the NVLink fabric.",
         "has 12 active NVLinks on GPU 2, where its peers have 18.",
         "has a PCIe link of x8 to GPU 0, where its peers have x16.",
