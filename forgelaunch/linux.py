@@ -5,6 +5,8 @@ import ctypes
 import os
 import resource
 import signal
+import socket
+import struct
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -14,6 +16,7 @@ from forgelaunch.values import frozen
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 NOTICE_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)
+CREDENTIALS = struct.Struct("iII")  # pid, uid, gid
 _PR_SET_CHILD_SUBREAPER = 36
 _MFD_CLOEXEC = 1
 
@@ -67,6 +70,12 @@ def anonymous_file() -> int:
         return descriptor
     with tempfile.TemporaryFile() as file:
         return os.dup(file.fileno())
+
+
+def own_peer(connection: socket.socket) -> int | None:
+    """The id of the process at the other end; None if it is another user's."""
+    pid, uid, _ = CREDENTIALS.unpack(connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, CREDENTIALS.size))
+    return int(pid) if uid == os.geteuid() else None
 
 
 def namespace_id(kind: str) -> str:

@@ -9,9 +9,13 @@ import subprocess
 import sys
 import textwrap
 import time
+import typing
 from pathlib import Path
 
 import psutil
+
+from forgelaunch import wire
+from forgelaunch.runs import events
 
 ROOT = Path(__file__).parents[1]
 BIN = Path(sys.executable).parent
@@ -215,3 +219,9 @@ class Workspace:
         for launch in self._launches:
             launch.process.kill()
             launch.process.wait()
+
+
+def read_event(line):
+    """One line of events.jsonl, as the record that it was written from."""
+    fields, kinds = json.loads(line), {kind.name: kind for kind in typing.get_args(events.Event)}
+    return events.Record(fields["time"], fields["run_id"], wire.load(kinds[fields["event"]], {"fault": None} | fields))

@@ -1,6 +1,7 @@
 """--detach: the launcher leaves the login's session, and the command returns once the script is under way."""
 
 import asyncio
+import math
 import os
 import signal
 
@@ -11,7 +12,7 @@ from forgelaunch.runs import events
 from forgelaunch.starters import headstart
 
 _EARLY_FAILURE_S = 3.0  # a script that fails at once is a failed start too
-_ENDING_S = 30.0
+_LONGEST_WAIT_S = 30.0  # from the script's first start, for one that keeps failing and restarting
 
 
 def detach() -> "Detached":
@@ -35,22 +36,23 @@ class Detached:
     def __init__(self, verdict_pipe: int, output: int) -> None:
         self._verdict_pipe, self._output = verdict_pipe, output
         self._leaving: asyncio.TimerHandle | None = None
+        self._leaves_by = math.inf
         self._has_left = False
 
     def take(self, console: Console, record: events.Record) -> None:
+        loop = asyncio.get_running_loop()
         match record.event:
-            case events.ScriptStarted() if self._leaving is None:
-                seconds = _EARLY_FAILURE_S
-            case events.AttemptEnded() if self._leaving:  # a verdict follows, unless a restart does
-                seconds = _ENDING_S
-            case events.Restarted() if self._leaving:
-                seconds = 0
+            case events.ScriptStarted():
+                self._leaves_by = min(self._leaves_by, loop.time() + _LONGEST_WAIT_S)
+                moment = min(self._leaves_by, loop.time() + _EARLY_FAILURE_S)
+            case events.AttemptEnded() if self._leaving:  # a verdict or another start follows
+                moment = self._leaves_by
             case _:
                 return
         if self._leaving:
             self._leaving.cancel()
         if not self._has_left:
-            self._leaving = asyncio.get_running_loop().call_later(seconds, self._leave, console, record.run_id)
+            self._leaving = loop.call_at(moment, self._leave, console, record.run_id)
 
     def _leave(self, console: Console, run_id: str) -> None:
         self._has_left = True

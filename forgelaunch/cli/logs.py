@@ -34,8 +34,11 @@ def show(run: str | None, rank: int, attempt: int | None, *, follow: bool, times
             break
         else:
             time.sleep(_LOOK_S)
-    if not reader.has_found_it and not folder.is_running(path):
+    if reader.has_found_it:
+        return
+    if not folder.is_running(path):
         raise BadInput(_why_absent(path, number, rank))
+    streams.write(2, f"forgelaunch: no output of rank {rank} has reached the run's folder so far\n".encode())
 
 
 class _Printer:

@@ -60,5 +60,5 @@ def _what(run: Report, command: str) -> str:
     if restarts:
         facts.append(count(restarts, "restart"))
     if run.fault:
-        facts.append(run.fault.summary.partition("\n")[0][:_LONGEST_CAUSE])
+        facts.append(run.fault.headline[:_LONGEST_CAUSE])
     return "; ".join(facts)

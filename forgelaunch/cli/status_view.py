@@ -76,7 +76,7 @@ def _past(now: Report) -> list[RenderableType]:
 
 
 def _headline(fault: Fault | None) -> str:
-    return fault.summary.partition("\n")[0] if fault else ""
+    return fault.headline if fault else ""
 
 
 def _pace(now: Report) -> list[RenderableType]:

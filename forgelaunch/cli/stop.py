@@ -22,6 +22,8 @@ def stop(run: str | None, signal_text: str) -> int:
         if is_notice:
             raise BadInput(f"run {stored.run_id} has ended, so there is nothing to pass {signal_name(number)} on to")
         return _say(f"run {stored.run_id} had already ended")
+    if is_notice and _is_starting(path, stored):
+        raise BadInput(f"run {stored.run_id} is still starting, so no script could take {signal_name(number)}")
     if not (asking.send_signal(path, stored, number) or _signal_directly(stored, number)):
         host = stored.launcher.host if stored.launcher else "its host"
         drawing.refuse(f"the launcher of run {stored.run_id} on {host} does not answer: it is dead or stopped")
@@ -37,6 +39,11 @@ def _signal(text: str) -> int:
             return number
     names = listed((number.name.removeprefix("SIG") for number in _SIGNALS), len(_SIGNALS))
     raise BadInput(f"--signal takes one of {names}, not {text[:40]!r}")
+
+
+def _is_starting(path: Path, stored: Report) -> bool:
+    now = asking.current([(path, stored)], thorough=False)[0]
+    return now.status is Status.RUNNING and all(rank.state == "starting" for rank in now.ranks)
 
 
 def _signal_directly(stored: Report, number: int) -> bool:

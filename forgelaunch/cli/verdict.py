@@ -63,7 +63,7 @@ def _first_failure(report: Report) -> str:
     """What ended an earlier attempt, if that differs from what ended the job."""
     for attempt in report.attempts:
         if attempt.fault:
-            headline = attempt.fault.summary.partition("\n")[0]
+            headline = attempt.fault.headline
             is_shown = any(fault.summary.startswith(headline) for fault in report.faults)
             return "" if is_shown else f"The first failure, in attempt {attempt.attempt}: {headline}"
     return ""

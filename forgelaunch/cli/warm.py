@@ -1,13 +1,11 @@
 """`forgelaunch warm`."""
 
 import contextlib
-import os
-import socket
 
 from forgelaunch.cli import drawing
 from forgelaunch.node import kept
 from forgelaunch.text import count
-from forgelaunch.worker.protocol import ANSWERS, MAX_REPORT_BYTES, Describe, Description, order_file
+from forgelaunch.worker.protocol import ANSWERS, MAX_REPORT_BYTES, Describe, Description, send_order
 
 _ANSWER_S = 10.0
 
@@ -28,11 +26,9 @@ def show(*, stop: bool) -> None:
 def _ask(address: str, question: Describe) -> Description | None:
     if (connection := kept.connect(address)) is None:
         return None
-    file = order_file(question)
     with connection, contextlib.suppress(OSError, ValueError):
         connection.settimeout(_ANSWER_S)
-        socket.send_fds(connection, [b"\0"], [file])
-        os.close(file)
+        send_order(connection, question)
         answer = ANSWERS.decode(connection.recv(MAX_REPORT_BYTES))
         return answer if isinstance(answer, Description) else None
     return None

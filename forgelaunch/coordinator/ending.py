@@ -102,5 +102,4 @@ def _is_refusal(incident: Incident) -> bool:
 
 def _as_consequence(fault: Fault) -> Fault:
     """A rank that fails after a host was lost may only have missed that host, whatever its error says."""
-    summary = fault.summary.partition("\n")[0]
-    return Fault(fault.kind, f"After that: {summary}", detail=fault.detail)
+    return Fault(fault.kind, f"After that: {fault.headline}", detail=fault.detail)

@@ -22,6 +22,7 @@ _LOOK_S = 0.5
 _SAMPLING_S = 2.0  # counters this old may just not have arrived yet
 _ALARM_PAUSE_S = 60.0  # a script that keeps printing the watchdog's words is looked into only so often
 _AFTER_ERROR_S = 10.0
+_LONGER = 2
 _COMPILING_FACTOR = 10  # a compiler can hang too
 _JOINING_S = 8.0  # longer than it takes a node to open a store that the script waits for, and torch to call again
 
@@ -39,12 +40,14 @@ class HangWatch:
         self._cluster, self._settings = attempt.cluster, attempt.cluster.settings
         self.stalls = Stalls(attempt)
         self._sampling_s = _SAMPLING_S * attempt.counters_every
-        self._warned_of_stall = self._warned_of_abort = self._warned_of_join = False
+        self._warn_after_s = self._settings.hang_warning
+        self._warned_of_abort = self._warned_of_join = False
         self._stepped = False
         self._next_alarm_at = 0.0
         self._state_checked_for_exits: object = None
-        self._explained_state: object = None
-        self._examined: dict[float, dict[int, int]] = {}
+        self._warned_state: object = None
+        self._warned_of_hang = False
+        self._examined: dict[str, dict[int, int]] = {}
 
     async def run(self) -> Discovery:
         """Returns only with a reason to end the attempt."""
@@ -87,11 +90,13 @@ class HangWatch:
         if self._is_being_debugged():
             return None
         if limit_s := self._limit_s():
-            found, hang = await self._stall(limit_s)
+            found, hang = await self._stall(limit_s, "limit")
             if hang:
                 return Discovery(Incident(time.monotonic(), Cause.HUNG, HUNG, (hang,)), found)
-        if not self._warned_of_stall and self.stalls.state != self._explained_state:
+        if self.stalls.state != self._warned_state:
             await self._warn_of_stall()
+        elif self._warned_of_hang:  # should it end by itself, as an evaluation does, only a far longer one is news
+            self._warn_after_s = max(self._warn_after_s, _LONGER * self.stalls.seconds)
         return None
 
     def _is_being_debugged(self) -> bool:
@@ -127,12 +132,13 @@ class HangWatch:
     async def _warn_of_stall(self) -> None:
         settings = self._settings
         is_spared = self.stalls.is_compiling() and self._limit.seconds(has_stepped=self._has_stepped())
-        found, hang = await self._stall(min(settings.hang_warning, is_spared or math.inf))
+        found, hang = await self._stall(min(self._warn_after_s, is_spared or math.inf), "warning")
         if hang is None:
             return
         # A job that was only compiling may still come to hang.
         is_explained = hangs.common_doing(found.snapshots) in hangs.EXPLAINED
-        self._warned_of_stall, self._explained_state = not is_explained, self.stalls.state
+        self._warned_of_hang, self._warned_state = not is_explained, self.stalls.state
+        self._warn_after_s *= 1 if is_explained else _LONGER
         if is_explained:
             outcome = "Nothing was stopped."
         elif hang.kind == FaultKind.HANG and not settings.hang_timeout:
@@ -180,13 +186,13 @@ class HangWatch:
             self._cluster.events.warn(warning)
         return ranks
 
-    async def _stall(self, seconds: float) -> tuple[Examination, Fault | None]:
-        """With a fault if the job, or a group of its ranks, has stood still for `seconds`."""
+    async def _stall(self, seconds: float, purpose: str) -> tuple[Examination, Fault | None]:
+        """With a fault if the job has stood still for `seconds`, or a group has. A group is examined once a purpose."""
         seconds = max(seconds, self._sampling_s)
         if self.stalls.seconds >= seconds:
             return await self.diagnose()
         still = self.stalls.still_ranks(seconds)
-        if not still or still == self._examined.get(seconds):
+        if not still or still == self._examined.get(purpose):
             return Examination(), None
-        self._examined[seconds] = still
+        self._examined[purpose] = still
         return await self.diagnose(still)

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 from forgelaunch.cluster.attempt import Attempt
 from forgelaunch.control import orders, updates
-from forgelaunch.diagnosis.fault import Fault
+from forgelaunch.diagnosis.fault import Fault, FaultKind
 from forgelaunch.pace import data_wait, slowdown, straggler
 from forgelaunch.pace.evidence import PART_S, PARTS, RankPace, RankProfile
 
@@ -24,7 +24,7 @@ class PaceWatch:
     def __init__(self, attempt: Attempt) -> None:
         self._attempt, self._cluster = attempt, attempt.cluster
         self._history = slowdown.History()
-        self._warned: set[tuple[str, tuple[int, ...]]] = set()
+        self._warned: set[tuple[FaultKind, tuple[int, ...]]] = set()
         self._slowdowns = 0
         self.paces: dict[int, RankPace] = {}
         """A node that does not answer keeps its last."""
@@ -68,7 +68,8 @@ class PaceWatch:
                 rest_s = min(2 * rest_s, 3600)
 
     def _is_news(self, found: straggler.Suspicion) -> bool:
-        return not any(kind == "straggler" and found.suspects[0].rank in ranks for kind, ranks in self._warned)
+        rank = found.suspects[0].rank
+        return not any(kind == FaultKind.STRAGGLER and rank in ranks for kind, ranks in self._warned)
 
     async def _confirm(self, profiles: dict[int, RankProfile], rank: int) -> bool:
         """Whether the suspicion lasts for long enough."""

@@ -30,16 +30,16 @@ class PerformanceReport:
         self._earlier: list[goodput.Stretch] = []
         self._watch: PaceWatch | None = None
         self._hosts: dict[int, str] = {}
-        self._is_training = False
+        self._is_measuring = False
 
     @contextlib.asynccontextmanager
     async def following(self, attempt: Attempt, stalls: Stalls) -> AsyncIterator[None]:
         """For as long as the attempt's script runs."""
         self._earlier, self._hosts = self._stretches(), attempt.hosts
         self._first = None if self._watch else attempt
-        self._watch, self._is_training = PaceWatch(attempt), not self._cluster.settings.no_performance
+        self._watch, self._is_measuring = PaceWatch(attempt), not self._cluster.settings.no_performance
         tasks = [self._cluster.tasks.start(each) for each in (self._publish_now_and_then(), self._pulse(stalls))]
-        if self._is_training:
+        if self._is_measuring:
             tasks.append(self._cluster.tasks.start(self._watch.follow()))
         try:
             yield
@@ -47,7 +47,7 @@ class PerformanceReport:
             for task in tasks:
                 task.cancel()
         await self._measure()
-        self._is_training = False
+        self._is_measuring = False
         self._publish(with_ranks=True)
         self._tell_progress(stalls)
 
@@ -80,7 +80,7 @@ class PerformanceReport:
         return goodput.stretch(watch.paces.values(), watch.measured_at - self._launched_at) if watch else None
 
     async def _measure(self) -> None:
-        if self._watch and self._is_training:
+        if self._watch and self._is_measuring:
             await self._watch.measure()
 
     def _stretches(self) -> list[goodput.Stretch]:
@@ -89,7 +89,7 @@ class PerformanceReport:
 
     def _of_rank(self, pace: RankPace) -> RankPerformance:
         """A live run's shares are those of the last minute."""
-        shares, host = pace.recent if self._is_training else pace.overall, self._hosts[pace.rank]
+        shares, host = pace.recent if self._is_measuring else pace.overall, self._hosts[pace.rank]
         return RankPerformance(
             pace.rank, host, pace.steps, pace.step_s or None, round(shares.compute, 3), shares.waiting, shares.input
         )
@@ -114,7 +114,7 @@ class PerformanceReport:
         moments = [stalls.progressed_at, self._launched_at + stretches[-1].ended if stretches else None]
         moved_at = max(filter(None, moments), default=None)
         step_times = [each.step_s for each in stretches if each.step_s]
-        step_times += self._watch.step_times if self._watch and self._is_training else ()
+        step_times += self._watch.step_times if self._watch and self._is_measuring else ()
         progressed = Progressed(
             steps=sum(each.steps for each in stretches),
             step_seconds=step_times[-1] if step_times else None,

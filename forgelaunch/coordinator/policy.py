@@ -142,13 +142,17 @@ def decide(ending: Ending, members: Members, budget: Budget, preemption: Preempt
         elsewhere = _give_up(outcome, members, budget)
         if isinstance(elsewhere, Requeue):
             return elsewhere
-    if has_restart and not members.lost and budget.give_up_after and budget.futile_attempts >= budget.give_up_after:
-        return Finish(outcome, f"not restarting: {count(budget.futile_attempts, 'attempt')} in a row got no further")
     if has_restart and not members.lost:
-        return Restart()
+        return _restart_unless_futile(outcome, budget)
     if bad_nodes and members.more_may_come and (is_elastic or has_restart):
         return Replace(node_faults, uses_restart=not is_elastic)
     return _give_up(outcome, members, budget)
+
+
+def _restart_unless_futile(outcome: Outcome, budget: Budget) -> Restart | Finish:
+    if budget.give_up_after and budget.futile_attempts >= budget.give_up_after:
+        return Finish(outcome, f"not restarting: {count(budget.futile_attempts, 'attempt')} in a row got no further")
+    return Restart()
 
 
 def _is_preempted(ending: Ending, budget: Budget, preemption: Preemption) -> bool:
@@ -179,13 +183,13 @@ def _give_up(outcome: Outcome, members: Members, budget: Budget, note: str = "")
     others = (fault for fault in outcome.faults if fault.hosts and not fault.exclude)
     if not (budget.requeue and outcome.status in (Status.UNHEALTHY, Status.FAILED) and exclude) or any(others):
         return Finish(outcome, note)
-    spared = members.hosts.difference(exclude)
+    unaffected = members.hosts.difference(exclude)
     is_one_fault = len(_likeness(outcome.faults)) == 1
-    if len(members.hosts) > 1 and not spared and is_one_fault:
+    if len(members.hosts) > 1 and not unaffected and is_one_fault:
         return _not_requeued(outcome, "every node has the fault, so other nodes would have it too")
     # What only the launcher's host can reach spares that one, and a job of one node has no other to compare with.
     all_absent = all(fault.kind == FaultKind.ABSENT for fault in outcome.faults)
-    is_general = not spared or (len(spared) == 1 and (len(exclude) > 1 or all_absent))
+    is_general = not unaffected or (len(unaffected) == 1 and (len(exclude) > 1 or all_absent))
     if is_general and not budget.script_starts and _likeness(outcome.faults) == _likeness(budget.requeued_for):
         return _not_requeued(outcome, "it failed in the same way on other nodes")
     return _requeue(outcome, budget, exclude)

@@ -22,8 +22,11 @@ def after_attempt(budget: Budget, stretch: Stretch | None, renew_after_s: float 
 
 
 def _got_further(stretch: Stretch, budget: Budget) -> bool:
-    """If the optimizer keeps no count of its own, only failing after as many steps as before shows a standstill."""
-    if stretch.resumed_from is not None:
+    """Without a count that the optimizer has restored, only failing after as many steps as before is a standstill.
+
+    A count that begins at 0 says nothing, since a checkpoint may hold only the weights.
+    """
+    if stretch.resumed_from:
         return _reached(stretch) > budget.furthest_step
     return stretch.steps != budget.last_steps
 

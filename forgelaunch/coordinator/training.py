@@ -144,7 +144,7 @@ class Training:
     @contextlib.contextmanager
     def _announcing_slow_stop(self, cause: Fault | None) -> Iterator[None]:
         """Ranks that can save may take long over it, and the cause is known already."""
-        text = "stopping: " + cause.summary.partition("\n")[0] if cause else "stopping"
+        text = f"stopping: {cause.headline}" if cause else "stopping"
         note = asyncio.get_running_loop().call_later(_SLOW_STOP_S, self._cluster.events.note, text)
         try:
             yield

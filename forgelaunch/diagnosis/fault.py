@@ -115,6 +115,10 @@ class Fault:
     predicate: Predicate | None = field(default=None, compare=False, metadata=INTERNAL)
     """What the summary says of its one host, so that it can be said of several at once."""
 
+    @property
+    def headline(self) -> str:
+        return self.summary.partition("\n")[0]
+
     def avoided_without(self, hosts: Sequence[str]) -> "Fault":
         return replace(self, exclude=tuple(hosts), scope=Scope.NODE) if hosts else self
 

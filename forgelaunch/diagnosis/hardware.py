@@ -35,18 +35,17 @@ def changes(before: HardwareReading, after: HardwareReading) -> Iterator[Hardwar
     for counter, value in after.infiniband.items():
         port, _, name = counter.rpartition("/")
         if (grown := value - before.infiniband.get(counter, value)) > 0:
-            what = (
-                f"lost the link on InfiniBand port {port}"
-                if name == _LINK_DOWN
-                else f"counted errors on InfiniBand port {port}"
-            )
-            yield HardwareEvent("infiniband", f"{what} ({name} +{grown})", is_damaging=name == _LINK_DOWN)
+            is_down = name == _LINK_DOWN
+            what = f"{'lost the link' if is_down else 'counted errors'} on InfiniBand port {port} ({name} +{grown})"
+            yield HardwareEvent("infiniband", what, is_damaging=is_down)
 
 
 def warning(host: str, event: HardwareEvent) -> Fault:
     kind = _kind(event)
     if event.is_applications:
         advice = "That is usually the script's own doing, such as an index out of bounds."
+    elif event.is_damaging:
+        advice = f"The job may fail with it. {_ADVICE[kind]}"
     else:
         advice = "Check cooling and power." if event.check == "throttle" else _ADVICE[kind]
     return about_host(kind, host, has(f"{event.what}."), f"Nothing was stopped. {advice}")
@@ -60,8 +59,7 @@ def blame(events: Mapping[str, Sequence[HardwareEvent]], within_s: float, script
             said = has(f"{listed(dict.fromkeys(each.what for each in damage), 3)}, and the job failed with that.")
             faults.append(host_fault(_kind(damage[0]), host, said, _ADVICE[_kind(damage[0])]))
     if faults and scripts:
-        headline = scripts[0].summary.partition("\n")[0]
-        faults[0] = replace(faults[0], detail=f"{headline}\n{scripts[0].detail}".rstrip())
+        faults[0] = replace(faults[0], detail=f"{scripts[0].headline}\n{scripts[0].detail}".rstrip())
     return faults
 
 

@@ -2,8 +2,9 @@
 
 from forgelaunch.cluster.roster import Node, Role
 from forgelaunch.control import orders, updates
-from forgelaunch.diagnosis.fault import Fault, FaultKind, has, host_fault
+from forgelaunch.diagnosis.fault import Fault, FaultKind, host_fault, invariant
 from forgelaunch.health.checkup import Checkup
+from forgelaunch.node import folder_checks
 
 
 async def check(checkup: Checkup) -> list[Fault]:
@@ -13,7 +14,7 @@ async def check(checkup: Checkup) -> list[Fault]:
     due: dict[str, Node] = {node.name: node for node in idle if node.name not in done}
     if settings.check and due:
         checkup.announce("running the site's checks")
-    seconds = settings.join_timeout + len(settings.check) * settings.check_timeout
+    seconds = settings.join_timeout + folder_checks.LONGEST_S + len(settings.check) * settings.check_timeout
     requests = dict.fromkeys(due.values(), orders.CheckHost())
     answers = await checkup.cluster.connections.ask(requests, seconds, wait_for_silent=True)
     faults = []
@@ -21,8 +22,8 @@ async def check(checkup: Checkup) -> list[Fault]:
         if isinstance(answer := answers.get(node), updates.Refused):
             faults.append(answer.fault.avoided_without([node.name]))
         elif answer is None and node.is_usable:
-            said = has(f"a working folder or a temp folder that gives no answer in {settings.join_timeout:g} s.")
-            faults.append(host_fault(FaultKind.HOST, node.name, said, "Check those file systems there."))
+            said = invariant(f" did not get through the checks of folders and of --check in {seconds:g} s.")
+            faults.append(host_fault(FaultKind.HOST, node.name, said, "Check the file systems there."))
         elif answer:
             done.add(node.name)
     return faults

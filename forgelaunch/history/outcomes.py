@@ -49,24 +49,31 @@ def of_run(report: Report, now: float) -> Outcomes | None:
     """None if it has shown nothing of any host. A host is not called clean while the run goes on."""
     if report.exit_code == BAD_INPUT and not any(attempt.script_started for attempt in report.attempts):
         return None
-    hosts = unique(_machine(node.host) for node in report.nodes)
     found = (*report.warnings, *filter(None, (attempt.fault for attempt in report.attempts)), *report.faults)
+    doubted = {_machine(host) for fault in found if fault.exclude for host in fault.hosts}
+    clean, faulty = tuple(host for host in _used(report) if host not in doubted), _marks(report, found)
+    return Outcomes(run_id=report.run_id or "", time=now, clean=clean, faulty=faulty) if clean or faulty else None
+
+
+def _used(report: Report) -> tuple[str, ...]:
+    is_finished_probe = not report.command and report.status in (Status.OK, Status.UNHEALTHY)
+    if is_finished_probe:
+        return unique(_machine(node.host) for node in report.nodes if node.address)
+    return unique(_machine(host) for attempt in report.attempts if attempt.script_started for host in attempt.hosts)
+
+
+def _marks(report: Report, found: Iterable[Fault]) -> dict[str, Mark]:
+    hosts = unique(_machine(node.host) for node in report.nodes)
     faults = [fault for fault in found if _is_the_hosts(fault)]
     # What every host shares comes from the job or from the launcher's host, and one host alone shows no difference.
     shared = {fault.kind for fault in faults if _all_have(fault.kind, faults, hosts)}
     excused = shared - set(_EVEN_ALONE) if len(hosts) < 2 else shared - {FaultKind.GPU}
-    faulty = {
-        _machine(host): Mark(fault.kind, fault.summary.partition("\n")[0][:300])
+    return {
+        _machine(host): Mark(fault.kind, fault.headline[:300])
         for fault in faults
         if fault.kind not in excused
         for host in fault.hosts
     }
-    doubted = {_machine(host) for fault in found if fault.exclude for host in fault.hosts}
-    used = [host for attempt in report.attempts if attempt.script_started for host in attempt.hosts]
-    if not report.command and report.status in (Status.OK, Status.UNHEALTHY):  # a probe
-        used = [node.host for node in report.nodes if node.address]
-    clean = tuple(host for host in unique(map(_machine, used)) if host not in doubted)
-    return Outcomes(run_id=report.run_id or "", time=now, clean=clean, faulty=faulty) if clean or faulty else None
 
 
 def standings(history: Iterable[Outcomes], now: float) -> list[Standing]:
@@ -95,7 +102,10 @@ def _standing(host: str, runs: Sequence[tuple[float, Mark | None]], now: float) 
     marks = clean_in_a_row = 0
     for at, mark in runs:
         clean_in_a_row = 0 if mark else clean_in_a_row + 1
-        marks = 0 if clean_in_a_row >= CLEAN_RUNS else marks + bool(mark and now - at < MARK_LASTS_S)
+        if clean_in_a_row >= CLEAN_RUNS:
+            marks = 0
+        elif mark and now - at < MARK_LASTS_S:
+            marks += 1
     if not (faults := [(at, mark) for at, mark in runs if mark]):
         return Standing(host=host, runs=len(runs), faults=0, marks=0)
     at, last = faults[-1]

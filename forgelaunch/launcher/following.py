@@ -1,14 +1,17 @@
 """A launcher whose coordinator is elsewhere."""
 
+import asyncio
 import math
 from dataclasses import replace
 from functools import partial
 
 from forgelaunch.launcher.context import Context
+from forgelaunch.notifications import hooks
 from forgelaunch.rendezvous.calling import TakeLead
 from forgelaunch.rendezvous.follower import Follower
 from forgelaunch.rendezvous.meeting import Meeting
-from forgelaunch.runs.report import Report, Status
+from forgelaunch.runs.events import Ended
+from forgelaunch.runs.report import UNHEALTHY, Report, Status
 from forgelaunch.starters import local
 
 
@@ -37,4 +40,13 @@ async def follow(context: Context, meeting: Meeting, take_lead: TakeLead) -> Rep
         records.store_as_follower(verdict)
     if not (is_task and (follower.heard_verdict or verdict.status is Status.INTERRUPTED)):
         context.show_verdict(verdict)
+    if follower.lost_coordinator and asked.entry and meeting.rank in (1, None):  # one is enough, where ranks say which
+        await _tell_hooks_of_end(context, verdict)
     return verdict
+
+
+async def _tell_hooks_of_end(context: Context, verdict: Report) -> None:
+    """The coordinator has gone, and cannot."""
+    listening = hooks.subscribe(context.asked.settings, context.events, context.tasks)
+    context.events.emit(Ended(verdict.status, verdict.exit_code or UNHEALTHY, verdict.fault, verdict.faults))
+    await asyncio.gather(*(hook.close() for hook in listening))

@@ -144,6 +144,8 @@ def make(resolved: Resolved, entry: Entry | None, *, quick: bool = False, bound:
     """Raises BadInput."""
     if sum(map(nodelist.size, resolved.settings.interfaces)) > _MOST_HOSTS_WITH_INTERFACES:
         raise BadInput(f"the keys of [interfaces] stand for more than {_MOST_HOSTS_WITH_INTERFACES:,} hosts")
+    if entry and resolved.settings.no_performance and (option := _needs_steps(resolved.settings)):
+        raise BadInput(f"{option} counts on the script's steps, which --no-performance leaves uncounted")
     around, config = detection.detect(os.environ), accelerate.read(resolved.settings) if entry else None
     resolved = accelerate.with_config(resolved, config, around)
     resolved, chosen = accelerate.with_workers(resolved, config, plan.make(resolved.settings, around, os.environ))
@@ -152,6 +154,14 @@ def make(resolved: Resolved, entry: Entry | None, *, quick: bool = False, bound:
     if asked.is_detached and (is_task or (around.scheduler and around.scheduler.in_batch_script)):
         raise BadInput("--detach would end the job, since the scheduler ends it when this command returns")
     return asked
+
+
+def _needs_steps(settings: Settings) -> str:
+    if settings.give_up_after:
+        return "--give-up-after"
+    if settings.renew_restarts_after:
+        return "--renew-restarts-after"
+    return "--hang-timeout auto" if settings.hang_timeout == "auto" else ""
 
 
 def entry(settings: Settings, words: list[str]) -> Entry:

@@ -55,7 +55,7 @@ class Records:
         self._owns_folder = True
         if self.folder:
             self._writer.submit(partial((self.folder / asking.MAILBOX).mkdir, mode=0o700, exist_ok=True))
-            self._writer.submit(partial((self.folder / events.FILE_NAME).unlink, missing_ok=True))  # an earlier run's
+            self._writer.submit(partial(_set_earlier_run_aside, self.folder))
         self._stream.subscribe(self._take)
 
     def log(self, output: Output) -> None:
@@ -166,6 +166,19 @@ def _write(path: Path, now: Report) -> None:
 def _append(path: Path, record: Record) -> None:
     with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NOFOLLOW, 0o600), "w") as file:
         file.write(record.to_line())
+
+
+def _set_earlier_run_aside(run_folder: Path) -> None:
+    """A --run-dir may be used again, as by each requeue of a job."""
+    earlier = report.read(run_folder / folder.REPORT)
+    if earlier is None or not folder.is_run_id(earlier.run_id or ""):
+        (run_folder / events.FILE_NAME).unlink(missing_ok=True)
+        return
+    aside = run_folder / f"earlier-{earlier.run_id}"
+    aside.mkdir(mode=0o700, exist_ok=True)
+    for path in (run_folder / folder.REPORT, run_folder / events.FILE_NAME, *logs.folders(run_folder)):
+        with contextlib.suppress(FileNotFoundError):
+            path.rename(aside / path.name)
 
 
 def _remove_mailbox(run_folder: Path) -> None:

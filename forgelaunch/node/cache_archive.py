@@ -5,12 +5,12 @@ Entries are named by their content, so a file that is already there is never ove
 
 import contextlib
 import os
-import secrets
 import shutil
 import struct
 import tarfile
-from collections.abc import Iterator
 from pathlib import Path
+
+from forgelaunch.files import replacing
 
 NAME = "compile-cache-1.tar"
 _ELF_HEADER = struct.Struct("<4s36xQ10xHH")
@@ -28,7 +28,7 @@ def unpack(archive: Path, local: Path) -> set[str]:
             names.add(member.name)
             if not target.exists() and (source := tar.extractfile(member)):
                 target.parent.mkdir(parents=True, exist_ok=True)
-                with _replacing(target) as partial, open(partial, "wb") as file:
+                with replacing(target) as partial, open(partial, "wb") as file:
                     shutil.copyfileobj(source, file)
     return names
 
@@ -47,7 +47,7 @@ def settled_files(local: Path, before: float) -> set[str]:
 def pack(names: set[str], local: Path, archive: Path) -> None:
     """Raises OSError."""
     archive.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    with _replacing(archive) as partial, tarfile.open(partial, "w", dereference=True) as tar:
+    with replacing(archive) as partial, tarfile.open(partial, "w", dereference=True) as tar:
         for name in sorted(names):
             with contextlib.suppress(FileNotFoundError):
                 tar.add(local / name, name)
@@ -60,13 +60,3 @@ def _is_cut_short(path: Path) -> bool:
     with open(path, "rb") as file:
         magic, table_at, entry_bytes, entries = _ELF_HEADER.unpack(file.read(_ELF_HEADER.size).ljust(_ELF_HEADER.size))
     return bool(magic != b"\x7fELF" or table_at + entry_bytes * entries > path.stat().st_size)
-
-
-@contextlib.contextmanager
-def _replacing(path: Path) -> Iterator[Path]:
-    partial = path.with_name(f".{secrets.token_hex(8)}.partial")
-    try:
-        yield partial
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)

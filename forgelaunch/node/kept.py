@@ -7,7 +7,6 @@ import socket
 
 from forgelaunch import linux
 from forgelaunch.control.orders import NodeConfig
-from forgelaunch.node import sockets
 from forgelaunch.warm.lessons import digest_of
 from forgelaunch.worker.protocol import Keep
 
@@ -34,7 +33,7 @@ def connect(address: str) -> socket.socket | None:
         connection.settimeout(_CONNECT_S)
         connection.connect("\0" + address)
         connection.settimeout(None)
-        keeper = sockets.own_peer(connection)
+        keeper = linux.own_peer(connection)
         if keeper and not linux.is_stopped(keeper):
             return connection
     connection.close()

@@ -2,13 +2,12 @@
 
 import asyncio
 import contextlib
-import os
 import signal
 import socket
 from collections.abc import Callable, Sequence
 
 from forgelaunch.node.children import Child
-from forgelaunch.worker.protocol import ANSWERS, MAX_REPORT_BYTES, Check, Survey, order_file
+from forgelaunch.worker.protocol import ANSWERS, MAX_REPORT_BYTES, Check, Survey, send_order
 
 _STATUS_S = 0.5  # its connection closes a moment before its status is known
 
@@ -29,13 +28,10 @@ class Server:
     def order(self, order: object, descriptors: Sequence[int] = ()) -> bool:
         if not self.is_alive:
             return False
-        file = order_file(order)
         try:
-            socket.send_fds(self._control, [b"\0"], [file, *descriptors])
+            send_order(self._control, order, descriptors)
         except OSError:
             return False  # its death is reported when it is seen
-        finally:
-            os.close(file)
         return True
 
     async def ask(self, question: Survey | Check) -> object:

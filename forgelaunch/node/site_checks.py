@@ -1,25 +1,18 @@
-"""The checks of a host that come before each attempt: the site's own commands, and room in the job's folders."""
+"""--check: the site's own commands, which run on a host before each attempt."""
 
-import contextlib
-import os
 import shlex
 import signal
-import tempfile
-from collections.abc import Callable, Iterator, Mapping
-from typing import TypeVar
+from collections.abc import Mapping
 
 from forgelaunch import linux
 from forgelaunch.control.orders import NodeConfig
-from forgelaunch.diagnosis.fault import Fault, Faulted, FaultKind, Finding, about_host, has, host_fault, invariant
+from forgelaunch.diagnosis.fault import Faulted, FaultKind, host_fault, invariant
 from forgelaunch.node.children import Children
 from forgelaunch.node.pipes import OutputPipe
 from forgelaunch.node.relay import Relay
 from forgelaunch.text import ending_text, last_lines, masked_arguments
-from forgelaunch.waiting import in_thread, wait_event
+from forgelaunch.waiting import wait_event
 
-T = TypeVar("T")
-FOLDER_S = 10.0
-_LITTLE_BYTES = 64 << 20
 _LAST_LINES = 10
 
 
@@ -45,41 +38,3 @@ async def run(config: NodeConfig, children: Children, relay: Relay, variables: M
             fix = "Have the host looked at, or leave it out." if has_ended else "--check-timeout allows it longer."
             said = invariant(f" failed the check `{shown}`, which {how}.")
             raise Faulted(host_fault(FaultKind.CHECK, config.host, said, fix, last_lines(output, _LAST_LINES)))
-
-
-async def in_folder(config: NodeConfig, read: Callable[[], T], warn: Callable[[Fault], None]) -> T:
-    """`read` uses the working folder. A job waits for a disk that stalls, as under torchrun. A probe raises Faulted."""
-    if "folder" not in config.skipped_checks:
-        try:
-            await in_thread(lambda: _look_into(config.folder), FOLDER_S)
-        except TimeoutError:
-            said = has(f"a working folder that gives no answer in {FOLDER_S:g} s: {config.folder}.")
-            finding = Finding("folder", FaultKind.HOST, config.host, said, "Check that file system there.")
-            if config.entry is None:
-                raise Faulted(finding.fault()) from None
-            warn(finding.warning())
-    return await in_thread(read)
-
-
-def lacking_room(config: NodeConfig) -> Iterator[Fault]:
-    """Only warnings, since the job may write nothing there. This can block on a disk."""
-    if "space" in config.skipped_checks:
-        return
-    temp = os.environ.get("TMPDIR") or tempfile.gettempdir()
-    for what, path in (("working folder", config.folder), ("temp folder", temp)):
-        with contextlib.suppress(OSError):
-            disk = os.statvfs(path)
-            if disk.f_flag & os.ST_RDONLY or not disk.f_blocks:  # some file systems give no size
-                continue
-            free = disk.f_bavail * disk.f_frsize
-            if free < _LITTLE_BYTES or (disk.f_files and not disk.f_favail):
-                lack = f"only {free >> 20} MiB free" if free < _LITTLE_BYTES else "no room for more files"
-                yield about_host(
-                    FaultKind.SPACE, config.host, has(f"{lack} in the {what}, {path}."), "Clear some space."
-                )
-
-
-def _look_into(folder: str) -> None:
-    """A folder that is missing is refused elsewhere."""
-    with contextlib.suppress(OSError), os.scandir(folder) as entries:
-        next(entries, None)

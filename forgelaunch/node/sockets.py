@@ -7,9 +7,8 @@ checked.
 import os
 import secrets
 import socket
-import struct
 
-_CREDENTIALS = struct.Struct("iII")  # pid, uid, gid
+from forgelaunch.linux import CREDENTIALS
 
 
 def bound(kind: socket.SocketKind) -> tuple[socket.socket, str]:
@@ -25,12 +24,6 @@ def bound(kind: socket.SocketKind) -> tuple[socket.socket, str]:
 
 def own_datagram(inbox: socket.socket, most_bytes: int) -> tuple[bytes, int]:
     """With its sender's id. It is empty if it came from another user. Raises BlockingIOError."""
-    data, ancillary, _, _ = inbox.recvmsg(most_bytes, socket.CMSG_SPACE(_CREDENTIALS.size))
-    senders = (_CREDENTIALS.unpack(value) for _, kind, value in ancillary if kind == socket.SCM_CREDENTIALS)
+    data, ancillary, _, _ = inbox.recvmsg(most_bytes, socket.CMSG_SPACE(CREDENTIALS.size))
+    senders = (CREDENTIALS.unpack(value) for _, kind, value in ancillary if kind == socket.SCM_CREDENTIALS)
     return next(((data, pid) for pid, uid, _ in senders if uid == os.getuid()), (b"", 0))
-
-
-def own_peer(connection: socket.socket) -> int | None:
-    """The id of the process at the other end; None if it is another user's."""
-    pid, uid, _ = _CREDENTIALS.unpack(connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size))
-    return int(pid) if uid == os.geteuid() else None

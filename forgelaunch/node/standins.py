@@ -7,6 +7,7 @@ import socket
 import sys
 from collections.abc import Callable
 
+from forgelaunch import linux
 from forgelaunch.node import sockets
 from forgelaunch.values import frozen
 
@@ -51,7 +52,7 @@ class StandInListener:
 
     def _accept(self) -> None:
         connection, _ = self._socket.accept()
-        if (pid := sockets.own_peer(connection)) is None:
+        if (pid := linux.own_peer(connection)) is None:
             connection.close()
         else:
             asyncio.get_running_loop().add_reader(connection, self._receive, connection, pid)

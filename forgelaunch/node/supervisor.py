@@ -24,7 +24,7 @@ from forgelaunch.diagnosis.fault import (
 from forgelaunch.network import links
 from forgelaunch.network.choice import Offer
 from forgelaunch.network.reach import reach
-from forgelaunch.node import attempt_files, entry, environment, inventory, pace, script, site_checks
+from forgelaunch.node import attempt_files, entry, environment, folder_checks, inventory, pace, script, site_checks
 from forgelaunch.node.attempt import LocalAttempt, NodeContext
 from forgelaunch.node.children import Children
 from forgelaunch.node.compile_cache import CompileCache
@@ -117,7 +117,8 @@ class Supervisor:
         return built, config, StartMemory(config)
 
     async def _take_inventory(self) -> updates.Inventory:
-        built, config, known = await site_checks.in_folder(self._config, self._read_disks, self._warn)
+        await folder_checks.check_working_folder(self._config, self._warn)
+        built, config, known = await in_thread(self._read_disks)
         machine = inventory.machine(built)
         children = Children(self._take_report)
         template = Template(config, known, children, self._relay, Listener(self._warn, self._note, self._template_died))
@@ -264,8 +265,8 @@ class Supervisor:
 
     async def _check_host(self, context: NodeContext) -> None:
         config = context.config
-        for warning in await site_checks.in_folder(config, lambda: list(site_checks.lacking_room(config)), self._warn):
-            self._warn(warning)
+        await folder_checks.check_working_folder(config, self._warn)
+        await folder_checks.check_room(config, self._warn)
         await site_checks.run(config, context.children, self._relay, context.environment.variables)
 
     @contextlib.contextmanager

@@ -141,7 +141,10 @@ class Template:
     async def _load(self) -> bool:
         began, loaded = time.monotonic(), None
         for _ in range(_MOST_TEMPLATES):
-            if not self.is_meant_warm or ((loaded := await self._check()) and not loaded.stale):
+            if not self.is_meant_warm:
+                break
+            loaded = await self._check()
+            if loaded and not loaded.stale:
                 break
             self._discard_warm()
         else:
@@ -179,12 +182,9 @@ class Template:
         if reason := self._cold_reason or loaded.unforkable or learnt:
             self._listener.warn(Fault(FaultKind.START, f"Starting cold, because {reason}."))
         is_warm = self.is_meant_warm and not reason
-        if (
-            self._config.entry
-            and self._config.keep_warm
-            and (why := loaded.not_kept if is_warm else "the start is cold")
-        ):
-            self._listener.note(f"nothing is kept warm, because {why}")
+        why_not_kept = loaded.not_kept if is_warm else "the start is cold"
+        if self._config.entry and self._config.keep_warm and why_not_kept:
+            self._listener.note(f"nothing is kept warm, because {why_not_kept}")
         left_out = loaded.lessons.left_out if is_warm else {}
         for why in filter(None, dict.fromkeys(left_out.values())):
             modules = " and ".join(dict.fromkeys(step.split()[0] for step in left_out if left_out[step] == why))
@@ -212,10 +212,8 @@ class Template:
         ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         with theirs:
             self._warm.order(load, [theirs.fileno()])
-        self._base, self._base_is_a_fork = (
-            Server(ours, self._children.expect(load.base_name, _ignore), self._died),
-            True,
-        )
+        self._base = Server(ours, self._children.expect(load.base_name, _ignore), self._died)
+        self._base_is_a_fork = True
         return self._warm
 
     def _start_base(self) -> Server:

@@ -6,6 +6,7 @@ import os
 import shlex
 import signal
 import subprocess
+from typing import IO
 
 from forgelaunch import linux
 from forgelaunch.text import ending_text, last_lines
@@ -21,26 +22,32 @@ class NotDelivered(Exception):
 
 
 async def to_command(command: str, message: bytes) -> None:
-    """Its streams are files in memory, so it cannot block us, and what it leaves running holds no pipe of ours."""
-    with open(linux.anonymous_file(), "w+b") as given, open(linux.anonymous_file(), "w+b") as output:
+    """Neither stream can block us. What it leaves running may go on, but its output then has no reader."""
+    with open(linux.anonymous_file(), "w+b") as given:
         given.write(message)
         given.seek(0)
         try:
             process = subprocess.Popen(
-                shlex.split(command), stdin=given, stdout=output, stderr=output, start_new_session=True
+                shlex.split(command),
+                stdin=given,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,
             )
         except OSError as error:
             raise NotDelivered(f"cannot be run: {error.strerror}") from None
-        try:
-            code = await wait_for(_status_of(process, output.fileno()), DELIVERY_S)
-        except TimeoutError:
-            raise NotDelivered(f"did not end in {DELIVERY_S:g} s") from None
-        finally:
-            if process.poll() is None:
-                linux.send(-process.pid, signal.SIGKILL)
-        if code:
-            said = last_lines(os.pread(output.fileno(), _MOST_OUTPUT_BYTES, 0).decode(errors="replace"), 1)[:200]
-            raise NotDelivered(ending_text(code) + (f" ({said})" if said else ""))
+    assert process.stdout
+    try:
+        code, output = await wait_for(_result_of(process, process.stdout), DELIVERY_S)
+    except TimeoutError:
+        raise NotDelivered(f"did not end in {DELIVERY_S:g} s") from None
+    finally:
+        process.stdout.close()
+        if process.poll() is None:
+            linux.send(-process.pid, signal.SIGKILL)
+    if code:
+        said = last_lines(output.decode(errors="replace"), 1)[:200]
+        raise NotDelivered(ending_text(code) + (f" ({said})" if said else ""))
 
 
 async def to_webhook(url: str, message: bytes) -> None:
@@ -50,12 +57,16 @@ async def to_webhook(url: str, message: bytes) -> None:
         raise NotDelivered(f"gave no answer in {DELIVERY_S:g} s") from None
 
 
-async def _status_of(process: "subprocess.Popen[bytes]", output: int) -> int:
-    while (code := process.poll()) is None:
-        if os.fstat(output).st_size > _MOST_OUTPUT_BYTES:
-            raise NotDelivered("floods its output")
+async def _result_of(process: "subprocess.Popen[bytes]", pipe: IO[bytes]) -> tuple[int, bytes]:
+    os.set_blocking(pipe.fileno(), False)
+    output = b""
+    while len(output) <= _MOST_OUTPUT_BYTES:
+        code = process.poll()
+        output += pipe.read(_MOST_OUTPUT_BYTES) or b""
+        if code is not None:
+            return code, output
         await asyncio.sleep(_LOOK_S)
-    return code
+    raise NotDelivered("floods its output")
 
 
 def _post(url: str, message: bytes) -> None:

@@ -14,12 +14,15 @@ from forgelaunch.runs.stream import EventStream
 from forgelaunch.settings.schema import Settings
 from forgelaunch.waiting import Tasks, wait_event
 
+Delivery = Callable[[bytes], Awaitable[None]]
+
 
 class Hook:
     def __init__(
-        self, flag: str, deliver: Callable[[bytes], Awaitable[None]], stream: EventStream, tasks: Tasks
+        self, flag: str, deliver: Delivery, stream: EventStream, tasks: Tasks, *, for_slack: bool = False
     ) -> None:
         self._flag, self._deliver, self._stream, self._tasks = flag, deliver, stream, tasks
+        self._for_slack = for_slack
         self._repeats = messages.Repeats()
         self._waiting: collections.deque[bytes] = collections.deque()
         self._delivering: asyncio.Task[None] | None = None
@@ -46,7 +49,7 @@ class Hook:
         report, held_back = self._stream.report, self._repeats.held_back
         if report.ended and isinstance(record.event, Warned):  # `ended` is the last word
             return
-        self._waiting.append(messages.payload(record, report, held_back, for_slack=self._flag == "--webhook"))
+        self._waiting.append(messages.payload(record, report, held_back, for_slack=self._for_slack))
         if self._is_idle.is_set():
             self._is_idle.clear()
             self._delivering = self._tasks.start(self._deliver_all())
@@ -79,5 +82,5 @@ def subscribe(settings: Settings, stream: EventStream, tasks: Tasks) -> list[Hoo
     if settings.on_event:
         hooks.append(Hook("--on-event", partial(deliveries.to_command, settings.on_event), stream, tasks))
     if settings.webhook:
-        hooks.append(Hook("--webhook", partial(deliveries.to_webhook, settings.webhook), stream, tasks))
+        hooks.append(Hook("--webhook", partial(deliveries.to_webhook, settings.webhook), stream, tasks, for_slack=True))
     return hooks

@@ -29,14 +29,13 @@ class Repeats:
         if not isinstance(event, events.Warned | events.Restarted):
             return isinstance(event, events.Started | events.Ended)
         fault = event.fault
-        likeness = fault and (fault.kind, fault.hosts, re.sub(r"\d+", "", fault.summary.partition("\n")[0]))
-        recent = self._passed[event.name] = [
-            each for each in self._passed[event.name] if record.time - each[0] < _WINDOW_S
-        ]
-        if len(recent) >= _MOST_OF_A_KIND or sum(like == likeness for _, like in recent) >= _MOST_ALIKE[event.name]:
+        likeness = fault and (fault.kind, fault.hosts, re.sub(r"\d+", "", fault.headline))
+        recent = [(at, like) for at, like in self._passed[event.name] if record.time - at < _WINDOW_S]
+        repeats = sum(like == likeness for _, like in recent)
+        if len(recent) >= _MOST_OF_A_KIND or repeats >= _MOST_ALIKE[event.name]:
             self.held_back += 1
             return False
-        recent.append((record.time, likeness))
+        self._passed[event.name] = [*recent, (record.time, likeness)]
         return True
 
 
@@ -45,10 +44,8 @@ def payload(record: Record, report: Report, held_back: int, *, for_slack: bool) 
     sentence = printable(f"{report.name or shlex.join(report.command)[:80]} ({record.run_id}) {_said(record)}")
     sentence = sentence[:_LONGEST_TEXT]
     words = {"text": html.escape(sentence, quote=False), "mrkdwn": False} if for_slack else {"text": sentence}
-    return (
-        json.dumps(json.loads(record.to_line()) | words | {"name": report.name, "held_back": held_back}).encode()
-        + b"\n"
-    )
+    fields = json.loads(record.to_line()) | words | {"name": report.name, "held_back": held_back}
+    return json.dumps(fields).encode() + b"\n"
 
 
 def _said(record: Record) -> str:

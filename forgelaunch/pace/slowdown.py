@@ -13,7 +13,7 @@ from forgelaunch.pace.straggler import Suspicion
 from forgelaunch.text import listed
 from forgelaunch.values import frozen
 
-_SLOWER = 1.2
+_SLOW_RATIO = 1.2
 _FEWEST_STEPS = 10
 _MOST_EARLIER = 300
 _MOST_RANKS_IN_STEP = 64  # among more, a few stray samples make it seem that some rank is always at work
@@ -67,11 +67,11 @@ class History:
         if not _is_long_enough(self._earlier, PART_S):
             return None
         usual_s = statistics.median(each.step_s for each in self._earlier)
-        slow = [each for each in recent if each.step_s >= _SLOWER * usual_s]
+        slow = [each for each in recent if each.step_s >= _SLOW_RATIO * usual_s]
         if len(slow) < 0.9 * len(recent) or new not in slow:
             return None
         before = Reading(
-            0, 0, usual_s, _mean([each.shares for each in self._earlier if each.step_s < _SLOWER * usual_s])
+            0, 0, usual_s, _mean([each.shares for each in self._earlier if each.step_s < _SLOW_RATIO * usual_s])
         )
         now = Reading(new.at, new.steps, statistics.median(each.step_s for each in slow), new.shares)
         self._earlier = []

@@ -14,7 +14,7 @@ from forgelaunch.values import frozen
 
 EARLY_PARTS = 3
 """A suspicion this old is worth a profile, which is then ready by the time that a warning is due."""
-_SLOWER = 0.12  # 15%, less the error of the sampling
+_LEAST_DELAY = 0.12  # 15%, less the error of the sampling
 _WORTH_A_PROFILE = 0.06
 _STARVED = 0.05
 _DRIFTING = 1.05
@@ -59,7 +59,7 @@ def warning(paces: Iterable[RankPace], profiles: Mapping[int, RankProfile], host
     if first.on_gpu and not found.by_gpu_timing and not _drift(first, found.peers):
         # NCCL's counters lag by up to 0.1 s, and unequally. Where the peers' CPUs stand still is the better measure.
         slower = _slower(_largest_excess([each for peer in peers for each in peer.sites], len(peers), own.sites))
-    if slower < _SLOWER:
+    if slower < _LEAST_DELAY:
         return None
     ranks, (cause, fix) = [each.rank for each in found.suspects], _cause(found, own, peers, hosts[first.rank])
     holds, subject = ("holds", "it") if len(ranks) == 1 else ("hold", f"rank {first.rank}")

@@ -50,6 +50,7 @@ class Follower:
         self._folder: Path | None = None
         self._verdict: asyncio.Future[Report | None] = asyncio.get_running_loop().create_future()
         self.interrupted = False
+        self.lost_coordinator = False
         self.heard_verdict = False
         """Whether the verdict is the coordinator's."""
 
@@ -174,6 +175,7 @@ class Follower:
     def _lose_coordinator(self, how: str) -> None:
         summary = f"The job's coordinator on {self._meeting.address} was lost: {how}."
         fix = "The job cannot go on without it. Look at that host, and start the job again."
+        self.lost_coordinator |= not self._verdict.done()
         self._fail(Fault(FaultKind.LOST, summary, fix, hosts=(self._meeting.address,)))
 
     def _fail(self, fault: Fault) -> None:

@@ -1,9 +1,7 @@
 """What happens in a run. The console, the report and `events.jsonl` all derive from these events."""
 
-import json
 import typing
 from dataclasses import field, replace
-from typing import Any
 
 from forgelaunch import wire
 from forgelaunch.diagnosis.evidence import Link
@@ -153,7 +151,6 @@ Event = (
     | Restarted
     | Ended
 )
-KINDS: dict[str, Any] = {kind.name: kind for kind in typing.get_args(Event)}
 
 
 @frozen()
@@ -168,11 +165,6 @@ class Record:
         head = {"schema": SCHEMA, "time": self.time, "run_id": self.run_id, "event": self.event.name}
         fields = {name: value for name, value in wire.public(self.event).items() if name != "fault" or value}
         return wire.dumps_public(head | fields) + "\n"
-
-    @classmethod
-    def from_line(cls, line: str) -> "Record":
-        fields = json.loads(line)
-        return cls(fields["time"], fields["run_id"], wire.load(KINDS[fields["event"]], {"fault": None} | fields))
 
 
 def report_after(report: Report, record: Record) -> Report:

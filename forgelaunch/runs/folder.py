@@ -10,7 +10,7 @@ import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from forgelaunch import linux
+from forgelaunch import files, linux
 from forgelaunch.diagnosis.fault import Fault
 from forgelaunch.errors import BadInput
 from forgelaunch.runs import report
@@ -49,8 +49,7 @@ class StoredRun:
 
 
 def runs_root() -> Path:
-    state = os.environ.get("XDG_STATE_HOME", "")
-    return Path(state if os.path.isabs(state) else os.path.expanduser("~/.local/state")) / "forgelaunch" / "runs"
+    return files.user_folder("STATE") / "runs"
 
 
 def new_run_id() -> str:

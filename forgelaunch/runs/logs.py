@@ -32,6 +32,11 @@ def attempts(run_folder: Path) -> list[int]:
     return sorted(int(number) for number in numbers if number.isdecimal())
 
 
+def folders(run_folder: Path) -> list[Path]:
+    """All that the logs take up."""
+    return [run_folder / _TIMES, *(attempt_folder(run_folder, each) for each in attempts(run_folder))]
+
+
 def read_times(log: Path) -> list[tuple[int, int]]:
     """From which offset on the log was written in which second."""
     data = linux.read_bytes(_times_of(log))

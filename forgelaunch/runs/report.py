@@ -2,13 +2,13 @@
 
 import enum
 import os
-import secrets
 from dataclasses import field, replace
 from pathlib import Path
 
 from forgelaunch import wire
 from forgelaunch.diagnosis.evidence import Link, Snapshot, Speed
 from forgelaunch.diagnosis.fault import Fault, FaultKind
+from forgelaunch.files import replacing
 from forgelaunch.text import StrEnum
 from forgelaunch.values import frozen
 
@@ -142,13 +142,8 @@ def write_text(path: Path, text: str, mode: int = 0o600) -> None:
             os.set_blocking(stream.fileno(), True)
             stream.write(text)
         return
-    partial = path.with_name(f".{secrets.token_hex(8)}.partial")
-    try:
-        with open(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "w") as file:
-            file.write(text)
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    with replacing(path) as partial, open(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "w") as file:
+        file.write(text)
 
 
 def to_json(report: object) -> str:

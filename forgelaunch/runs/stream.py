@@ -11,7 +11,7 @@ from forgelaunch.runs.secrets import Secrets
 
 Consumer = Callable[[Record], None]
 """It is called on the event loop, so it must hand anything slow to a thread."""
-_MOST_WARNINGS_ALIKE = 3
+_MOST_WARNINGS_ALIKE, _ALIKE_S = 3, 3600.0
 
 
 class EventStream:
@@ -20,7 +20,8 @@ class EventStream:
         self.report = Report(status=Status.RUNNING)
         """As of the last event."""
         self._consumers: list[Consumer] = []
-        self._warnings: dict[tuple[FaultKind, str], list[Fault]] = collections.defaultdict(list)
+        self._warned: set[Fault] = set()
+        self._advised_at: dict[tuple[FaultKind, str], list[float]] = collections.defaultdict(list)
 
     def subscribe(self, consumer: Consumer) -> None:
         self._consumers.append(consumer)
@@ -42,12 +43,16 @@ class EventStream:
         self.emit(Note(text))
 
     def warn(self, warning: Fault) -> None:
-        """Each warning is given once, and the same advice for only a few hosts."""
-        alike = self._warnings[warning.kind, warning.fix]
-        limited = bool(warning.hosts) or warning.kind == FaultKind.INTERNAL
-        if warning not in alike and not (limited and len(alike) >= _MOST_WARNINGS_ALIKE):
-            alike.append(warning)
-            self.emit(Warned(warning))
+        """Each warning is given once, and the same advice for only a few hosts an hour. Each stall is a new one."""
+        if warning in self._warned and warning.kind != FaultKind.HANG:
+            return
+        now, advised_at = time.monotonic(), self._advised_at[warning.kind, warning.fix]
+        is_limited = bool(warning.hosts) or warning.kind == FaultKind.INTERNAL
+        if is_limited and sum(now - each < _ALIKE_S for each in advised_at) >= _MOST_WARNINGS_ALIKE:
+            return
+        self._warned.add(warning)
+        advised_at.append(now)
+        self.emit(Warned(warning))
 
     def warn_of_error(self, error: BaseException) -> None:
         """An error of our own costs a diagnosis, and never the job."""

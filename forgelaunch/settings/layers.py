@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from forgelaunch.errors import BadInput
+from forgelaunch.files import user_folder
 from forgelaunch.settings import deepspeed_env
 from forgelaunch.settings.kinds import COMMAND, PROGRAMS, SECONDS_OR_ZERO, URL, Kind
 from forgelaunch.settings.origin import Origin
@@ -168,7 +169,7 @@ def _default_join_timeout(given: Settings) -> float:
 
 def _files(config: str | None, environ: Mapping[str, str]) -> tuple[list[Path], tuple[str, ...]]:
     """The settings files, and those that could not be looked for."""
-    user = Path(environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")) / "forgelaunch" / FILE_NAME
+    user = user_folder("CONFIG", environ) / FILE_NAME
     usual, unread = [SITE_FILE, user, Path(FILE_NAME)], []
     try:
         call_within(lambda: os.path.exists(user), _HOME_S)

@@ -2,13 +2,11 @@
 
 import contextlib
 import hashlib
-import os
-import secrets
 import time
 from dataclasses import field
 from pathlib import Path
 
-from forgelaunch import wire
+from forgelaunch import files, wire
 from forgelaunch.values import frozen
 
 SCHEMA = 1
@@ -46,9 +44,7 @@ def digest_of(words: tuple[str, ...]) -> str:
 
 
 def path_for(*identity: str) -> Path:
-    cache = os.environ.get("XDG_CACHE_HOME", "")
-    root = Path(cache if os.path.isabs(cache) else os.path.expanduser("~/.cache")) / "forgelaunch" / "starts"
-    return root / f"{digest_of(identity)}.json"
+    return files.user_folder("CACHE") / "starts" / f"{digest_of(identity)}.json"
 
 
 def recall(path: Path) -> Lessons:
@@ -64,9 +60,8 @@ def remember(path: Path, lessons: Lessons) -> None:
     """Many hosts may do this at once. It can block on a disk."""
     with contextlib.suppress(OSError):
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        partial = path.with_suffix(f".{secrets.token_hex(8)}")
-        partial.write_text(wire.dumps(lessons))
-        partial.replace(path)
+        with files.replacing(path) as partial:
+            partial.write_text(wire.dumps(lessons))
         for old in filter(_is_old, list(path.parent.iterdir())):
             old.unlink()
 

@@ -11,7 +11,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from importlib.machinery import ModuleSpec
 
-from forgelaunch import linux
+from forgelaunch import files, linux
 from forgelaunch.warm import syntax
 
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
@@ -42,12 +42,12 @@ def find(module: str, folders: Sequence[str]) -> ModuleSpec | None:
 def is_installed(spec: ModuleSpec) -> bool:
     """An editable install is not: its files are the user's own."""
     place = spec.origin or next(iter(spec.submodule_search_locations or ()), "")
-    return "-packages/" in place or is_standard(spec)
+    return files.is_installed(place) or is_standard(spec)
 
 
 def is_standard(spec: ModuleSpec) -> bool:
     origin = spec.origin or ""
-    return origin in ("built-in", "frozen") or (origin.startswith(_STANDARD_LIBRARY) and "-packages/" not in origin)
+    return origin in ("built-in", "frozen") or (origin.startswith(_STANDARD_LIBRARY) and not files.is_installed(origin))
 
 
 def shadowing(names: Sequence[str], folders: Sequence[str]) -> str:

@@ -19,6 +19,7 @@ from typing import Any
 
 from forgelaunch.diagnosis.evidence import Doing, Frame, Stacks, StoreCall
 from forgelaunch.diagnosis.folding import library_of, users_library
+from forgelaunch.files import is_installed
 from forgelaunch.pace.evidence import Site
 from forgelaunch.values import frozen
 from forgelaunch.worker import private
@@ -83,7 +84,7 @@ def position(main: int, rank: int, world_size: int) -> Position:
     names = _names_on_line(frames[0].f_code, frames[0].f_lineno)
     bounded = any(each.f_code.co_filename == _LIBRARY + "bounded.py" for each in frames)
     call = _call(frames, bounded=bounded)
-    in_standard_library = path.startswith(_STANDARD_LIBRARY) and "-packages/" not in path
+    in_standard_library = path.startswith(_STANDARD_LIBRARY) and not is_installed(path)
     loader = _awaited_loader(frames)
     return Position(
         stack=_stack(frames, _DEEPEST),

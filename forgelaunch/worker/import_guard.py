@@ -12,6 +12,7 @@ import traceback
 from collections.abc import Sequence
 from typing import Any
 
+from forgelaunch.files import is_installed
 from forgelaunch.warm import conflicts
 from forgelaunch.warm.prelude import Change
 from forgelaunch.worker import private
@@ -86,4 +87,4 @@ def _may_come_of_order(error: BaseException) -> bool:
         return False
     codes = [frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)]
     importing = [code.co_filename for code in codes if code.co_name == "<module>"][-1]
-    return isinstance(error, ImportError) or "-packages/" in importing or "import" in str(error).lower()
+    return isinstance(error, ImportError) or is_installed(importing) or "import" in str(error).lower()

@@ -5,7 +5,6 @@ import os
 import select
 import signal
 import socket
-import struct
 import sys
 import time
 
@@ -18,7 +17,6 @@ from forgelaunch.worker.protocol import Describe, Description, Ended, Load, Load
 
 _LOOK_S = 0.25
 _ORDER_S = 2.0
-_CREDENTIALS = struct.Struct("iII")  # pid, uid, gid
 
 
 @frozen()
@@ -97,10 +95,8 @@ class Keeper:
         return None
 
     def _take_call(self, connection: socket.socket) -> Launch | None:
-        pid, uid, _ = _CREDENTIALS.unpack(
-            connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
-        )
-        if uid != os.geteuid() or not select.select([connection], [], [], _ORDER_S)[0]:
+        pid = linux.own_peer(connection)
+        if pid is None or not select.select([connection], [], [], _ORDER_S)[0]:
             return None
         order, output = protocol.receive_order(connection)
         if isinstance(order, Describe):

@@ -6,6 +6,7 @@ import os
 import sys
 from time import monotonic  # the script may patch `time`
 
+from forgelaunch.files import is_installed
 from forgelaunch.worker import private
 from forgelaunch.worker.protocol import OwnImports
 from forgelaunch.worker.steps import OptimizerSteps
@@ -44,6 +45,6 @@ class Milestones:
         """A module that comes after the group may have looked at it, and so is not for a template."""
         modules = itertools.islice(sys.modules.copy().items(), self._given, self._before_group)
         specs = ((name, getattr(module, "__dict__", {}).get("__spec__")) for name, module in modules)
-        names = [name for name, spec in specs if spec and spec.name == name and "-packages/" in (spec.origin or "")]
+        names = [name for name, spec in specs if spec and spec.name == name and is_installed(spec.origin or "")]
         changed = sorted({name for name, _ in self._variables.items() ^ os.environ.copy().items()})
         return OwnImports(tuple(names[:_MOST_MODULES]), tuple(changed))

@@ -13,6 +13,7 @@ from dataclasses import replace
 from types import ModuleType
 from typing import Any, NoReturn
 
+from forgelaunch.files import is_installed
 from forgelaunch.values import frozen
 from forgelaunch.warm import conflicts, lessons, locating, prelude, recording, validity
 from forgelaunch.warm.lessons import Lessons
@@ -209,7 +210,7 @@ class Preloaded:
         """The files of the modules that are new. The user's own must be read again if they change."""
         modules = (sys.modules[name] for name in sys.modules.keys() - known)
         files = [path for module in modules if isinstance(path := getattr(module, "__dict__", {}).get("__file__"), str)]
-        self._user_files |= {path: validity.stamp(path) for path in files if "-packages/" not in path}
+        self._user_files |= {path: validity.stamp(path) for path in files if not is_installed(path)}
         return files
 
     def _go_cold(self, reason: str) -> None:
@@ -258,7 +259,7 @@ def _harm_to_forks(before: dict[str, set[object]]) -> str:
 
 
 def _is_native(path: str) -> bool:
-    return path.endswith(".so") and "-packages/" in path
+    return path.endswith(".so") and is_installed(path)
 
 
 @contextlib.contextmanager

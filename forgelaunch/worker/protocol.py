@@ -10,6 +10,7 @@ import contextlib
 import os
 import socket
 import typing
+from collections.abc import Sequence
 from dataclasses import field
 from typing import Literal
 
@@ -304,6 +305,15 @@ def order_file(order: object) -> int:
 def read_order(descriptor: int) -> object:
     with open(descriptor, "rb") as file:
         return ORDERS.decode(file.read())
+
+
+def send_order(connection: socket.socket, order: object, descriptors: Sequence[int] = ()) -> None:
+    """As a file, since it may be larger than a packet. Raises OSError."""
+    file = order_file(order)
+    try:
+        socket.send_fds(connection, [b"\0"], [file, *descriptors])
+    finally:
+        os.close(file)
 
 
 def receive_order(connection: socket.socket) -> tuple[object | None, list[int]]:

@@ -1,5 +1,6 @@
 """Nodes that start themselves, with torchrun's flags."""
 
+import json
 import signal
 
 import pytest
@@ -105,10 +106,13 @@ def test_a_follower_that_has_no_run_folder_or_that_leaves_harms_nothing(work, ma
 
 def test_when_the_coordinators_host_is_lost_the_rest_end_and_say_why(work, make_lab):
     lab = make_lab(2)
-    _, second = on_each(work, lab, COLD, *STATIC, work.script('note("up"); time.sleep(999)'), ranks=[0, 1])
+    script = work.script('note("up"); time.sleep(999)')
+    _, second = on_each(work, lab, COLD, *STATIC, "--on-event=tee -a told", script, ranks=[0, 1])
     work.await_notes(second, "up", 2)
     lab.crash("node01")
     assert "coordinator on node01 was lost" in second.ends(69).err
+    last = json.loads((work.path / "told").read_text().splitlines()[-1])
+    assert (last["event"], last["run_id"], last["fault"]["kind"]) == ("ended", second.report["run_id"], "lost")
     work.await_no_process()
 
 

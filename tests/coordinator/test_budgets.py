@@ -22,8 +22,19 @@ def stretch(steps, resumed_from=None, seconds=10):
         ([stretch(50, 0), stretch(50, 50), stretch(50, 100)], 0),
         ([stretch(57, 0), stretch(7, 50), stretch(3, 50)], 2),
         ([None, None, stretch(1)], 0),
+        ([stretch(500, 0), stretch(300, 0), stretch(200, 0)], 0),
+        ([stretch(5, 0), stretch(5, 0)], 1),
     ],
-    ids=["no step", "from scratch", "resumed, unknown whence", "onward", "from one checkpoint", "at last"],
+    ids=[
+        "no step",
+        "from scratch",
+        "resumed, unknown whence",
+        "onward",
+        "from one checkpoint",
+        "at last",
+        "from weights alone",
+        "from scratch, with Adam",
+    ],
 )
 def test_attempts_that_get_no_further_are_counted_in_a_row(attempts, futile):
     budget = Budget()

@@ -6,8 +6,9 @@ import hypothesis
 import scripted
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule
+from support import read_event
 
-from forgelaunch.runs.events import Record, report_after
+from forgelaunch.runs.events import report_after
 from forgelaunch.runs.report import Report, Status
 
 which = st.integers(0, 5)
@@ -124,7 +125,7 @@ class Jobs(RuleBasedStateMachine):
 
         replayed = Report(status=Status.RUNNING)
         for record in world.records:
-            replayed = report_after(replayed, Record.from_line(record.to_line()))
+            replayed = report_after(replayed, read_event(record.to_line()))
         assert replayed == world.report
 
 

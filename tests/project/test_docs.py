@@ -8,6 +8,7 @@ import dataclasses
 import json
 import os
 import re
+import typing
 
 import pytest
 from support import ROOT
@@ -98,6 +99,7 @@ def test_every_setting_of_our_own_is_listed_with_its_default():
 def test_every_field_and_kind_of_the_report_and_every_forwarded_variable_is_listed():
     shapes = (report.Report, report.NodeReport, report.Health, report.AttemptReport, report.Fault, report.Snapshot)
     fields = [field.name for shape in shapes for field in dataclasses.fields(shape) if not field.metadata]
-    assert [name for name in {*FaultKind, *fields, *events.KINDS} if f"`{name}`" not in page("report.md")] == []
+    event_names = [kind.name for kind in typing.get_args(events.Event)]
+    assert [name for name in {*FaultKind, *fields, *event_names} if f"`{name}`" not in page("report.md")] == []
     patterns = (*ssh_variables.LISTED, *ssh_variables.DEVICES_OWN, *ssh_variables.HOSTS_OWN, *ssh_variables.LOGINS_OWN)
     assert [name for name in patterns if f"`{name}`" not in page("hosts.md")] == []

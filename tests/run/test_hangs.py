@@ -172,6 +172,15 @@ def test_by_default_a_stall_is_warned_of_once_and_nothing_is_killed(work):
     assert (warning["kind"], warning["ranks"]) == ("hang", [1])
 
 
+def test_a_stall_that_has_ended_does_not_use_up_the_warning(work):
+    body = 'RANK == 1 and await_file("go"); step(); RANK == 0 and await_file("go on"); step()'
+    launch = work.run(2, work.script(body, join=True), env={"FORGELAUNCH_HANG_WARNING": "2"})
+    for number, name in enumerate(["go", "go on"], 1):
+        launch.until(lambda number=number: launch.err.count("Nothing was stopped") == number)
+        work.write(name, "")
+    assert [each["ranks"] for each in launch.ends(0).report["warnings"]] == [[1], [0]]
+
+
 @pytest.mark.parametrize(
     "body",
     [

@@ -56,7 +56,11 @@ def test_a_detached_run_outlives_the_login_and_is_found_read_signalled_and_stopp
 
 @pytest.mark.parametrize(
     ("flags", "body", "code", "said"),
-    [(["--check=false"], "", 69, "failed the check"), ([], "raise ValueError('typo')", 1, "ValueError: typo")],
+    [
+        (["--check=false"], "", 69, "failed the check"),
+        (["--max-restarts=1"], "raise ValueError('typo')", 1, "ValueError: typo"),
+        (["--no-performance", "--give-up-after=2"], "", 2, "--give-up-after counts on the script's steps"),
+    ],
 )
 def test_a_detached_start_that_fails_is_reported_with_its_status(work, flags, body, code, said):
     launch = work.run(1, *COLD, "--detach", *flags, work.script(body))
@@ -134,3 +138,19 @@ def test_an_automatic_limit_spares_the_start_and_ends_a_later_hang(work):
     )
     launch = work.run(2, "--hang-timeout=auto", script, env={"FORGELAUNCH_HANG_TIMEOUT_FLOOR": "3"}).ends(124)
     assert (len(work.notes("trained")), launch.fault["ranks"]) == (2, [1])
+
+
+def test_a_run_folder_that_is_used_again_shows_the_new_run_and_keeps_the_old(work):
+    script = work.script("print(sys.argv[1]); sys.exit(sys.argv[1] == 'old')")
+    old = work.run(1, *COLD, "--run-dir=run", "--max-restarts=1", script, "old").ends(1)
+    work.run(1, *COLD, "--run-dir=run", script, "new").ends(0)
+    assert work.forgelaunch("logs", "./run").ends(0).out == "new\n"
+    assert work.forgelaunch("logs", f"run/earlier-{old.report['run_id']}", "--attempt=1").ends(0).out == "old\n"
+
+
+def test_a_notice_for_a_run_that_is_still_starting_is_refused(work):
+    launch = work.run(1, *COLD, "--check=sh -c 'touch checking; exec sleep 999'", work.script(""))
+    launch.until((work.path / "checking").exists)
+    assert "still starting" in work.forgelaunch("stop", "--signal=USR1").ends(2).err
+    work.forgelaunch("stop").ends(0)
+    launch.ends(143)

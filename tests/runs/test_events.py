@@ -2,13 +2,15 @@
 
 import functools
 import json
+import time
 from pathlib import Path
 
 import pytest
+from support import read_event
 
 from forgelaunch.diagnosis.fault import Fault, FaultKind, folded, has, host_fault
 from forgelaunch.runs import report
-from forgelaunch.runs.events import Record, report_after
+from forgelaunch.runs.events import report_after
 from forgelaunch.runs.report import Report, Status
 from forgelaunch.runs.secrets import Secrets
 from forgelaunch.runs.stream import EventStream
@@ -30,7 +32,7 @@ def test_the_stored_events_give_the_stored_report(work):
     ]
     assert (events[0], events[-1]) == (main[0], main[-1])
     assert "hunter2secret" not in text
-    replayed = functools.reduce(report_after, map(Record.from_line, text.splitlines()), Report(status=Status.RUNNING))
+    replayed = functools.reduce(report_after, map(read_event, text.splitlines()), Report(status=Status.RUNNING))
     assert report.to_json(replayed) == (folder / "report.json").read_text()
 
 
@@ -47,3 +49,13 @@ def test_faults_are_said_once_for_many_hosts_unless_one_was_added_to():
     a, b, c = (host_fault(FaultKind.GPU, host, has("no GPU.")) for host in "abc")
     c = Fault(**vars(c) | {"summary": f"{c.summary} It had one."})
     assert [each.summary for each in folded([a, b, c])] == ["a and b have no GPU.", "c has no GPU. It had one."]
+
+
+def test_the_same_advice_is_given_for_three_hosts_an_hour_and_each_stall_is_told(monkeypatch):
+    stream, now = EventStream("run", Secrets({})), time.monotonic()
+    for hour, hosts in enumerate(["abcd", "ade"]):
+        monkeypatch.setattr(time, "monotonic", lambda hour=hour: now + 3601 * hour)
+        stream.warn(Fault(FaultKind.HANG, "Rank 1 is stuck.", hosts=("z",)))
+        for host in hosts:
+            stream.warn(host_fault(FaultKind.GPU, host, has("a hot GPU.")))
+    assert "".join(each.hosts[0] for each in stream.report.warnings) == "zabczde"
