@@ -37,6 +37,10 @@ from forgelaunch.waiting import Tasks
 HANG_TIMEOUT_S, PATIENCE_S = 10, 240
 
 
+class EndedEarly(Exception):
+    """The job has ended before the measurement."""
+
+
 class Simulated:
     """The starter."""
 
@@ -59,6 +63,9 @@ class Simulated:
     async def locate(self, place: int) -> None:
         return None
 
+    def last_words(self) -> str:
+        return ""
+
     def end_join(self) -> None:
         self.listener.close()
 
@@ -76,6 +83,7 @@ class Measurement:
         starts = StartOrders(settings=settings, run_id="run", run_folder="")
         self._job = Job(cluster, self.world, Shape(least=nodes, most=nodes), starts, None, 1)
         self._running = asyncio.create_task(self._job.run())
+        self._running.add_done_callback(lambda _: self._events.put_nowait((0, None)))
 
     async def gate(self) -> None:
         (fault,) = (await self._running).outcome.faults
@@ -92,7 +100,10 @@ class Measurement:
 
         scenario.hang.set()
         due_at = time.monotonic() + HANG_TIMEOUT_S
-        ended_at, ended = await self._next(lambda event: isinstance(event, events.AttemptEnded))
+        named_at, named = await self._next(_names_a_hang)
+        self.cells.append(f"{named_at - due_at:.1f}")
+        is_the_end = isinstance(named, events.AttemptEnded)
+        ended_at, ended = (named_at, named) if is_the_end else await self._next(_is_an_end)
         self._add_verdict(ended_at - due_at, ended.fault.ranks, scenario.bad_rank)
         restarted_at, _ = await self._next(lambda event: isinstance(event, events.ScriptStarted))
         self.cells.append(f"{restarted_at - ended_at:.1f}")
@@ -102,11 +113,22 @@ class Measurement:
     async def _next(self, is_wanted: Callable[[events.Event], bool]) -> tuple[float, events.Event]:
         while True:
             at, event = await asyncio.wait_for(self._events.get(), PATIENCE_S)
+            if event is None:
+                raise EndedEarly(self._running.result().outcome.faults[0].headline)
             if is_wanted(event):
                 return at, event
 
     def _add_verdict(self, seconds: float, ranks: tuple[int, ...], expected: int) -> None:
         self.cells.append(f"{seconds:.1f} ({'right' if ranks == (expected,) else 'WRONG'})")
+
+
+def _is_an_end(event: events.Event) -> bool:
+    return isinstance(event, events.AttemptEnded)
+
+
+def _names_a_hang(event: events.Event) -> bool:
+    """A large job is told its culprit before its workers are stopped."""
+    return _is_an_end(event) or (isinstance(event, events.Note) and event.text.startswith("stopping: Rank"))
 
 
 def measure(nodes: int, fails_gate: bool) -> list[object]:
@@ -117,6 +139,8 @@ def measure(nodes: int, fails_gate: bool) -> list[object]:
             await (measurement.gate() if fails_gate else measurement.training())
         except asyncio.TimeoutError:
             measurement.cells.append(f"nothing in {PATIENCE_S} s")
+        except EndedEarly as error:
+            measurement.cells.append(error)
         finally:
             measurement.world.nodes.kill()
         return [*measurement.cells, (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) >> 10]
@@ -130,7 +154,14 @@ def main() -> None:
     parser.add_argument("--gate", action="store_true")
     options = parser.parse_args()
     linux.raise_limit(resource.RLIMIT_NOFILE)
-    training = ("to start, s", "cores in training", "slow rank named, s", "hang's verdict, s", "to restart, s")
+    training = (
+        "to start, s",
+        "cores in training",
+        "slow rank named, s",
+        "hung rank named, s",
+        "workers gone, s",
+        "to restart, s",
+    )
     heading(f"nodes of {WORKERS} ranks", *(["the gate's verdict, s"] if options.gate else training), "memory, MiB")
     for nodes in options.nodes:
         with ProcessPoolExecutor(1) as fresh:  # so that each size has its own peak

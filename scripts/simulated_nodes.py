@@ -121,6 +121,7 @@ class Node:
         self._index, self._job, self._channel = index, job, channel
         self._ranks = range(index * WORKERS, (index + 1) * WORKERS)
         self._attempt: int | None = None
+        self._last_counters: tuple[object, bytes] = None, b""
         self._counters_every = 0
         """0 while no script runs."""
 
@@ -135,9 +136,16 @@ class Node:
 
     def beat(self, number: int) -> None:
         if self._counters_every and (number + self._index) % self._counters_every == 0:
-            self._tell(updates.Heartbeat({str(rank): self._job.progress(rank) for rank in self._ranks}))
+            self._channel.send_encoded(self._counters())
         else:
             self._channel.send_encoded(heartbeat.BARE)
+
+    def _counters(self) -> bytes:
+        """All nodes share one core here, so what has not changed is not made again."""
+        if (state := (self._attempt, self._job.steps, self._job.is_hung)) != self._last_counters[0]:
+            beat = updates.Heartbeat({str(rank): self._job.progress(rank) for rank in self._ranks})
+            self._last_counters = state, Envelope(beat, attempt=self._attempt).encode()
+        return self._last_counters[1]
 
     def _tell(self, update: updates.Update) -> None:
         self._channel.send(update, attempt=self._attempt)

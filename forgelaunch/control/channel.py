@@ -8,6 +8,7 @@ import time
 from forgelaunch.control.envelope import Envelope, Message, decode
 from forgelaunch.control.handshake import Hello
 from forgelaunch.control.heartbeat import BARE, HEARTBEAT_S, SILENT_S
+from forgelaunch.control.updates import Heartbeat
 from forgelaunch.waiting import wait_for
 from forgelaunch.wire import WireError
 
@@ -27,6 +28,8 @@ class Channel:
         self.silent_s = 0.0
         """How long the peer has said nothing, as counted by `beat`."""
         self.heard_at = time.monotonic()
+        self._last_beat = BARE, BARE_BEAT
+        """A job that hangs repeats its counters, just when the coordinator has most else to do."""
 
     @property
     def is_silent(self) -> bool:
@@ -59,7 +62,14 @@ class Channel:
 
     async def receive(self) -> Envelope:
         line = await self._line()
-        return BARE_BEAT if line == BARE else self._decode(line)
+        if line == BARE:
+            return BARE_BEAT
+        if line == self._last_beat[0]:
+            return self._last_beat[1]
+        envelope = self._decode(line)
+        if isinstance(envelope.message, Heartbeat):
+            self._last_beat = line, envelope
+        return envelope
 
     async def receive_hello(self) -> Hello:
         """Pass over whatever a login shell prints before the node speaks."""

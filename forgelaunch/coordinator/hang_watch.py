@@ -52,7 +52,8 @@ class HangWatch:
     async def run(self) -> Discovery:
         """Returns only with a reason to end the attempt."""
         while True:
-            await self._cluster.until(self._has_new_alarm, _LOOK_S * self._attempt.counters_every)
+            rarer = 1 if self.stalls.seconds else self._attempt.counters_every  # a large job that moves costs most
+            await self._cluster.until(self._has_new_alarm, _LOOK_S * rarer)
             try:
                 if discovery := await self._look():
                     return discovery
@@ -191,6 +192,8 @@ class HangWatch:
         seconds = max(seconds, self._sampling_s)
         if self.stalls.seconds >= seconds:
             return await self.diagnose()
+        if self.stalls.seconds > max(0, seconds - self._sampling_s):  # the rest only sent their last counters later
+            return Examination(), None
         still = self.stalls.still_ranks(seconds)
         if not still or still == self._examined.get(purpose):
             return Examination(), None

@@ -25,7 +25,7 @@ from forgelaunch.node import hardware_watch
 from forgelaunch.runs.report import PREEMPTED
 
 _OTHERS_S = 1.0  # for the other ranks to raise the same error, before they are stopped
-_SLOW_STOP_S = 2.5
+_SLOW_STOP_S, _SLOW_TO_STOP_NODES = 2.5, 1000
 
 
 class Training:
@@ -106,7 +106,8 @@ class Training:
             return
         for node in examination.unheard:  # the user has said how long a stall may last
             self._cluster.connections.disconnect(node)
-        await shutdown.stop(self._attempt, signal.SIGTERM, self._hang_grace_s)
+        with self._announcing_slow_stop(merged(incident.faults)):
+            await shutdown.stop(self._attempt, signal.SIGTERM, self._hang_grace_s)
 
     async def _stop_healthy_ranks(self) -> list[Incident]:
         attempt, now = self._attempt, time.monotonic()
@@ -143,9 +144,10 @@ class Training:
 
     @contextlib.contextmanager
     def _announcing_slow_stop(self, cause: Fault | None) -> Iterator[None]:
-        """Ranks that can save may take long over it, and the cause is known already."""
+        """Ranks that can save may take long over it, as does any large job, and the cause is known already."""
         text = f"stopping: {cause.headline}" if cause else "stopping"
-        note = asyncio.get_running_loop().call_later(_SLOW_STOP_S, self._cluster.events.note, text)
+        seconds = 0 if len(self._attempt.nodes) >= _SLOW_TO_STOP_NODES else _SLOW_STOP_S
+        note = asyncio.get_running_loop().call_later(seconds, self._cluster.events.note, text)
         try:
             yield
         finally:

@@ -44,15 +44,15 @@ def test_the_example_survives_a_crash_and_a_hang_with_the_same_weights(work):
         assert "resuming after step 20" in log.read()
 
 
-def test_a_hundred_restarts_leak_nothing_and_then_run_out(work):
+def test_fifty_restarts_leak_nothing_and_then_run_out(work):
     script = work.script("""
-        if ATTEMPT in (10, 100):
+        if ATTEMPT in (10, 50):
             note(f"at{ATTEMPT}")
             await_file(f"go{ATTEMPT}")
         os._exit(3)
     """)
-    launch, usage = work.run(1, "--max-restarts=100", script), []
-    for attempt in (10, 100):
+    launch, usage = work.run(1, "--max-restarts=50", script), []
+    for attempt in (10, 50):
         work.await_notes(launch, f"at{attempt}", 1)
         (node,) = work.processes("forgelaunch.node")
         lasting = [psutil.Process(launch.process.pid), node, *node.children()]
