@@ -70,7 +70,7 @@ def test_fifty_restarts_leak_nothing_and_then_run_out(work):
     assert early[:2] == late[:2]
     assert late[2] <= early[2] + 2  # it may be writing its report or a log just then
     assert late[3] - early[3] < 8 << 20
-    assert len(launch.ends(3).report["attempts"]) == 101
+    assert len(launch.ends(3).report["attempts"]) == 51
 
 
 def test_a_restart_runs_the_code_that_is_now_on_disk(work):
