@@ -15,7 +15,8 @@ def chaos(work, root):
         pytest.skip("the chaos benchmark needs a loop device")
 
     def right_runs(*arguments):
-        launch = work.spawn(sys.executable, BENCHMARK, *arguments, env={"FORGELAUNCH_REPORT": None})
+        # Below pytest's temp folder, the path of a DataLoader's socket would be too long.
+        launch = work.spawn(sys.executable, BENCHMARK, *arguments, env={"FORGELAUNCH_REPORT": None, "TMPDIR": None})
         launch.process.wait()
         return launch.ends(0).err.count(": right")
 
