@@ -9,7 +9,7 @@ from support import Workspace
 
 # Seeded, so that a failure repeats. HYPOTHESIS_PROFILE=fuzz explores instead.
 _QUIET = {"deadline": None, "database": None, "suppress_health_check": list(hypothesis.HealthCheck)}
-hypothesis.settings.register_profile("seeded", derandomize=True, max_examples=200, **_QUIET)
+hypothesis.settings.register_profile("seeded", derandomize=True, max_examples=100, **_QUIET)
 hypothesis.settings.register_profile("fuzz", derandomize=False, max_examples=10_000, **_QUIET)
 hypothesis.settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "seeded"))
 

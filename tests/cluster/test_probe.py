@@ -165,6 +165,7 @@ def test_the_link_check_can_be_skipped(work, make_lab):
     assert probe(work, lab, "--hosts=node[01-02]", "--skip-check=links").ends(0).report["links_checked"] == 0
 
 
+@pytest.mark.long
 def test_sixteen_hosts_raise_no_alarm(work, make_lab):
     lab = make_lab(16)
     report = probe(work, lab, "--hosts=node[01-16]").ends(0).report

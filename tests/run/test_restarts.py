@@ -44,6 +44,7 @@ def test_the_example_survives_a_crash_and_a_hang_with_the_same_weights(work):
         assert "resuming after step 20" in log.read()
 
 
+@pytest.mark.long
 def test_fifty_restarts_leak_nothing_and_then_run_out(work):
     script = work.script("""
         if ATTEMPT in (10, 50):

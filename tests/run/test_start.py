@@ -103,6 +103,7 @@ def test_listed_gpus_that_torch_cannot_see_are_a_fault_unless_gloo_is_asked_for(
     assert [work.notes("env")[rank]["CUDA_VISIBLE_DEVICES"] for rank in range(3)] == ["GPU-8f6e", "MIG-4b1d", "7"]
 
 
+@pytest.mark.long
 def test_ten_launches_at_once(work):
     command = ["--no-python", "sh", "-c", "echo $MASTER_PORT; until [ -e go ]; do sleep 0.2; done"]
     launches = [work.run(1, *command) for _ in range(10)]
