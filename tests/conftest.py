@@ -1,3 +1,4 @@
+import collections
 import contextlib
 import os
 
@@ -25,10 +26,15 @@ def pytest_runtest_makereport(item, call):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """The quick tier is every test that starts no process, and the few that are marked."""
+    """Sorts the tests into tiers. The quick one is every test that starts no process, and the few that are marked."""
+    cases_seen = collections.Counter()
     for item in items:
         if {"work", "root"}.isdisjoint(item.fixturenames):
             item.add_marker("quick")
+        if limit := item.get_closest_marker("long_after"):
+            cases_seen[item.function] += 1
+            if cases_seen[item.function] > limit.args[0]:
+                item.add_marker("long")
 
 
 @pytest.fixture

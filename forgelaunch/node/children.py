@@ -14,7 +14,7 @@ from typing import Any, cast
 from forgelaunch import linux
 from forgelaunch.node import sockets
 from forgelaunch.wire import WireError
-from forgelaunch.worker.protocol import MAX_REPORT_BYTES, REPORTS, Ended, Started, WatchReport, WorkerReport
+from forgelaunch.worker.protocol import MAX_REPORT_BYTES, REPORTS, Ended, Started, WatchEnded, WatchReport, WorkerReport
 
 KILL_S = 20.0  # for SIGKILL to take effect: freeing a GPU's memory and pinned memory can be slow
 _DETACH = "import os, sys; os.fork() or (os.setsid(), os.execvp(sys.argv[1], sys.argv[1:]))"
@@ -138,7 +138,7 @@ class Children:
                     child.signal(signal.SIGKILL, group=True)
             case Ended(name, code) if name in self._named:
                 self._named.pop(name).end(code)
-            case WatchReport():
+            case WatchReport() | WatchEnded():
                 self._on_report(replace(message, pid=sender))
             case _:
                 self._on_report(message)

@@ -97,7 +97,7 @@ def _state(rank: Rank, *, stopped: bool) -> RankState:
         return "stopped"
     if not rank.released:
         return "starting"
-    if rank.script_ended:
+    if rank.exiting:
         return "exiting"
     return "silent" if rank.silent else "running"
 

@@ -245,6 +245,15 @@ class LastTimings:
 
 
 @frozen()
+class WatchEnded:
+    """This process's interpreter is shutting down, so its watch will say no more."""
+
+    rank: int
+    pid: int = 0
+    """Filled in by the node."""
+
+
+@frozen()
 class Importing:
     """A warm worker is in one of its script's first imports. With no `module`, it has come out of that."""
 
@@ -284,6 +293,7 @@ WorkerReport = (
     | GateStep
     | WatchReport
     | LastTimings
+    | WatchEnded
     | ScriptEnded
     | WorkerWarning
     | Importing

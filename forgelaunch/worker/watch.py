@@ -25,6 +25,7 @@ from forgelaunch.worker.protocol import (
     STACK_SIGNAL,
     WATCH_INTERVAL_S,
     LastTimings,
+    WatchEnded,
     WatchOrder,
     WatchReport,
     WorkerWarning,
@@ -93,8 +94,9 @@ class Watch:
     def _stop(self) -> None:
         """A thread that is inside torch when the interpreter shuts down would abort the process."""
         if os.getpid() == self._pid and self._lock.acquire(timeout=_LOCK_S):
-            with contextlib.suppress(Exception):
-                self._tell_last_timings()  # behind a wrapper, nothing else sees the script end
+            with contextlib.suppress(Exception):  # behind a wrapper, nothing else sees the script end
+                self._tell_last_timings()
+                tell_node(self._order.inbox, WatchEnded(self._order.rank), 0)
 
     def _run(self) -> None:
         # The kernel gives a signal to any thread that does not block it, and the script may block it to wait for it.

@@ -72,6 +72,7 @@ def test_two_nodes_that_claim_one_rank_are_named(work, make_lab, ranks, claimant
     assert all(set(launch.ends(2).fault["hosts"]) == claimants for launch in launches)
 
 
+@pytest.mark.long
 def test_training_goes_on_while_either_launcher_is_stopped(work, make_lab):
     lab = make_lab(2)
     script = work.script(TRAINS_UNTIL_GO, join=True)
@@ -85,6 +86,7 @@ def test_training_goes_on_while_either_launcher_is_stopped(work, make_lab):
     assert [launch.ends(0).fault for launch in launches] == [None, None]
 
 
+@pytest.mark.long
 def test_a_follower_that_has_no_run_folder_or_that_leaves_harms_nothing(work, make_lab):
     lab = make_lab(3)
     flags = [COLD, "--nnodes=1:3", "--rdzv-backend=c10d", "--rdzv-endpoint=node01", "--rdzv-conf=last_call_timeout=0"]

@@ -19,6 +19,7 @@ C10D = ["--nnodes=3", "--rdzv-backend=c10d", "--rdzv-endpoint=node01"]
     ],
     ids=["killed", "terminated", "vanished", "the first", "c10d"],
 )
+@pytest.mark.long_after(2)
 def test_a_pod_that_restarts_during_the_join_takes_its_place_again(work, make_lab, flags, restarted, how):
     lab = make_lab(3)
 

@@ -35,6 +35,7 @@ def test_uneven_tasks_form_one_job_of_one_worker_each(work, make_lab, mpirun):
     work.await_no_process()
 
 
+@pytest.mark.long_after(1)
 def test_tasks_meet_at_the_schedulers_first_host_and_are_refused_with_no_address(work, make_slurm, mpirun):
     slurm = make_slurm(2)
     (work.path / "no-ssh/ssh").unlink()

@@ -62,6 +62,7 @@ def add_dead_end(lab, name, subnet):
         "partition",
     ],
 )
+@pytest.mark.long_after(3)
 def test_each_fault_is_named_exactly(work, make_lab, damage, on, expected, words):
     lab = make_lab(4)
     for each in damage:
@@ -93,6 +94,7 @@ def test_run_names_a_cut_link_before_the_script_starts(work, make_lab):
     assert (launch.blamed, work.notes("ran")) == (("link", ["node02", "node03"], []), {})
 
 
+@pytest.mark.long
 def test_slow_hosts_are_named_and_their_partners_are_not(work, make_lab):
     lab, slow = make_lab(4), ["node01", "node03"]
     for host in slow:
@@ -101,6 +103,7 @@ def test_slow_hosts_are_named_and_their_partners_are_not(work, make_lab):
     assert sorted((each["kind"], each["hosts"]) for each in report["warnings"]) == [("slow", [host]) for host in slow]
 
 
+@pytest.mark.long
 def test_a_host_that_fails_only_with_others_is_isolated(work, make_lab):
     lab = make_lab(3)
     work.sabotage("os.uname().nodename == 'node02' and SIZE > 1", "args[0].add_(1)")
@@ -121,6 +124,7 @@ def test_infiniband_is_preferred_only_if_it_works(work, make_lab):
     ]
 
 
+@pytest.mark.long
 def test_a_chosen_interface_is_validated_and_never_replaced(work, make_lab):
     lab, hosts = make_lab(2), "--hosts=node01,node02"
     lab.do("decoy")

@@ -35,6 +35,7 @@ def test_the_shipped_batch_script_runs_a_worker_for_each_gpu(work, make_slurm):
     ],
     ids=["bare", "a task a node", "a bound task a GPU", "a smaller step"],
 )
+@pytest.mark.long_after(2)
 def test_every_gpu_gets_one_worker(work, make_slurm, flags, line, expected):
     slurm = make_slurm(2)
     slurm.ends(slurm.batch(flags, f"{line} forgelaunch run {' '.join(GLOO)} {work.script(WHERE)}"))
@@ -54,6 +55,7 @@ def test_the_shipped_srun_script_never_squares_the_workers(work, make_slurm, ver
     assert [(node["host"], node["workers"]) for node in slurm.report(job)["nodes"]] == [("node01", 2), ("node02", 2)]
 
 
+@pytest.mark.long
 def test_salloc_arrays_sharing_nodes_and_heterogeneous_jobs(work, make_slurm):
     slurm = make_slurm(2)
     login = slurm.lab.on("login")
@@ -83,6 +85,7 @@ def test_salloc_arrays_sharing_nodes_and_heterogeneous_jobs(work, make_slurm):
     ],
     ids=["MTU", "link", "crash"],
 )
+@pytest.mark.long_after(1)
 def test_a_node_that_srun_cannot_reach_is_named_and_the_others_are_checked(work, make_slurm, damage, expected):
     slurm = make_slurm(4)
     slurm.batch(
@@ -116,6 +119,7 @@ def test_a_lost_node_does_not_end_the_step_when_there_is_a_spare(work, make_slur
         ("24.11", 1, "exec", [["--batch"], ["--full"]]),
     ],
 )
+@pytest.mark.long_after(1)
 def test_a_notice_reaches_each_rank_once_however_it_is_sent(work, make_slurm, version, nodes, line, ways):
     slurm = make_slurm(nodes, version)
     script = work.script("""
@@ -142,6 +146,7 @@ def test_a_notice_reaches_each_rank_once_however_it_is_sent(work, make_slurm, ve
 
 
 @pytest.mark.parametrize("line", ["exec", "srun"])
+@pytest.mark.long_after(1)
 def test_nothing_trains_while_the_job_is_suspended_and_it_then_finishes(work, make_slurm, line):
     slurm = make_slurm(2)
     script = work.script('note("pid", os.getpid())\n' + TRAINS_UNTIL_GO, join=True)
@@ -182,6 +187,7 @@ def test_a_time_limit_ends_in_a_checkpoint_a_requeue_and_the_same_weights(work, 
     assert all(torch.equal(calm[name], upset[name]) for name in calm)
 
 
+@pytest.mark.long
 def test_only_the_warned_array_task_is_requeued_and_only_so_often(work, make_slurm):
     slurm = make_slurm(1)
     script = work.script("""
@@ -210,6 +216,7 @@ def test_only_the_warned_array_task_is_requeued_and_only_so_often(work, make_slu
 
 
 @ON_BOTH_VERSIONS
+@pytest.mark.long_after(1)
 def test_a_job_that_fails_the_gate_is_requeued_without_the_bad_node(work, make_slurm, version):
     slurm = make_slurm(3, version)
     work.sabotage("os.uname().nodename == 'node02'", "os.abort()")
@@ -223,6 +230,7 @@ def test_a_job_that_fails_the_gate_is_requeued_without_the_bad_node(work, make_s
 
 
 @pytest.mark.parametrize(("line", "step", "code"), [("exec", ".0", 128 + signal.SIGKILL), ("srun", "", 143)])
+@pytest.mark.long_after(1)
 def test_scancel_leaves_a_whole_report(work, make_slurm, line, step, code):
     slurm = make_slurm(2)
     script = work.script('note("up"); time.sleep(999)')

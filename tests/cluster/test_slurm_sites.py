@@ -178,6 +178,7 @@ def test_a_step_that_has_to_wait_says_what_srun_says(work, make_slurm):
 
 
 @pytest.mark.parametrize(("nodes", "restarts", "why"), [(2, "0", "every node has"), (1, "1", "same way on other")])
+@pytest.mark.long_after(1)
 def test_a_fault_that_all_nodes_share_does_not_exclude_them_all(work, make_slurm, nodes, restarts, why):
     slurm = make_slurm(2)
     line = f"exec forgelaunch run --requeue {work.script('')}"  # on GPUs, with a torch that sees none
@@ -195,6 +196,7 @@ def test_a_job_that_cannot_be_requeued_is_told_while_it_runs(work, make_slurm):
 
 
 @pytest.mark.parametrize("flags", [[], ["--no-kill"]], ids=["plain", "no-kill"])
+@pytest.mark.long_after(1)
 def test_when_the_batch_host_dies_the_workers_end_and_slurm_requeues_unless_told_not_to_kill(work, make_slurm, flags):
     slurm = make_slurm(3)
     script = work.script("""

@@ -148,6 +148,7 @@ def test_the_first_failure_stops_every_node(work, make_lab):
     work.await_no_process()
 
 
+@pytest.mark.long
 def test_a_pause_is_no_death_but_a_killed_node_is_lost(work, make_lab):
     lab = make_lab(2)
     flags = ["--hosts=node01,node02", "--heartbeat-timeout=3"]
@@ -192,6 +193,7 @@ def test_a_host_that_is_cut_off_is_lost_once_the_job_stands_still(work, make_lab
     assert launch.ends(69).blamed == ("lost", ["node02"], [])
 
 
+@pytest.mark.long
 def test_logins_that_hang_do_not_keep_the_other_hosts_from_being_tried(work, make_lab):
     lab = make_lab(1)
     work.program(
@@ -204,6 +206,7 @@ def test_logins_that_hang_do_not_keep_the_other_hosts_from_being_tried(work, mak
 
 
 @pytest.mark.parametrize("how", ["killed", "cut off"])
+@pytest.mark.long_after(1)
 def test_nodes_end_their_workers_when_the_launcher_is_gone(work, make_lab, how):
     lab = make_lab(2)
     launch = work.forgelaunch(
@@ -265,6 +268,7 @@ def test_spares_replace_a_host_that_fails_the_gate_and_the_lost_first_host(work,
     assert all(torch.equal(calm[name], upset[name]) for name in calm)
 
 
+@pytest.mark.long
 def test_a_spare_takes_the_size_of_the_host_it_replaces_and_its_own_loss_is_told(work, make_lab):
     lab = make_lab(3)
     script = work.script('note(f"size{ATTEMPT}", os.environ["WORLD_SIZE"]); ATTEMPT or time.sleep(999)')
@@ -286,6 +290,7 @@ def test_a_spare_that_is_too_small_never_shrinks_the_job(work, make_lab):
     assert "No spare can run the 2 workers of node09" in launch.ends(69).err
 
 
+@pytest.mark.long
 def test_a_breakpoint_works_on_another_host(work, make_lab):
     script = work.script("secret = 6 * 7\nif RANK == 1: breakpoint()\nnote('went on')")
     with open(work.path / work.write("typed", "p secret + 1000\nc\n")) as typed:

@@ -11,6 +11,7 @@ pytestmark = pytest.mark.gpu
 
 
 @pytest.mark.parametrize("case", bench_faults.GPU_CASES, ids=lambda case: case.name)
+@pytest.mark.long_after(5)
 def test_the_fault_benchmark_names_the_right_ranks(work, gpus, case):
     benchmark = work.spawn(sys.executable, bench_faults.__file__, "--gpu", "--torchrun=0", f"--only={case.name}")
     assert f"| {case.name} | {case.kind}: {list(case.ranks)} (right)" in benchmark.ends(0).out

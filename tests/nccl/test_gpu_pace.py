@@ -7,6 +7,7 @@ SLOW_JOB = str(ROOT / "scripts/slow_job.py")
 
 
 @pytest.mark.gpu
+@pytest.mark.long
 def test_a_rank_that_is_slow_on_its_cpu_is_named_with_its_line(work, gpus):
     launch = gpus.run(2, SLOW_JOB, "straggler", "--by=1", "--step=0.3", "--seconds=999", "--gpu")
     launch.sees(r"Rank 1 on \S+ holds the job back by \d+%: it spends the extra time in augment_batch")

@@ -20,6 +20,7 @@ STUBBORN = """
 
 @pytest.mark.core
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.long_after(1)
 def test_workers_get_the_signal_and_their_time_to_save(work, number):
     script = work.script(f"""
         signal.signal({int(number)}, lambda *_: (time.sleep(2), note("saved"), sys.exit(0)))
@@ -57,6 +58,7 @@ def test_a_second_ctrl_c_forces(work):
 
 
 @pytest.mark.parametrize("victims", [["run"], ["forgelaunch.node"], ["run", "forgelaunch.node"]])
+@pytest.mark.long_after(1)
 def test_nothing_outlives_a_killed_launcher_or_node(work, victims):
     launch = work.run(2, COLD, "--shutdown-timeout=1", work.script(STUBBORN))
     work.await_notes(launch, "up", 2)
@@ -83,6 +85,7 @@ def test_no_worker_outlives_a_node_and_a_template_that_are_killed_together(work,
 
 
 @pytest.mark.parametrize(("flags", "code"), [([], 0), (["--leave-running"], 1)])
+@pytest.mark.long_after(1)
 def test_a_leftover_that_we_end_is_named_and_a_scripts_own_helpers_are_not(work, flags, code):
     script = work.script(f"""
         import multiprocessing.resource_tracker, subprocess
@@ -151,6 +154,7 @@ def test_a_program_behind_a_shell_gets_its_time_too(work):
     assert len(work.notes("saved")) == 1
 
 
+@pytest.mark.long
 def test_after_a_failure_a_rank_gets_more_than_torchruns_30_seconds(work):
     script = work.script("""
         if RANK == 1:

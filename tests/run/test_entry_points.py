@@ -38,9 +38,25 @@ def test_a_hang_behind_a_wrapper_is_named_with_its_stack(work):
 
 
 def test_what_a_wrapper_does_after_its_script_is_no_hang(work):
-    script = work.script(IMPORTED_BY_BOTH + JOIN + "time.sleep(2)")
+    # The script never stands still, and it skips the interpreter's shutdown, which a busy machine makes long.
+    script = work.script(IMPORTED_BY_BOTH + JOIN + "for _ in range(20):\n    step(), time.sleep(0.1)\nos._exit(0)")
     launch = work.run(2, "--hang-timeout=4", "--no-python", "sh", "-c", f"python {script}; sleep 7").ends(0)
     assert [each for each in launch.report["warnings"] if each["kind"] == "watch"] == []
+
+
+def test_a_script_behind_a_wrapper_that_is_stuck_in_its_shutdown_is_said_to_be_exiting(work):
+    body = """
+    for _ in range(20):
+        step(), time.sleep(0.1)
+    class Stuck:
+        def __del__(self, sleep=time.sleep):
+            sleep(999)
+    time.stuck = Stuck()
+    """
+    script = work.script(body, join=True)
+    launch = work.run(1, "--hang-timeout=4", "--no-python", "sh", "-c", f"python {script}; true").ends(124)
+    assert "stuck while exiting" in launch.fault["summary"]
+    assert "step()" not in launch.fault["detail"]
 
 
 @pytest.mark.parametrize(

@@ -52,6 +52,7 @@ def one_bad_rank(work, action):
         ),
     ],
 )
+@pytest.mark.long_after(4)
 def test_the_guilty_rank_is_named_and_bystanders_are_not(work, action, code, kind, words):
     launch = work.run(3, one_bad_rank(work, action)).ends(code)
     verdict = launch.err.rpartition("forgelaunch: failed")[2]
@@ -75,6 +76,7 @@ def test_the_same_error_on_all_ranks_is_shown_once_as_plain_text(work):
 
 
 @pytest.mark.parametrize("leave", ["sys.exit()", "os._exit(0)"])
+@pytest.mark.long_after(1)
 def test_a_rank_that_leaves_before_joining_is_named_though_nobody_else_fails(work, leave):
     script = work.script(f'import torch.distributed as dist\n{leave} if RANK == 1 else dist.init_process_group("gloo")')
     assert work.run(3, script).ends(1).blamed[::2] == ("early-exit", [1])

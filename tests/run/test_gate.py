@@ -20,6 +20,7 @@ QUICK = ["--start=cold", "--health-timeout=3"]
         ("init_process_group", "time.sleep(999)", ["--init-timeout=5"], "even alone"),
     ],
 )
+@pytest.mark.long_after(3)
 def test_a_bad_rank_is_named_and_the_script_never_starts(work, function, action, flags, words):
     work.sabotage("RANK == 1", action, function)
     launch = work.run(3, *QUICK, *flags, work.script('note("ran")')).ends(69)
@@ -73,6 +74,7 @@ def test_a_failure_that_does_not_repeat_is_a_warning_and_the_script_runs_once(wo
 
 
 @pytest.mark.parametrize("flag", ["--no-health", "--skip-check=all-reduce"])
+@pytest.mark.long_after(1)
 def test_the_gate_can_be_skipped(work, flag):
     work.sabotage("True", "time.sleep(999)")
     launch = work.run(2, "--start=cold", flag, work.script('note("ran")')).ends(0)

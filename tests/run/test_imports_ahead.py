@@ -33,6 +33,7 @@ def install(work):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.long_after(1)
 def test_a_generated_prelude_has_the_effect_that_it_has_under_torchrun(work, install, seed):
     install("one")
     install("two", "os.environ['SET_BY_TWO'] = '1'")
@@ -68,6 +69,7 @@ def test_a_module_that_a_fork_would_spoil_is_left_out_alone_and_remembered(work,
     assert ((work.path / "imports").read_text(), launch.report["nodes"][0]["start"]) == ("x", "warm")
 
 
+@pytest.mark.long
 def test_one_import_finds_what_another_wrote_and_a_seed_survives(work, install):
     install("two", "os.environ['SET_BY_TWO'] = '1'")
     install("one")
@@ -105,6 +107,7 @@ def test_a_variable_that_the_source_hides_is_told_of_and_holds_the_next_time(wor
 
 
 @pytest.mark.parametrize("death", ["os.abort()", "raise ImportError('import me first')"])
+@pytest.mark.long_after(1)
 def test_a_worker_that_dies_of_a_warm_import_is_started_cold(work, death):
     work.write("first.py", f"import os\nif 'libtorch' in open('/proc/self/maps').read(): {death}")
     script = work.script('import first\nnote("done")')
@@ -133,6 +136,7 @@ def test_ps_shows_each_workers_rank_and_script_until_it_sets_a_title(work):
     )
 
 
+@pytest.mark.long
 def test_what_only_the_last_run_shows_is_imported_ahead_for_the_same_arguments(work, install):
     install("late")
     script = work.script("""

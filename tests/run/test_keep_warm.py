@@ -48,6 +48,7 @@ def test_the_next_launch_gets_the_imports_and_all_else_afresh(work, launch):
 
 
 @pytest.mark.parametrize("change", ["variable", "file", "permissions"])
+@pytest.mark.long_after(1)
 def test_it_is_not_used_after_a_change_that_it_would_hide(work, launch, change):
     launch().ends(0)
     (keeper,) = keepers(work)

@@ -163,6 +163,7 @@ def test_a_run_folder_that_is_merely_slow_does_not_hold_the_verdict_back(work):
 
 
 @pytest.mark.parametrize("damage", ["emptied", "read-only"])
+@pytest.mark.long_after(1)
 def test_a_crash_is_seen_and_restarted_whatever_became_of_the_temp_folder(work, root, damage):
     script = work.script("""
         note(f"hosts{ATTEMPT}", open(os.environ["FORGELAUNCH_HOSTFILE"]).read())
@@ -191,6 +192,7 @@ def test_a_crash_is_seen_and_restarted_whatever_became_of_the_temp_folder(work, 
     ],
     ids=["by argument", "by variable", "or give up on it"],
 )
+@pytest.mark.long_after(1)
 def test_a_rank_may_leave_while_the_others_form_a_smaller_world(work, join):
     script = work.script(f"""
         import contextlib, datetime, torch.distributed as dist

@@ -68,6 +68,7 @@ def test_redirected_streams_end_up_in_the_runs_folder(work):
     assert [path.read_text() for path in logs(launch).glob("torchrun/**/stdout.log")] == ["kept\n"]
 
 
+@pytest.mark.long
 def test_a_huge_line_is_relayed_and_its_log_is_capped(work):
     script = work.script('sys.stdout.write("x" * 30_000_000 + "end")')
     launch = work.run(2, COLD, script, env={"FORGELAUNCH_LOG_LIMIT_MB": "1"}).ends(0)
@@ -173,6 +174,7 @@ def test_rank_0s_streams_keep_their_order_in_one_file_and_in_its_log_and_other_b
     assert " rank 1] bar 2/2\n" in launch.out
 
 
+@pytest.mark.long
 def test_another_rank_can_have_the_terminal(work):
     terminal = Terminal()
     script = work.script("""

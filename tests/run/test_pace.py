@@ -50,6 +50,7 @@ LOOPS = {
 
 
 @pytest.mark.parametrize("loop", LOOPS)
+@pytest.mark.long_after(1)
 def test_steps_are_counted(work, loop):
     launch = work.run(1, "--no-health", work.script(MODEL + textwrap.dedent(LOOPS[loop]))).ends(0)
     performance = launch.report["performance"]
@@ -93,6 +94,7 @@ def test_a_slow_rank_is_named_with_its_line_and_status_shows_who_waits(work):
     assert ": ok (exit status 0)" in watch.ends(0).out
 
 
+@pytest.mark.long
 def test_a_loader_that_becomes_slow_is_told_as_a_wait_for_data_and_as_a_slowdown(work):
     launch = work.run(2, SLOW_JOB, "input", "--by=2", "--after=16", "--seconds=999")
     launch.sees(r"The job spends \d+% of each step waiting for its DataLoader")

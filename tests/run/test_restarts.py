@@ -130,6 +130,7 @@ def test_notices_reach_each_rank_once_and_start_no_countdown(work):
         (["--requeue"], "1 / 0", 1, [1]),
     ],
 )
+@pytest.mark.long_after(1)
 def test_a_warned_job_is_not_restarted_and_a_bug_is_not_preemption(work, flags, ending, code, saved):
     script = work.script(f"""
         def warned(*_):

@@ -36,6 +36,7 @@ def test_the_example_trains_behind_the_gate_and_leaves_nothing(work):
 @pytest.mark.parametrize(
     "way", [["--start=warm", "train.py"], ["--start=cold", "-m", "train"], ["--no-python", sys.executable, "train.py"]]
 )
+@pytest.mark.long_after(1)
 def test_arguments_arrive_byte_for_byte(work, way):
     work.script('note("argv", [os.fsencode(each).hex() for each in sys.argv[1:]])')
     words = [

@@ -72,6 +72,7 @@ def test_a_rank_that_compiles_is_not_hung(work):
         ("breakpoint(); pass", 1, "does not have the terminal"),
     ],
 )
+@pytest.mark.long_after(1)
 def test_a_rank_that_cannot_write_or_is_at_a_breakpoint_is_said_to_be_that(work, action, code, words):
     launch = work.run(2, *HANGS, work.script(f"if RANK == 1: {action}\nstep()", join=True)).ends(code)
     assert (words in launch.err, launch.fault["ranks"]) == (True, [1])

@@ -60,6 +60,7 @@ def observe(work, launch):
 
 @pytest.mark.core
 @pytest.mark.parametrize(("entry", "starts"), [(["src/train.py"], ["warm", "cold"]), (["-m", "src.train"], ["warm"])])
+@pytest.mark.long_after(1)
 def test_a_script_sees_what_it_sees_under_torchrun(work, entry, starts):
     work.script(PROBE, "src/train.py")
     expected = observe(work, work.spawn(BIN / "torchrun", "--standalone", "--nproc-per-node=2", *entry, "a", "b c"))
@@ -73,6 +74,7 @@ def test_a_script_sees_what_it_sees_under_torchrun(work, entry, starts):
 @pytest.mark.parametrize(
     "ending", ["sys.exit('a reason')", "raise KeyError('k')", "raise KeyboardInterrupt", "def broken(:"]
 )
+@pytest.mark.long_after(2)
 def test_a_script_ends_as_it_does_under_python(work, ending):
     script = work.write("train.py", f"import sys\n{ending}\n")
     plain = work.spawn(BIN / "python", script)
@@ -98,6 +100,7 @@ def test_a_script_ends_as_it_does_under_python(work, ending):
         ),
     ],
 )
+@pytest.mark.long_after(2)
 def test_the_start_goes_cold_and_says_why(work, files, flags, reason):
     for name, text in files.items():
         work.write(name, text)
