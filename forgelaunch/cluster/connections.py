@@ -2,6 +2,8 @@
 
 import asyncio
 import itertools
+import math
+import time
 from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
@@ -16,6 +18,7 @@ from forgelaunch.control.updates import Refused, Reply
 from forgelaunch.waiting import Changes, Tasks
 
 R = TypeVar("R", bound=Reply)
+_QUEUE_GAP_S = 1.0  # answers that come closer together than this are still being worked off
 
 
 @dataclass
@@ -86,9 +89,13 @@ class Connections:
     ) -> dict[Node, R | Refused]:
         """The answers that come in time. With `wait_for_silent`, time stands still while an awaited node is silent."""
         answers: dict[Node, R | Refused] = {}
-        numbers = {
-            node: self.request(node, each, partial(answers.__setitem__, node)) for node, each in requests.items()
-        }
+        answered_at = -math.inf
+
+        def take(node: Node, answer: R | Refused) -> None:
+            nonlocal answered_at
+            answers[node], answered_at = answer, time.monotonic()
+
+        numbers = {node: self.request(node, each, partial(take, node)) for node, each in requests.items()}
         unsettled = list(requests)
 
         def is_awaited(node: Node) -> bool:
@@ -104,6 +111,9 @@ class Connections:
 
         try:
             await self._changes.until(all_have_answered, seconds, paused)
+            # The answers of thousands of nodes queue up here, which is no fault of those at the back.
+            while not all_have_answered() and time.monotonic() - answered_at <= _QUEUE_GAP_S:
+                await self._changes.until(all_have_answered, _QUEUE_GAP_S)
         finally:
             for node, number in numbers.items():
                 self.forget(node, number)
