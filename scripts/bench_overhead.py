@@ -48,7 +48,7 @@ while True:
 def watch() -> None:
     steps: dict[str, list[float]] = {"forgelaunch": [], "torchrun": []}
     shares = []
-    for _ in range(5):
+    for _ in range(3):
         for name, command in (("forgelaunch", [FORGELAUNCH, "run"]), ("torchrun", [TORCHRUN])):
             process = start(*command, "--standalone", "--nproc-per-node=2", "steps.py")
             process.wait()

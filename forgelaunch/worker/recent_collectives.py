@@ -13,7 +13,7 @@ from forgelaunch.worker.steps import OptimizerSteps
 
 _FEWEST_COLLECTIVES, _FEWEST_STEPS = 10, 4
 _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 3.0, 1800.0
-_CPU_SHARE = 0.003  # a full read holds the GIL for up to 0.1 s
+_CPU_SHARE = 0.002  # a full read holds the GIL for up to 0.1 s
 
 
 class RecentCollectives:

@@ -16,7 +16,7 @@ from forgelaunch.worker.recent_collectives import RecentCollectives
 from forgelaunch.worker.steps import OptimizerSteps
 
 _PAUSE_S, _LONGEST_PAUSE_S = 0.04, 0.25
-_CPU_SHARE = 0.006  # where a sample costs more, they become rarer
+_CPU_SHARE = 0.0045  # where a sample costs more, they become rarer
 _HELD_UP_S = 0.01
 _LONGEST_SAMPLE_S = 2.0
 _BATCH_S, _BATCH_BY_COLLECTIVES_S = 0.05, 0.5  # the collectives' steps are timed only as finely as the samples
