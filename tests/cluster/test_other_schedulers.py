@@ -31,7 +31,8 @@ def test_uneven_tasks_form_one_job_of_one_worker_each(work, make_lab, mpirun):
         1: ["node01", 3, 1, 2, 0, 2],
         2: ["node02", 3, 0, 1, 1, 2],
     }
-    assert (launch.err.count("healthy:"), launch.err.count("exited with status 7")) == (1, 1)
+    # A slow stop names the cause once more, before the verdict.
+    assert (launch.err.count("healthy:"), launch.err.count("failed: Rank 1 on node01 exited with status 7")) == (1, 1)
     work.await_no_process()
 
 
