@@ -51,7 +51,7 @@ class Rank:
         self._is_program = entry is not None and entry.kind == "program"
         self._is_python = entry is not None and not self._is_program
         self._wrapped_pid = 0  # of the Python process behind a wrapper whose watch speaks for the rank
-        self._is_wrapped_exiting = False
+        self._exiting_pid: int | None = None  # of such a process whose interpreter has begun to shut down
 
         self.worker: Child | None = None
         self._release: int | None = None
@@ -100,7 +100,7 @@ class Rank:
 
     @property
     def exiting(self) -> bool:
-        return self.script_ended is not None or self._is_wrapped_exiting
+        return self.script_ended is not None or self._exiting_pid == self._wrapped_pid
 
     def take(self, report: WatchReport) -> None:
         """A full read of the recorder stays true for as long as the rank does not move."""
@@ -125,7 +125,7 @@ class Rank:
     def take_end_of_watch(self, pid: int) -> None:
         """Without this, a wrapped script that is slow to exit would seem to hold the GIL at its last known line."""
         if pid == self._wrapped_pid:
-            self._is_wrapped_exiting, self.stacks = True, Stacks()
+            self._exiting_pid, self.stacks = pid, Stacks()
 
     def current_progress(self) -> Progress:
         """What the watch last said, and what it would say if it could."""
@@ -256,13 +256,13 @@ class Rank:
         """Whether the sender is the rank. A wrapper may run several Python processes, in turn or side by side."""
         self._forget_ended_script()
         if not self._wrapped_pid or (_takes_part(report.progress) and not _takes_part(self.progress)):
-            self._wrapped_pid, self._is_wrapped_exiting = report.pid, False
+            self._wrapped_pid = report.pid
         return report.pid == self._wrapped_pid
 
     def _forget_ended_script(self) -> None:
         """What a wrapper does after its script, such as copying a checkpoint, is no stall."""
         if self._wrapped_pid and not ((status := linux.process_status(self._wrapped_pid)) and status.is_alive):
-            self._wrapped_pid, self._is_wrapped_exiting, self.stacks = 0, False, Stacks()
+            self._wrapped_pid, self.stacks = 0, Stacks()
             self.progress = Progress(joined=self.progress.joined)
 
     async def _stop_politely(self, worker: Child, number: int, seconds: float) -> None:
