@@ -155,6 +155,7 @@ class Workspace:
         self.environ = {name: value for name, value in os.environ.items() if not name.startswith(foreign)}
         self.environ |= {
             "HOME": str(path / "home"),
+            "SHELL": "/bin/bash",  # salloc starts it, and a CI service may set none
             "TMPDIR": str(path / "tmp"),
             "PATH": f"{BIN}:{os.environ['PATH']}",
             "PYTHONPATH": str(path / "site"),  # also marks every process of this test, on every host
