@@ -12,7 +12,7 @@ import time
 from dataclasses import dataclass
 from multiprocessing.synchronize import Event
 
-from forgelaunch import __version__
+from forgelaunch import __version__, wire
 from forgelaunch.control import heartbeat, orders, tcp, updates
 from forgelaunch.control.channel import Channel, ChannelClosed
 from forgelaunch.control.envelope import Envelope
@@ -122,8 +122,9 @@ class Node:
         self._ranks = range(index * WORKERS, (index + 1) * WORKERS)
         self._attempt: int | None = None
         self._last_counters: tuple[object, bytes] = None, b""
-        self._counters_every = 0
-        """0 while no script runs."""
+        self._evidence: bytes | None = None
+        self._schedule: heartbeat.CounterSchedule | None = None
+        """None while no script runs."""
 
     async def serve(self) -> None:
         offer = Offer((Interface("ib0", True, (f"10.1.{self._index >> 8}.{self._index & 255}/16",)),))
@@ -134,8 +135,8 @@ class Node:
             while True:
                 self._obey(await self._channel.receive())
 
-    def beat(self, number: int) -> None:
-        if self._counters_every and (number + self._index) % self._counters_every == 0:
+    def beat(self) -> None:
+        if self._schedule and self._schedule.is_due((self._job.steps, self._job.is_hung)):
             self._channel.send_encoded(self._counters())
         else:
             self._channel.send_encoded(heartbeat.BARE)
@@ -146,6 +147,10 @@ class Node:
             beat = updates.Heartbeat({str(rank): self._job.progress(rank) for rank in self._ranks})
             self._last_counters = state, Envelope(beat, attempt=self._attempt).encode()
         return self._last_counters[1]
+
+    def prepare_evidence(self) -> None:
+        """Real nodes would all do this at once when they are asked. These share a core, so they do it ahead of time."""
+        self._evidence = wire.dumps_briefly(self._answer(orders.Inspect(thorough=True))).encode()
 
     def _tell(self, update: updates.Update) -> None:
         self._channel.send(update, attempt=self._attempt)
@@ -160,10 +165,13 @@ class Node:
             case orders.Trial(gate):
                 self._pass_gate(gate.name)
             case orders.Release(every):
-                self._counters_every, self._job.attempt, self._job.released_at = every, self._attempt, time.monotonic()
+                self._schedule = heartbeat.CounterSchedule(every, turn=self._index)
+                self._job.attempt, self._job.released_at = self._attempt, time.monotonic()
             case orders.TakeProfile(seconds):
                 reply = updates.Profiles(tuple(map(self._job.profile, self._ranks)))
                 asyncio.get_running_loop().call_later(seconds, self._reply, envelope, reply)
+            case orders.Inspect(thorough=True) if self._evidence and self._job.is_hung:
+                self._channel.send_encoded(b'["Snapshots",%b,%d,null]\n' % (self._evidence, envelope.request))
             case _ if isinstance(order, orders.Requests):
                 self._reply(envelope, self._answer(order))
 
@@ -190,8 +198,8 @@ class Node:
                 return updates.HardwareEvents(())
             case orders.Inspect(thorough):
                 return updates.Snapshots.packed([self._job.snapshot(rank, thorough=thorough) for rank in self._ranks])
-            case orders.Stop(number) if self._counters_every:
-                self._counters_every = 0
+            case orders.Stop(number) if self._schedule:
+                self._schedule = None
                 for rank in self._ranks:
                     self._tell(evidence.Exited(rank, -number, stopped=True))
         return updates.Done()
@@ -209,13 +217,19 @@ def run(scenario: Scenario) -> None:
     async def beat() -> None:
         began = time.monotonic()
         for turn in itertools.count():
-            number, share = divmod(turn, 200)
-            for node in nodes[share::200]:
-                node.beat(number)
+            for node in nodes[turn % 200 :: 200]:
+                node.beat()
             await asyncio.sleep(max(0, began + turn / 200 * heartbeat.HEARTBEAT_S - time.monotonic()))
 
+    async def prepare_evidence() -> None:
+        while not job.is_hung:
+            await asyncio.sleep(_STEP_S)
+        for node in nodes:
+            node.prepare_evidence()
+            await asyncio.sleep(0)
+
     async def all_nodes() -> None:
-        await asyncio.gather(job.train(), beat(), *map(join, range(scenario.nodes)))
+        await asyncio.gather(job.train(), beat(), prepare_evidence(), *map(join, range(scenario.nodes)))
 
     gc.set_threshold(100_000)
     job, nodes, dialling = Job(scenario), [], asyncio.Semaphore(256)

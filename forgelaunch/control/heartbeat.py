@@ -12,12 +12,38 @@ SILENT_S = 3.0  # a peer that has said nothing for this long is silent
 WARNING_S = 15.0
 BARE = Envelope(Heartbeat()).encode()
 """A beat that says only that its sender is alive."""
-_RANKS_A_BEAT = 12_000
+_RANKS_A_BEAT = 2048
+_BEATS_TO_REST = 2
 
 
 def counters_every(ranks: int) -> int:
-    """In a very large job only every so many beats of a node carry its counters, to spare the coordinator."""
+    """In a large job only every so many beats of a node carry its counters, to spare the coordinator."""
     return math.ceil(ranks / _RANKS_A_BEAT)
+
+
+class CounterSchedule:
+    """Which of a node's beats carry its counters.
+
+    Nodes take turns while their ranks move. Ranks that come to rest are reported out of turn, so that a hang is seen as
+    early in a large job as in a small one.
+    """
+
+    def __init__(self, every: int = 1, turn: int = 0) -> None:
+        self._every, self._beat = every, turn
+        self._position: object = None
+        self._unchanged_beats = 0
+        self._is_reported = False
+
+    def is_due(self, position: object) -> bool:
+        """Call this at each beat, with a value that changes whenever the ranks move."""
+        self._beat += 1
+        self._unchanged_beats += 1
+        if position != self._position:
+            self._position, self._unchanged_beats, self._is_reported = position, 0, False
+        has_turn = self._beat % self._every == 0
+        has_come_to_rest = self._unchanged_beats >= _BEATS_TO_REST and not self._is_reported
+        self._is_reported |= has_turn or has_come_to_rest
+        return has_turn or has_come_to_rest
 
 
 async def beats() -> AsyncIterator[None]:

@@ -39,7 +39,8 @@ class HangWatch:
         self._attempt, self._preemption, self._limit = attempt, preemption, limit
         self._cluster, self._settings = attempt.cluster, attempt.cluster.settings
         self.stalls = Stalls(attempt)
-        self._sampling_s = _SAMPLING_S * attempt.counters_every
+        self._rank_sampling_s = _SAMPLING_S * attempt.counters_every
+        """Some node's counters arrive at every beat, but those of one rank only in its node's turn."""
         self._warn_after_s = self._settings.hang_warning
         self._warned_of_abort = self._warned_of_join = False
         self._stepped = False
@@ -52,8 +53,8 @@ class HangWatch:
     async def run(self) -> Discovery:
         """Returns only with a reason to end the attempt."""
         while True:
-            rarer = 1 if self.stalls.seconds else self._attempt.counters_every  # a large job that moves costs most
-            await self._cluster.until(self._has_new_alarm, _LOOK_S * rarer)
+            rarity = 1 if self.stalls.seconds else self.stalls.rarity
+            await self._cluster.until(self._has_new_alarm, _LOOK_S * rarity)
             try:
                 if discovery := await self._look():
                     return discovery
@@ -175,7 +176,7 @@ class HangWatch:
     async def _early_exits(self) -> list[int]:
         """Only those for which a wait provably cannot end."""
         stalls, gone = self.stalls, [result for result in self._attempt.results.values() if result.exited]
-        if not gone or stalls.seconds < self._sampling_s or not stalls.someone_waits():
+        if not gone or stalls.seconds < _SAMPLING_S or not stalls.someone_waits():
             return []
         if stalls.state == self._state_checked_for_exits:
             return []
@@ -189,10 +190,10 @@ class HangWatch:
 
     async def _stall(self, seconds: float, purpose: str) -> tuple[Examination, Fault | None]:
         """With a fault if the job has stood still for `seconds`, or a group has. A group is examined once a purpose."""
-        seconds = max(seconds, self._sampling_s)
-        if self.stalls.seconds >= seconds:
+        if self.stalls.seconds >= max(seconds, _SAMPLING_S):
             return await self.diagnose()
-        if self.stalls.seconds > max(0, seconds - self._sampling_s):  # the rest only sent their last counters later
+        seconds = max(seconds, self._rank_sampling_s)
+        if self.stalls.seconds > seconds - self._rank_sampling_s:  # the rest only sent their last counters later
             return Examination(), None
         still = self.stalls.still_ranks(seconds)
         if not still or still == self._examined.get(purpose):

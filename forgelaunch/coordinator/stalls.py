@@ -1,5 +1,6 @@
 """How long a job, and each of its ranks, has stood still, by the word of the nodes that are heard."""
 
+import math
 import time
 from typing import NamedTuple
 
@@ -7,6 +8,7 @@ from forgelaunch.cluster.attempt import Attempt
 from forgelaunch.diagnosis.evidence import Progress
 
 _LONGEST_GAP_S = 3.0  # a longer one between two looks was a pause of our own
+_RANKS_A_LOOK = 12_000
 _NOT_COUNTED = -1
 
 
@@ -22,6 +24,8 @@ class Counters(NamedTuple):
 class Stalls:
     def __init__(self, attempt: Attempt) -> None:
         self._attempt = attempt
+        self.rarity = math.ceil(len(attempt.owners) / _RANKS_A_LOOK)
+        """A look passes over every rank, so a very large job is looked at this many times less often."""
         self._looked_at = time.monotonic()
         self._progress: dict[int, Progress] = {}
         self._ticks = _Unchanged()
@@ -39,7 +43,7 @@ class Stalls:
 
     def look(self) -> None:
         attempt, now = self._attempt, time.monotonic()
-        gap, self._looked_at = min(now - self._looked_at, _LONGEST_GAP_S * attempt.counters_every), now
+        gap, self._looked_at = min(now - self._looked_at, _LONGEST_GAP_S * self.rarity), now
         silent = attempt.cluster.connections.silent
         self._progress = {rank: each for rank, each in attempt.progress.items() if attempt.owners[rank] not in silent}
         if attempt.paused_readers - silent:  # ranks that wait for their reader hold up the others, and are not hung

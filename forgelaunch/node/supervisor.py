@@ -58,7 +58,7 @@ class Supervisor:
         self._preparing: asyncio.Task[None] | None = None
         self._ready: updates.Ready | None = None
         self._attempt: LocalAttempt | None = None
-        self._counters_every = 1
+        self._counters = heartbeat.CounterSchedule()
         self._spares_leftovers = False
         self._leave_on: asyncio.Future[int] = asyncio.get_running_loop().create_future()
         """The signal with which the workers are stopped once the node is to leave."""
@@ -167,21 +167,21 @@ class Supervisor:
         self._leave(signal.SIGTERM)
 
     async def _keep_heartbeat(self) -> None:
-        number = random.randrange(1000)  # so that the nodes take turns
         async for _ in heartbeat.beats():
-            number += 1
-            self._channel.beat(heartbeat.BARE if number % self._counters_every else self._beat_with_counters())
+            self._channel.beat(self._next_beat())
             self._relay.launcher_is_silent(self._channel.is_silent)
             if self._channel.silent_s > self._patience_s() and not self._leave_on.done():
                 self._channel.send(updates.Orphaned())
                 self._leave(signal.SIGTERM)
 
-    def _beat_with_counters(self) -> bytes:
-        """An error in reading them must not silence the node."""
+    def _next_beat(self) -> bytes:
+        """An error in reading the counters must not silence the node."""
         try:
             if attempt := self._attempt:
                 beat = updates.Heartbeat(attempt.progress(), self._relay.reader_has_paused())
-                return Envelope(beat, attempt=attempt.number).encode()
+                position = [(each.ticks, each.waiting) for each in beat.progress.values()], beat.reader_paused
+                if self._counters.is_due(position):
+                    return Envelope(beat, attempt=attempt.number).encode()
         except Exception as error:
             self._tasks.report(error)
         return heartbeat.BARE
@@ -207,7 +207,7 @@ class Supervisor:
             case orders.Trial():
                 self._current(envelope).run_trial(order)
             case orders.Release(every):
-                self._counters_every = max(1, every)
+                self._counters = heartbeat.CounterSchedule(every, turn=random.randrange(every))
                 self._current(envelope).release()
             case orders.Credit(size):
                 self._relay.credit(size)
