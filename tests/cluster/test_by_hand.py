@@ -24,6 +24,7 @@ def on_each(work, lab, *arguments, ranks=None, **options):
 
 
 @pytest.mark.core
+@pytest.mark.long
 def test_static_flags_work_and_workers_see_the_given_port(work, make_lab):
     lab = make_lab(2)
     lab.do("loopname")
@@ -48,6 +49,7 @@ def test_every_node_gives_the_same_verdict(work, make_lab):
     assert [launch.ends(9).blamed for launch in launches] == [("exit", ["node01"], [1])] * 2
 
 
+@pytest.mark.long
 def test_a_missing_node_is_named_while_waiting_and_at_the_end(work, make_lab):
     lab = make_lab(2)
     arguments = [COLD, "--nnodes=4", "--master-addr=node01", "--join-timeout=12", work.script("")]

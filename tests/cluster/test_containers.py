@@ -92,6 +92,7 @@ def test_ssh_and_a_local_start_run_the_nodes_in_an_image(work, make_lab, prefix)
     assert "none of these can import forgelaunch" in work.forgelaunch("probe", *flags, on=lab.on("login")).ends(69).err
 
 
+@pytest.mark.long
 def test_a_prefix_that_is_no_image_keeps_the_launchers_interpreter(work):
     script = work.script('note("seen", [sys.executable, os.environ["WORDS"]])')
     work.run(1, "--no-health", "--node-prefix=env 'WORDS=a b; $c'", script, env={"PATH": "/usr/bin:/bin"}).ends(0)

@@ -40,6 +40,7 @@ def test_a_pod_that_restarts_during_the_join_takes_its_place_again(work, make_la
         assert sorted(node["host"] for node in pod.ends(0).report["nodes"]) == lab.nodes
 
 
+@pytest.mark.long
 def test_the_first_pod_leads_once_its_name_resolves(work, make_lab):
     lab = make_lab(2)
     flags = ["--nnodes=2", "--rdzv-backend=c10d", "--rdzv-endpoint=first.job:29400", "--start=cold"]

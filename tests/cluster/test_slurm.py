@@ -100,6 +100,7 @@ def test_a_node_that_srun_cannot_reach_is_named_and_the_others_are_checked(work,
     assert ([(each["kind"], each["hosts"]) for each in report["faults"]], report["links_checked"]) == ([expected], 6)
 
 
+@pytest.mark.long
 def test_a_lost_node_does_not_end_the_step_when_there_is_a_spare(work, make_slurm):
     slurm = make_slurm(3)
     script = work.script('note(f"on{ATTEMPT}", os.uname().nodename); ATTEMPT or time.sleep(999)')
@@ -146,7 +147,7 @@ def test_a_notice_reaches_each_rank_once_however_it_is_sent(work, make_slurm, ve
 
 
 @pytest.mark.parametrize("line", ["exec", "srun"])
-@pytest.mark.long_after(1)
+@pytest.mark.long
 def test_nothing_trains_while_the_job_is_suspended_and_it_then_finishes(work, make_slurm, line):
     slurm = make_slurm(2)
     script = work.script('note("pid", os.getpid())\n' + TRAINS_UNTIL_GO, join=True)

@@ -188,6 +188,7 @@ def test_a_fault_that_all_nodes_share_does_not_exclude_them_all(work, make_slurm
     assert why in slurm.output()
 
 
+@pytest.mark.long
 def test_a_job_that_cannot_be_requeued_is_told_while_it_runs(work, make_slurm):
     slurm = make_slurm(1)
     job = slurm.batch(["--no-requeue"], "exec forgelaunch run --requeue --no-health --no-python sleep 999")
@@ -196,7 +197,7 @@ def test_a_job_that_cannot_be_requeued_is_told_while_it_runs(work, make_slurm):
 
 
 @pytest.mark.parametrize("flags", [[], ["--no-kill"]], ids=["plain", "no-kill"])
-@pytest.mark.long_after(1)
+@pytest.mark.long
 def test_when_the_batch_host_dies_the_workers_end_and_slurm_requeues_unless_told_not_to_kill(work, make_slurm, flags):
     slurm = make_slurm(3)
     script = work.script("""

@@ -167,6 +167,7 @@ def test_a_pause_is_no_death_but_a_killed_node_is_lost(work, make_lab):
     work.await_no_process()
 
 
+@pytest.mark.long
 def test_a_job_outlasts_a_launcher_that_is_cut_off_and_a_blip_between_its_nodes(work, make_lab):
     lab = make_lab(2)
     script = work.script(TRAINS_UNTIL_GO, join=True)

@@ -26,6 +26,7 @@ def library(work, body):
 
 
 @pytest.mark.core
+@pytest.mark.long
 def test_it_all_works_under_plain_torchrun(work):
     script = library(
         work,

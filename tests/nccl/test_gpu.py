@@ -38,6 +38,7 @@ def test_a_probe_measures_and_names_the_libraries(gpus):
     assert "librccl" in loaded or ("libcuda" in loaded and report["nodes"][0]["driver"])
 
 
+@pytest.mark.long
 def test_a_wedged_gate_ends_at_its_deadline(work, gpus):
     work.sabotage("RANK == 1", "time.sleep(999)")
     launch = gpus.run(2, "--health-timeout=2", work.script('note("ran")')).ends(69)
@@ -72,6 +73,7 @@ def test_a_module_that_starts_the_driver_behind_torchs_back_makes_the_start_cold
     assert ("initializes CUDA" in launch.err, work.notes("sum")) == (True, {0: 1})
 
 
+@pytest.mark.long
 def test_the_users_debug_files_and_recorder_size_are_the_scripts_alone(work, gpus):
     script = work.script("""
         time.sleep(1.5)  # the watch has looked by now
@@ -107,6 +109,7 @@ def replay(times):
 
 
 @pytest.mark.parametrize("standing_wait", ["", "late = dist.barrier(on_cpu, async_op=True) if RANK else None"])
+@pytest.mark.long_after(1)
 def test_a_job_that_advances_only_by_graph_replay_is_not_hung(work, gpus, standing_wait):
     body = f"""
         on_cpu = dist.new_group(backend="gloo")
@@ -144,6 +147,7 @@ def test_looking_at_a_job_does_not_spoil_a_graph_capture(work, gpus):
 @pytest.mark.parametrize(
     "join", ["world = dist_init(gpu_streams=2); device = world.device", "dist.init_process_group(); device = own"]
 )
+@pytest.mark.long_after(1)
 def test_the_library_works_on_nccl_however_the_group_was_made(work, gpus, join):
     script = work.script(f"""
         import torch, torch.distributed as dist
@@ -164,6 +168,7 @@ def test_the_library_works_on_nccl_however_the_group_was_made(work, gpus, join):
 
 
 @pytest.mark.parametrize(("gloo_interface", "stops_at"), [("lo", 7), ("absent0", 8)])
+@pytest.mark.long_after(1)
 def test_should_stop_agrees_without_waiting_for_the_gpu(work, gpus, gloo_interface, stops_at):
     script = on_nccl(
         work,
@@ -190,6 +195,7 @@ def test_should_stop_agrees_without_waiting_for_the_gpu(work, gpus, gloo_interfa
     assert work.notes("results") == {0: [True, stops_at], 1: [True, stops_at]}
 
 
+@pytest.mark.long
 def test_a_barrier_that_is_reached_just_in_time_keeps_its_group(work, gpus):
     script = on_nccl(
         work,

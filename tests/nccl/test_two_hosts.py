@@ -37,6 +37,7 @@ def test_a_cut_link_is_named_when_torchs_watchdog_fires_first(work, lab, run):
     assert launch.ends(69).blamed == ("link", ["node01", "node02"], [])
 
 
+@pytest.mark.long
 def test_a_rank_that_leaves_is_named_and_not_the_peers_that_lose_it(run):
     launch = run(FAULTY_JOB, "leave", "--rank=3")
     launch.until(lambda: launch.process.poll())

@@ -85,7 +85,7 @@ def test_no_worker_outlives_a_node_and_a_template_that_are_killed_together(work,
 
 
 @pytest.mark.parametrize(("flags", "code"), [([], 0), (["--leave-running"], 1)])
-@pytest.mark.long_after(1)
+@pytest.mark.long
 def test_a_leftover_that_we_end_is_named_and_a_scripts_own_helpers_are_not(work, flags, code):
     script = work.script(f"""
         import multiprocessing.resource_tracker, subprocess

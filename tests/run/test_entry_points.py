@@ -37,6 +37,7 @@ def test_a_hang_behind_a_wrapper_is_named_with_its_stack(work):
     work.await_no_process()
 
 
+@pytest.mark.long
 def test_what_a_wrapper_does_after_its_script_is_no_hang(work):
     # The script never stands still, and it skips the interpreter's shutdown, which a busy machine makes long.
     script = work.script(IMPORTED_BY_BOTH + JOIN + "for _ in range(20):\n    step(), time.sleep(0.1)\nos._exit(0)")

@@ -102,6 +102,7 @@ def test_a_probe_ends_at_its_bound_whatever_is_wedged(work):
     assert work.processes() == []
 
 
+@pytest.mark.long
 def test_a_run_can_demand_bandwidth(work):
     script = work.script('note("ran", ATTEMPT)')
     assert work.run(2, "--start=cold", "--min-bandwidth=100000", script).ends(69).fault["kind"] == "slow"

@@ -176,6 +176,7 @@ def test_by_default_a_stall_is_warned_of_once_and_nothing_is_killed(work):
     assert (warning["kind"], warning["ranks"]) == ("hang", [1])
 
 
+@pytest.mark.long
 def test_a_stall_that_has_ended_does_not_use_up_the_warning(work):
     body = 'RANK == 1 and await_file("go"); step(); RANK == 0 and await_file("go on"); step()'
     launch = work.run(2, work.script(body, join=True), env={"FORGELAUNCH_HANG_WARNING": "2"})
@@ -242,6 +243,7 @@ def test_a_skipped_send_and_another_size_are_named_on_gloo_too(work, arguments, 
     assert (launch.fault["ranks"], words in launch.fault["summary"]) == (ranks, True)
 
 
+@pytest.mark.long
 def test_the_watch_degrades_with_a_note_where_torch_lacks_its_api(work):
     script = work.script(
         """

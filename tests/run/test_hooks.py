@@ -68,6 +68,7 @@ def test_a_refusing_webhook_and_an_unwritable_metrics_file_cost_a_warning_each(w
     assert SECRET not in launch.err
 
 
+@pytest.mark.long
 def test_the_metrics_follow_a_job_through_a_restart(work):
     script = work.script("""
         import torch

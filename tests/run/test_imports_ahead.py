@@ -51,6 +51,7 @@ def test_a_generated_prelude_has_the_effect_that_it_has_under_torchrun(work, ins
     assert (work.path / "effects.ours").read_text() == "x"
 
 
+@pytest.mark.long
 def test_a_module_that_a_fork_would_spoil_is_left_out_alone_and_remembered(work, install):
     install("plain")
     install("by_rank", "RANK = os.environ.get('RANK')")
@@ -88,6 +89,7 @@ def test_a_plain_error_in_an_import_does_not_start_the_script_again(work):
     assert (work.path / "effects").read_text() == "x"
 
 
+@pytest.mark.long
 def test_a_helpers_variable_for_the_compiler_takes_effect_after_torch(work):
     work.write("helper.py", 'import os, torch\nos.environ["TORCHINDUCTOR_MAX_AUTOTUNE"] = "1"')
     script = work.script(
@@ -98,6 +100,7 @@ def test_a_helpers_variable_for_the_compiler_takes_effect_after_torch(work):
     assert launch.err.count("helper.py sets TORCHINDUCTOR_MAX_AUTOTUNE") == 1
 
 
+@pytest.mark.long
 def test_a_variable_that_the_source_hides_is_told_of_and_holds_the_next_time(work, install):
     install("one")
     script = work.script('getattr(os, "envi" + "ron")["ONE_MODE"] = "x"\nimport one\nnote("seen", one.SEEN[0])')
@@ -170,6 +173,7 @@ torch.optim.SGD([torch.ones(1, requires_grad=True)]).step()
     assert launch.report["nodes"][0]["start"] == "warm"
 
 
+@pytest.mark.long
 def test_the_first_step_is_timed_with_no_break_in_a_compiled_optimizer(work):
     script = work.script("""
         import torch

@@ -62,6 +62,7 @@ def test_it_is_not_used_after_a_change_that_it_would_hide(work, launch, change):
     work.await_no_process()  # its successor ends once it is idle
 
 
+@pytest.mark.long
 def test_a_killed_launcher_leaves_only_the_kept_template_and_stop_ends_that(work, launch, make_lab):
     work.script(SCRIPT + "time.sleep(999)")
     host = make_lab(1).on("node01")  # so that other tests' templates are out of reach

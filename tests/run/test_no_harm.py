@@ -154,6 +154,7 @@ def test_a_run_folder_that_stalls_costs_the_logs_and_not_the_job(work):
     assert [each["kind"] for each in launch.report["warnings"]] == ["logs"]
 
 
+@pytest.mark.long
 def test_a_run_folder_that_is_merely_slow_does_not_hold_the_verdict_back(work):
     os.makedirs(work.path / "run/attempt-0")
     os.mkfifo(work.path / "run/attempt-0/rank-0.log")

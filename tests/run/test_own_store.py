@@ -2,6 +2,7 @@
 
 import socket
 
+import pytest
 from support import PRELUDE
 
 SUMS = """
@@ -34,6 +35,7 @@ dist.init_process_group("gloo", "tcp://127.0.0.1:{free_port()}", rank=RANK, worl
     work.await_no_process()
 
 
+@pytest.mark.long
 def test_a_port_that_rank_0_is_yet_to_serve_is_left_to_it(work):
     body = f"""
 os.environ["MASTER_PORT"] = "{free_port()}"

@@ -92,6 +92,7 @@ def test_interface_none_exports_nothing_and_the_given_port_is_seen(work):
     assert not [name for name in env if name.endswith("IFNAME")]
 
 
+@pytest.mark.long
 def test_listed_gpus_that_torch_cannot_see_are_a_fault_unless_gloo_is_asked_for(work):
     script, gpus = work.script(DUMP), {"CUDA_VISIBLE_DEVICES": "GPU-8f6e,MIG-4b1d,7"}
     refused = work.run(4, script, env=gpus).ends(2)

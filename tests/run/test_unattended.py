@@ -71,6 +71,7 @@ def test_a_detached_start_that_fails_is_reported_with_its_status(work, flags, bo
         assert said in launch.ends(code).err
 
 
+@pytest.mark.long
 def test_stop_works_where_the_launchers_id_means_nothing_and_refuses_to_guess(work):
     script = work.script("note(sys.argv[1]); time.sleep(999)")
     runs = [work.run(1, *COLD, "--name=sweep", script, each) for each in "ab"]
@@ -124,6 +125,7 @@ def test_restarts_stop_once_attempts_get_no_further(work):
     assert "2 attempts in a row got no further" in launch.err
 
 
+@pytest.mark.long
 def test_an_automatic_limit_spares_the_start_and_ends_a_later_hang(work):
     script = work.script(
         """
@@ -140,6 +142,7 @@ def test_an_automatic_limit_spares_the_start_and_ends_a_later_hang(work):
     assert (len(work.notes("trained")), launch.fault["ranks"]) == (2, [1])
 
 
+@pytest.mark.long
 def test_a_run_folder_that_is_used_again_shows_the_new_run_and_keeps_the_old(work):
     script = work.script("print(sys.argv[1]); sys.exit(sys.argv[1] == 'old')")
     old = work.run(1, *COLD, "--run-dir=run", "--max-restarts=1", script, "old").ends(1)

@@ -46,6 +46,7 @@ def test_a_rank_that_waits_for_its_loader_is_shown_with_the_loaders_stack(work):
     assert "most recent call first" not in launch.err
 
 
+@pytest.mark.long
 def test_a_rank_that_compiles_is_not_hung(work):
     script = work.script(
         """
