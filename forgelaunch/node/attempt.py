@@ -3,38 +3,28 @@
 import asyncio
 import contextlib
 import enum
-import functools
 import os
 import signal
 from dataclasses import replace
 
 from forgelaunch.control import updates
-from forgelaunch.control.channel import Channel
-from forgelaunch.control.orders import NodeConfig, Start, Terminal, Trial
-from forgelaunch.control.updates import TORCHRUN_RANK, Ready, Stream
+from forgelaunch.control.orders import Start, Terminal, Trial
+from forgelaunch.control.updates import Ready
 from forgelaunch.diagnosis import signatures
 from forgelaunch.diagnosis.evidence import Exited, GateStep, Logged, Progress, ScriptEnded, Snapshot
 from forgelaunch.diagnosis.fault import Fault, FaultKind, about_host, host_refusal, invariant
 from forgelaunch.node import attempt_files, inventory, leftovers, unwatched
 from forgelaunch.node.attempt_files import AttemptFiles
 from forgelaunch.node.attempt_setup import AttemptSetup
-from forgelaunch.node.children import KILL_S, Children
-from forgelaunch.node.compile_cache import CompileCache
-from forgelaunch.node.environment import Environment
+from forgelaunch.node.attempt_streams import AttemptStreams
+from forgelaunch.node.children import KILL_S
+from forgelaunch.node.context import NodeContext
 from forgelaunch.node.hardware_watch import HardwareWatch
-from forgelaunch.node.inspection import Inspector
-from forgelaunch.node.logs import GateLog
 from forgelaunch.node.own_stores import OwnStores
-from forgelaunch.node.pace import Profiler
-from forgelaunch.node.pipes import OutputPipe
-from forgelaunch.node.preparation import Preparation
 from forgelaunch.node.rank import Rank
-from forgelaunch.node.relay import Relay
 from forgelaunch.node.standins import StandIn, StandInListener
-from forgelaunch.node.template import Template
 from forgelaunch.text import ending_text, last_lines, signal_name
-from forgelaunch.values import frozen
-from forgelaunch.waiting import Tasks, wait_event
+from forgelaunch.waiting import wait_event
 from forgelaunch.worker.protocol import (
     ForkWorker,
     Gate,
@@ -46,27 +36,6 @@ from forgelaunch.worker.protocol import (
     WatchReport,
     WorkerReport,
 )
-
-_STREAMS: dict[int, Stream] = {1: "out", 2: "err"}
-_PROMPTS = (b"(Pdb) ", b"ipdb> ")
-
-
-@frozen()
-class NodeContext:
-    """What lasts from one attempt to the next."""
-
-    config: NodeConfig
-    environment: Environment
-    children: Children
-    template: Template
-    preparation: Preparation
-    compile_cache: CompileCache
-    relay: Relay
-    channel: Channel
-    inspector: Inspector
-    profiler: Profiler
-    tasks: Tasks
-    has_infiniband: bool
 
 
 class _State(enum.Enum):
@@ -81,26 +50,22 @@ class LocalAttempt:
         self, context: NodeContext, number: int, start: Start, ready: Ready, files: AttemptFiles, terminal: Terminal
     ) -> None:
         self._context, self._config, self.number = context, context.config, number
-        self._start, self._ready, self._files, self._terminal = start, ready, files, terminal
+        self._start, self._ready, self._files = start, ready, files
         self._state = _State.RUNNING
         self._stopping: asyncio.Future[list[None]] | None = None
         self._ranks: dict[int, Rank] = {}
-        self._console_rank = self._config.debug_rank or 0
         self._forks = 0
         self._is_warm = False
-        self._input: int | None = None
         self._oom_kills = inventory.out_of_memory_kills()
         self._setup = AttemptSetup(self._config, context.environment, context.preparation.script, start, ready, files)
 
         self.hardware = self._watch_hardware()
 
         self._listener = StandInListener(self._assign_rank)
-        self._console = [OutputPipe(context.relay, (number, TORCHRUN_RANK, stream)) for stream in _STREAMS.values()]
-        self._log = OutputPipe(context.relay, None)
-        self._own_stores = OwnStores(context.template, number, self._log.descriptor, self._warn)
-        descriptors = [pipe.descriptor for pipe in (*self._console, self._log)]
+        self.streams = AttemptStreams(context, number, terminal, self._send, self._warn)
+        self._own_stores = OwnStores(context.template, number, self.streams.torchrun_log.descriptor, self._warn)
         order = self._setup.torchrun_order(number, self._listener.name)
-        self._torchrun = context.template.fork(order, descriptors, self._torchrun_ended)
+        self._torchrun = context.template.fork(order, self.streams.torchrun_descriptors, self._torchrun_ended)
 
     @property
     def ranks(self) -> list[Rank]:
@@ -179,18 +144,10 @@ class LocalAttempt:
                 rank.worker.signal(number, group=False)
 
     def resize(self, terminal: Terminal) -> None:
-        self._terminal = terminal
+        self.streams.terminal = terminal
         for rank in self._ranks.values():
             rank.resize(terminal)
         self.notify(signal.SIGWINCH)
-
-    def type_in(self, data: bytes) -> None:
-        if self._input is not None and data:
-            with contextlib.suppress(OSError):
-                os.write(self._input, data)
-        elif self._input is not None:
-            os.close(self._input)
-            self._input = None
 
     async def inspect(self, *, thorough: bool) -> tuple[Snapshot, ...]:
         return await self._context.inspector.snapshots(self.ranks, thorough=thorough)
@@ -242,9 +199,7 @@ class LocalAttempt:
         writers_remain = spare_leftovers and bool(self._context.children.descendants(ours))
         for rank in self._ranks.values():
             rank.close(writers_remain=writers_remain)
-        for pipe in (*self._console, self._log):
-            pipe.close()
-        self.type_in(b"")
+        self.streams.close()
         await self._context.compile_cache.finish_saving(is_whole=all(rank.finished for rank in self._ranks.values()))
         if self._setup.logs_for_user and (
             warning := await attempt_files.keep_torchrun_logs(self._files, self._config.host)
@@ -289,9 +244,10 @@ class LocalAttempt:
             stand_in.reject()
             return
         number, size = (int(stand_in.environment[name]) for name in ("RANK", "WORLD_SIZE"))
-        variables, streams = stand_in.environment | self._setup.variables, [self._stdin(number), *stand_in.outputs]
+        variables = stand_in.environment | self._setup.variables
+        streams = [self.streams.open_stdin(number), *stand_in.outputs]
         rank = self._ranks[number] = Rank(number, stand_in, variables, streams, self._config.entry)
-        self._pipe_streams(rank)
+        self.streams.pipe_rank(rank)
         asyncio.get_running_loop().add_reader(stand_in.connection, self._stand_in_spoke, rank)
         self._send(updates.RankAssigned(number))
         if self._start.gate:
@@ -301,59 +257,9 @@ class LocalAttempt:
         own = self._context.environment.for_gate(whole_job=size == int(rank.environment["WORLD_SIZE"]))
         return GatePlace(gate, self._ready.backend, position, size, {**self._setup.gate_variables, **own, **extra})
 
-    def _stdin(self, rank: int) -> int:
-        if self._config.debug_rank not in (None, rank):  # or they would take what is typed for that one
-            return os.open(os.devnull, os.O_RDONLY)
-        if self._config.stdin == "relayed" and rank == self._console_rank:
-            reading, self._input = os.pipe()
-            os.set_blocking(self._input, False)
-            return reading
-        return os.dup(0) if self._config.stdin == "inherited" else os.open(os.devnull, os.O_RDONLY)
-
-    def _pipe_streams(self, rank: Rank) -> None:
-        """Replace the streams that the stand-in merely inherited. Those that torchrun redirected stay."""
-        has_console = rank.number == self._console_rank or self._config.raw_console
-        may_merge = has_console and self._terminal.is_one_file
-        for number, inherited in ((1, self._console[0]), (2, self._log)):
-            if not os.path.sameopenfile(rank.streams[number], inherited.descriptor):
-                may_merge = False
-            elif number == 2 and may_merge:
-                rank.merge_streams()
-            else:
-                stream = _STREAMS[number]
-                on_terminal = stream in self._terminal.streams and has_console
-                source, scan = (self.number, rank.number, stream), functools.partial(self._scan, rank, number)
-                rank.redirect(number, OutputPipe(self._context.relay, source, terminal=on_terminal, on_data=scan))
-        rank.resize(self._terminal)
-
-    def _scan(self, rank: Rank, descriptor: int, data: bytes) -> None:
-        if rank.number != self._console_rank and any(prompt in data for prompt in _PROMPTS):
-            summary = f"Rank {rank.number} on {self._config.host} is at a breakpoint, and does not have the terminal."
-            fix = f"To type there, run with --debug-rank {rank.number}."
-            self._warn(Fault(FaultKind.DEBUGGER, summary, fix, hosts=(self._config.host,), ranks=(rank.number,)))
-        if rank.scan(descriptor, data):
-            self._send(Logged(rank.number, rank.nccl_errors.text(), alarm=rank.nccl_errors.from_watchdog))
-
     def _send_logged(self, rank: Rank) -> None:
         """At a rank's end, so that errors that are long past are forgotten."""
         self._send(Logged(rank.number, rank.logged_errors(), printed=rank.printed_errors()))
-
-    def _pipe_gate(self, rank: Rank, place: GatePlace | None) -> OutputPipe:
-        """The gate's output is shown only in a probe, and only if the user has asked for NCCL's log."""
-        if rank.gate_pipe:
-            rank.gate_pipe.close()
-        log = rank.gate_log = GateLog()
-
-        def scan(data: bytes) -> None:
-            if place and log.feed(data):
-                self._send(Logged(rank.number, log.text(), place.gate.name))
-
-        asked = self._context.environment.nccl_settings().get("NCCL_DEBUG", "").upper() in ("INFO", "TRACE")
-        shown = asked and self._config.entry is None
-        rank.gate_pipe = OutputPipe(
-            self._context.relay, (self.number, rank.number, "err") if shown else None, on_data=scan
-        )
-        return rank.gate_pipe
 
     def _fork(self, rank: Rank, place: GatePlace | None) -> None:
         """A gate, or with no `place` a worker."""
@@ -371,7 +277,7 @@ class LocalAttempt:
             profile_flag=self._context.profiler.flag_path if self._config.measures_pace else "",
         )
         waiting = rank.expect_worker()
-        descriptors = [*rank.streams, waiting, self._pipe_gate(rank, place).descriptor]
+        descriptors = [*rank.streams, waiting, self.streams.pipe_gate(rank, place).descriptor]
         rank.worker = self._context.template.fork(order, descriptors, lambda code: self._ended(rank, place, code))
         rank.worker.on_start = rank.stand_in.guard
         os.close(waiting)
@@ -416,7 +322,7 @@ class LocalAttempt:
             self.fail(replace(about_host(FaultKind.CRASH, host, said), ranks=(rank.number,)))
 
     def _torchrun_ended(self, code: int) -> None:
-        log = self._log.text()
+        log = self.streams.torchrun_log.text()
         last, detail = (f" {last_lines(log, 1)}", last_lines(log, 30)) if code > 0 else ("", "")
         said = invariant(f" lost its torchrun, which {ending_text(code)}.{last}")
         self.fail(about_host(FaultKind.TORCHRUN, self._config.host, said, signatures.explain(log), detail))

@@ -25,9 +25,10 @@ from forgelaunch.network import links
 from forgelaunch.network.choice import Offer
 from forgelaunch.network.reach import reach
 from forgelaunch.node import attempt_files, entry, environment, folder_checks, inventory, pace, script, site_checks
-from forgelaunch.node.attempt import LocalAttempt, NodeContext
+from forgelaunch.node.attempt import LocalAttempt
 from forgelaunch.node.children import Children
 from forgelaunch.node.compile_cache import CompileCache
+from forgelaunch.node.context import NodeContext
 from forgelaunch.node.environment import Environment
 from forgelaunch.node.inspection import Inspector
 from forgelaunch.node.preparation import Preparation
@@ -216,7 +217,7 @@ class Supervisor:
             case orders.Notify(number) if attempt:
                 attempt.notify(number)
             case orders.Input(data) if attempt:
-                attempt.type_in(data)
+                attempt.streams.type_in(data)
             case orders.Terminal():
                 self._terminal = order
                 if attempt:
