@@ -42,8 +42,13 @@ class Context:
         self.events.emit(started)
 
     def show_output(self, host: str, output: Output, credit: Callable[[int], None]) -> None:
-        self.records.log(output)
-        self.console.take(host, output, credit)
+        """Without their credit, the ranks would come to wait in print. So an error here costs only the output."""
+        try:
+            self.records.log(output)
+            self.console.take(host, output, credit)
+        except Exception as error:
+            self.events.warn_of_error(error)
+            credit(len(output.data))
 
     def handle_signals(self, on_stop: Receiver, on_notice: Receiver) -> Receiver:
         """Returns what takes a signal that has come by another way."""

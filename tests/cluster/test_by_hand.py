@@ -156,3 +156,11 @@ time.sleep(999)
     work.write("finish2", "")
     assert [len(each["hosts"]) for each in first.ends(0).report["attempts"]] == [1, 2, 1]
     assert first.err.count("healthy: gloo") == 3
+
+
+def test_an_error_in_showing_output_costs_neither_launcher_its_job(work, make_lab):
+    work.write("site/sitecustomize.py", "from forgelaunch.launcher.console import Console\ndel Console.take")
+    script = work.script('print("x" * (32 << 20)); note("done")')
+    for launch in on_each(work, make_lab(2), *STATIC, COLD, "--no-health", script, ranks=[0, 1]):
+        assert "no attribute 'take'" in launch.ends(0).err
+    assert len(work.notes("done")) == 2
