@@ -2,6 +2,7 @@
 
 import collections
 import shlex
+import textwrap
 from collections.abc import Sequence
 
 from rich.console import RenderableType
@@ -60,5 +61,5 @@ def _what(run: Report, command: str) -> str:
     if restarts:
         facts.append(count(restarts, "restart"))
     if run.fault:
-        facts.append(run.fault.headline[:_LONGEST_CAUSE])
+        facts.append(textwrap.shorten(run.fault.headline, _LONGEST_CAUSE, placeholder=" ..."))
     return "; ".join(facts)
