@@ -34,7 +34,7 @@ from forgelaunch.settings.schema import Settings
 from forgelaunch.starters.protocol import Arrived, Tell
 from forgelaunch.waiting import Tasks
 
-HANG_TIMEOUT_S, PATIENCE_S = 20, 240
+HANG_TIMEOUT_S, PATIENCE_S = 30, 240
 
 
 class EndedEarly(Exception):

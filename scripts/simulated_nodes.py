@@ -224,6 +224,7 @@ def run(scenario: Scenario) -> None:
     async def prepare_evidence() -> None:
         while not job.is_hung:
             await asyncio.sleep(_STEP_S)
+        await asyncio.sleep(5 * heartbeat.HEARTBEAT_S)  # the beats that tell of the hang must not be held up
         for node in nodes:
             node.prepare_evidence()
             await asyncio.sleep(0)

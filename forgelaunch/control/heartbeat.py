@@ -13,7 +13,6 @@ WARNING_S = 15.0
 BARE = Envelope(Heartbeat()).encode()
 """A beat that says only that its sender is alive."""
 _RANKS_A_BEAT = 2048
-_BEATS_TO_REST = 2
 
 
 def counters_every(ranks: int) -> int:
@@ -31,17 +30,16 @@ class CounterSchedule:
     def __init__(self, every: int = 1, turn: int = 0) -> None:
         self._every, self._beat = every, turn
         self._position: object = None
-        self._unchanged_beats = 0
         self._is_reported = False
 
     def is_due(self, position: object) -> bool:
         """Call this at each beat, with a value that changes whenever the ranks move."""
         self._beat += 1
-        self._unchanged_beats += 1
-        if position != self._position:
-            self._position, self._unchanged_beats, self._is_reported = position, 0, False
+        has_moved, self._position = position != self._position, position
+        if has_moved:
+            self._is_reported = False
         has_turn = self._beat % self._every == 0
-        has_come_to_rest = self._unchanged_beats >= _BEATS_TO_REST and not self._is_reported
+        has_come_to_rest = not has_moved and not self._is_reported
         self._is_reported |= has_turn or has_come_to_rest
         return has_turn or has_come_to_rest
 

@@ -1,9 +1,12 @@
 """What a node tells the coordinator: its replies, and what it has to say unasked."""
 
+import collections
+import functools
 from collections.abc import Iterable
 from dataclasses import field, replace
 from typing import Literal
 
+from forgelaunch import wire
 from forgelaunch.diagnosis.evidence import (
     Exited,
     GateStep,
@@ -51,25 +54,25 @@ class WorkersWaiting:
 @frozen()
 class Snapshots:
     snapshots: tuple[Snapshot, ...]
-    stacks_of: dict[str, int] = field(default_factory=dict)
-    """Most ranks of a node stand at one place. By rank, the earlier rank whose stacks are its own too."""
+    stacks: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    """The ranks by their stacks, as JSON. Most ranks of a job stand at one place, which is then read only once."""
 
     @classmethod
     def packed(cls, snapshots: Iterable[Snapshot]) -> "Snapshots":
-        first_with: dict[Stacks, int] = {}
-        kept, stacks_of = [], {}
+        bare, ranks_with = [], collections.defaultdict(list)
         for each in snapshots:
-            if (first := first_with.setdefault(each.stacks, each.rank)) != each.rank:
-                each, stacks_of[str(each.rank)] = replace(each, stacks=Stacks()), first
-            kept.append(each)
-        return cls(tuple(kept), stacks_of)
+            bare.append(replace(each, stacks=Stacks()))
+            ranks_with[each.stacks].append(each.rank)
+        return cls(tuple(bare), {wire.dumps_briefly(stacks): tuple(ranks) for stacks, ranks in ranks_with.items()})
 
     def unpacked(self, host: str) -> list[Snapshot]:
-        stacks = {each.rank: each.stacks for each in self.snapshots}
-        return [
-            replace(each, host=host, stacks=stacks.get(self.stacks_of.get(str(each.rank), each.rank), each.stacks))
-            for each in self.snapshots
-        ]
+        stacks = {rank: _read_stacks(text) for text, ranks in self.stacks.items() for rank in ranks}
+        return [replace(each, host=host, stacks=stacks.get(each.rank, each.stacks)) for each in self.snapshots]
+
+
+@functools.lru_cache(maxsize=256)
+def _read_stacks(text: str) -> Stacks:
+    return wire.load(Stacks, wire.parse(text.encode()))
 
 
 @frozen()

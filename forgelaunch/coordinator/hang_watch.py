@@ -1,5 +1,6 @@
 """Watching a job whose ranks all still run, for a wait that will not end."""
 
+import asyncio
 import math
 import os
 import time
@@ -22,6 +23,7 @@ _LOOK_S = 0.5
 _SAMPLING_S = 2.0  # counters this old may just not have arrived yet
 _ALARM_PAUSE_S = 60.0  # a script that keeps printing the watchdog's words is looked into only so often
 _AFTER_ERROR_S = 10.0
+_LEAD_S = 4.0  # about what an examination takes for each step of `Stalls.rarity`
 _LONGER = 2
 _COMPILING_FACTOR = 10  # a compiler can hang too
 _JOINING_S = 8.0  # longer than it takes a node to open a store that the script waits for, and torch to call again
@@ -62,10 +64,16 @@ class HangWatch:
                 self._cluster.events.warn_of_error(error)
                 await self._cluster.until(lambda: False, _AFTER_ERROR_S)
 
-    async def diagnose(self, among: Collection[int] = ()) -> tuple[Examination, Fault | None]:
-        """Why the job stands still, or the ranks `among` do. There is no fault if fresh counters say otherwise."""
+    async def diagnose(self, among: Collection[int] = (), least_s: float = 0) -> tuple[Examination, Fault | None]:
+        """Why the job stands still, or the ranks `among` do.
+
+        There is no fault if fresh counters say otherwise, or if the job moves before it has stood still for `least_s`.
+        """
         found = await examine(self._attempt)
         self.stalls.look()
+        while 0 < self.stalls.seconds < least_s:
+            await asyncio.sleep(_LOOK_S)
+            self.stalls.look()
         if len(found.unheard) == len(self._attempt.nodes):  # the silence may be the launcher's own
             return found, None
         if self.stalls.has_own_explanation():  # a node that is silent is then a bystander
@@ -190,8 +198,10 @@ class HangWatch:
 
     async def _stall(self, seconds: float, purpose: str) -> tuple[Examination, Fault | None]:
         """With a fault if the job has stood still for `seconds`, or a group has. A group is examined once a purpose."""
-        if self.stalls.seconds >= max(seconds, _SAMPLING_S):
-            return await self.diagnose()
+        # Examining a very large job takes seconds, so that is begun ahead of time.
+        lead_s = min(_LEAD_S * (self.stalls.rarity - 1), seconds / 2)
+        if self.stalls.seconds >= max(seconds - lead_s, _SAMPLING_S):
+            return await self.diagnose(least_s=seconds)
         seconds = max(seconds, self._rank_sampling_s)
         if self.stalls.seconds > seconds - self._rank_sampling_s:  # the rest only sent their last counters later
             return Examination(), None

@@ -45,7 +45,9 @@ class Stalls:
         attempt, now = self._attempt, time.monotonic()
         gap, self._looked_at = min(now - self._looked_at, _LONGEST_GAP_S * self.rarity), now
         silent = attempt.cluster.connections.silent
-        self._progress = {rank: each for rank, each in attempt.progress.items() if attempt.owners[rank] not in silent}
+        self._progress = dict(attempt.progress)
+        if silent:
+            self._progress = {rank: each for rank, each in self._progress.items() if attempt.owners[rank] not in silent}
         if attempt.paused_readers - silent:  # ranks that wait for their reader hold up the others, and are not hung
             self._ticks, self._activity, self.state = _Unchanged(), _Unchanged(), None
         self._ticks.update({rank: each.ticks for rank, each in self._progress.items()}, gap)
@@ -61,7 +63,7 @@ class Stalls:
             self.progressed_at, self._last_ticks = now, state.ticks
         self.quiet_s = self.quiet_s + gap if state == before else 0
         self._counted_s = self._counted_s + gap if state == before and self._should_be_moving() else 0
-        self.seconds = min(self._counted_s, self._idle_s())
+        self.seconds = min(self._counted_s, self._idle_s()) if self._counted_s else 0
 
     def of_rank(self, rank: int) -> float:
         return self._ticks.seconds.get(rank, 0)
@@ -79,8 +81,8 @@ class Stalls:
     def is_compiling(self) -> bool:
         """Whether all ranks that wait for no other are."""
         results = self._attempt.results
-        free = (each for rank, each in self._progress.items() if not each.waiting and not results[rank].exited)
-        return {each.doing for each in free} == {"compiling"}
+        doings = (each.doing for rank, each in self._progress.items() if not each.waiting and not results[rank].exited)
+        return next(doings, "") == "compiling" and all(doing == "compiling" for doing in doings)
 
     def still_ranks(self, seconds: float) -> dict[int, int]:
         """The ranks whose ticks have not changed for `seconds`, if they make up a whole group in which one waits."""

@@ -38,7 +38,7 @@ def in_full(snapshots: Sequence[Snapshot]) -> str:
 
 
 def _texts(snapshots: Sequence[Snapshot], write: Callable[[Stacks], str]) -> dict[int, str]:
-    """The ranks of a node mostly share one object, which is then written once."""
+    """Ranks that stand at one place share one object, which is then written once."""
     distinct = {id(each.stacks): each.stacks for each in snapshots}
     written = {key: write(stacks) for key, stacks in distinct.items()}
     return {each.rank: written[id(each.stacks)] for each in snapshots}

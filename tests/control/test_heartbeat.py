@@ -22,11 +22,11 @@ def test_the_nodes_of_a_large_job_that_moves_take_turns():
 
 
 @given(POSITIONS, st.integers(1, 64), st.integers(0, 64))
-def test_ranks_that_come_to_rest_are_reported_within_two_beats(before, every, turn):
+def test_ranks_that_come_to_rest_are_reported_at_the_next_beat(before, every, turn):
     schedule = CounterSchedule(every, turn)
     due_beats(schedule, before)
-    assert due_beats(schedule, ["at rest"] * 3)
+    assert due_beats(schedule, ["at rest"] * 2)
 
 
 def test_ranks_that_stay_at_rest_are_reported_only_in_turn_again():
-    assert due_beats(CounterSchedule(16), ["at rest"] * 32) == [2, 15, 31]
+    assert due_beats(CounterSchedule(16), ["at rest"] * 32) == [1, 15, 31]

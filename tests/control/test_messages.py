@@ -12,6 +12,8 @@ from forgelaunch.control import orders, tcp
 from forgelaunch.control.channel import MAX_MESSAGE_BYTES, Channel, ChannelClosed
 from forgelaunch.control.envelope import KINDS, Envelope, decode
 from forgelaunch.control.handshake import Hello
+from forgelaunch.control.updates import Snapshots
+from forgelaunch.diagnosis.evidence import Frame, Snapshot, Stacks
 from forgelaunch.waiting import Tasks
 from forgelaunch.wire import WireError
 from forgelaunch.worker.protocol import Entry
@@ -96,3 +98,12 @@ def test_only_the_token_gets_in_and_a_crowd_of_strangers_does_not_keep_it_out(mo
         listener.close()
 
     asyncio.run(meet())
+
+
+def test_stacks_survive_packing_and_equal_ones_are_read_once():
+    here, there = (Stacks((Frame("caf\udce9.py", line, "train"),)) for line in (1, 2))
+    sent = [Snapshot(rank, "n0", "running", stacks=stacks) for rank, stacks in enumerate([here, there, here, Stacks()])]
+    line = Envelope(Snapshots.packed(sent), request=1).encode()
+    first, second = (decode(line).message.unpacked("n0") for _ in range(2))
+    assert first == sent
+    assert first[0].stacks is second[2].stacks
