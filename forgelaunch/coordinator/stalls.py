@@ -8,7 +8,7 @@ from forgelaunch.cluster.attempt import Attempt
 from forgelaunch.diagnosis.evidence import Progress
 
 _LONGEST_GAP_S = 3.0  # a longer one between two looks was a pause of our own
-_RANKS_A_LOOK = 12_000
+_RANKS_A_LOOK = 6000
 _NOT_COUNTED = -1
 
 

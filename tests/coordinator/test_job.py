@@ -7,6 +7,7 @@ import pytest
 from scripted import NEVER
 
 from forgelaunch.control import orders, updates
+from forgelaunch.coordinator import stalls
 from forgelaunch.coordinator.policy import Requeue
 from forgelaunch.diagnosis import failures, hangs
 from forgelaunch.diagnosis.fault import FaultKind, about_host, has, host_refusal
@@ -133,6 +134,16 @@ def test_a_node_that_is_slow_to_answer_is_not_lost_and_the_hang_is_restarted(wor
     job.trains().finishes()
     assert attempts(job) == [("hung", "n0 n1"), ("ok", "n0 n1")]
     assert (job.report.attempts[0].fault.kind, job.report.attempts[0].fault.hosts) == ("hang", ("n0",))
+
+
+@pytest.mark.parametrize(("pause_s", "status"), [(24, "ok"), (29, "ok"), (37, "hung")])
+def test_a_very_large_job_is_examined_early_but_ended_only_at_its_limit(world, monkeypatch, pause_s, status):
+    monkeypatch.setattr(stalls, "_RANKS_A_LOOK", 1)
+    job = world(8, hang_timeout=30).launch().trains()
+    job.nodes[5].stalled = True
+    assert orders.Inspect(thorough=True) in job.wait(23).nodes[0].orders
+    job.wait(pause_s - 23).nodes[5].stalled = False
+    assert job.wait(60).finishes().outcome.status == status
 
 
 def test_answers_that_keep_coming_are_awaited_past_the_deadline_and_a_straggler_is_not(world):
