@@ -64,16 +64,13 @@ class HangWatch:
                 self._cluster.events.warn_of_error(error)
                 await self._cluster.until(lambda: False, _AFTER_ERROR_S)
 
-    async def diagnose(self, among: Collection[int] = (), least_s: float = 0) -> tuple[Examination, Fault | None]:
+    async def diagnose(self, among: Collection[int] = (), ahead_s: float = 0) -> tuple[Examination, Fault | None]:
         """Why the job stands still, or the ranks `among` do.
 
-        There is no fault if fresh counters say otherwise, or if the job moves before it has stood still for `least_s`.
+        There is no fault if fresh counters say otherwise, or if the job moves within the next `ahead_s`.
         """
-        found = await examine(self._attempt)
+        found, _ = await asyncio.gather(examine(self._attempt), asyncio.sleep(ahead_s))
         self.stalls.look()
-        while 0 < self.stalls.seconds < least_s:
-            await asyncio.sleep(_LOOK_S)
-            self.stalls.look()
         if len(found.unheard) == len(self._attempt.nodes):  # the silence may be the launcher's own
             return found, None
         if self.stalls.has_own_explanation():  # a node that is silent is then a bystander
@@ -201,7 +198,7 @@ class HangWatch:
         # Examining a very large job takes seconds, so that is begun ahead of time.
         lead_s = min(_LEAD_S * (self.stalls.rarity - 1), seconds / 2)
         if self.stalls.seconds >= max(seconds - lead_s, _SAMPLING_S):
-            return await self.diagnose(least_s=seconds)
+            return await self.diagnose(ahead_s=max(0, seconds - self.stalls.seconds))
         seconds = max(seconds, self._rank_sampling_s)
         if self.stalls.seconds > seconds - self._rank_sampling_s:  # the rest only sent their last counters later
             return Examination(), None
