@@ -23,7 +23,7 @@ Json = Annotated[bool, typer.Option("--json", help="Print JSON instead.")]
 Run = Annotated[
     str | None,
     typer.Argument(
-        help="A run's name, folder or SLURM job id, or its id or either end of that.",
+        help="A run's name, folder, SLURM job id or id. The first or last 4 characters of an id are enough.",
         show_default="the newest live run, else the latest",
     ),
 ]
@@ -111,19 +111,20 @@ def status(
     run: Run = None,
     stacks: Annotated[bool, typer.Option("--stacks", help="Show where each rank is.")] = False,
     watch: Annotated[bool, typer.Option("--watch", help="Keep showing it until it ends.")] = False,
-    recent: Annotated[bool, typer.Option("--list", help="List the recent runs.")] = False,
+    recent: Annotated[bool, typer.Option("--list", help="List all recent runs instead.")] = False,
     live: Annotated[bool, typer.Option("--live", help="List only the live runs.")] = False,
     stalled_after: Annotated[str, typer.Option(metavar="S", help="A wait this long is a stall.")] = "10",
     as_json: Json = False,
 ) -> None:
     """Show a live or ended run.
 
-    It exits with 0 unless the run is stalled, dead or failed.
+    It exits with 0 while the run goes on, with 124 if it is stalled, with 69 if its launcher is gone, and with the
+    run's own status once that has ended.
     """
     from forgelaunch.cli import status as command
 
     if recent or live:
-        raise typer.Exit(command.list_runs(as_json=as_json, only_live=live))
+        raise typer.Exit(command.list_runs(stalled_after, as_json=as_json, only_live=live))
     raise typer.Exit(command.show(run, stalled_after, stacks=stacks, as_json=as_json, watch=watch))
 
 

@@ -17,7 +17,8 @@ from forgelaunch.hosts import nodelist
 from forgelaunch.text import printable
 
 _SHORT_CELL, _LONGEST_CELL, _MOST_ROWS = 24, 10_000, 1000
-_FRAME = re.compile(r'File (".*",) line \d+')
+_FRAME = re.compile(r'(File ".*",) (line \d+)')
+_CARETS = re.compile(r" *[~^]+")
 
 
 def plain(text: str, style: str = "") -> Text:
@@ -55,9 +56,12 @@ def indented(text: str, style: str = "", depth: int = 2) -> Text:
 
 def _wrapped(text: Text, columns: int) -> Text:
     """Only at spaces, so that a path or a flag can be copied whole. A line's indentation carries on."""
-    rows = []
+    rows, was_wrapped = [], False
     for whole in text.split("\n", allow_blank=True):
         whole.expand_tabs()
+        if was_wrapped and _CARETS.fullmatch(whole.plain):  # they would point at the wrong words
+            continue
+        was_wrapped = len(whole) > columns
         rest = whole.plain.lstrip(" ")
         margin = whole.plain.removesuffix(rest)
         start, room = len(margin), max(1, columns - len(margin))
@@ -72,8 +76,8 @@ def _wrapped(text: Text, columns: int) -> Text:
 
 def _unbreakable(room: int, frame: re.Match[str]) -> str:
     """A path may hold spaces. One that cannot fit anyway keeps the form that editors link to."""
-    kept = frame[0] if len(frame[1]) > room else frame[1]
-    return frame[0].replace(kept, kept.replace(" ", "_"))
+    between = "_" if len(frame[1]) > room else " "
+    return between.join(part.replace(" ", "_") for part in frame.groups())
 
 
 def fault(found: Fault, label: str, style: str, *, advise: bool = True) -> list[RenderableType]:

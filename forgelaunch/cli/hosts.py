@@ -28,14 +28,14 @@ def show(flags: Mapping[str, Any], config: str | None, *, as_json: bool) -> None
     if not standings:
         drawing.show(1, drawing.plain(f"No run or probe has been recorded in {root}."))
         return
-    headings = ["host", "runs", "faults", "of late", "last fault"]
+    headings = ["host", "runs", "faults", "recent", "last fault"]
     parts: list[RenderableType] = [drawing.table(headings, map(_row, standings[:_MOST_ROWS]))]
     if len(standings) > _MOST_ROWS:
         parts.append(drawing.plain(f"... and {count(len(standings) - _MOST_ROWS, 'more host')}; --json has them all"))
     if exclude:
         parts += [
             "",
-            drawing.plain(f"To run without those that failed of late: --exclude {shlex.quote(exclude)}", "cyan"),
+            drawing.plain(f"To run without those with a recent fault: --exclude {shlex.quote(exclude)}", "cyan"),
         ]
     drawing.show(1, *parts)
 

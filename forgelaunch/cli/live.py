@@ -32,7 +32,7 @@ class LiveView:
             case events.Restarted("failure", restarts, most, fault):
                 if fault:
                     self._warn(fault)
-                self._say(f"restarting ({restarts} of {count(most, 'restart')})")
+                self._say(f"restarting (restart {restarts} of {most})")
             case events.Restarted("new-node"):
                 self._say("a node has joined: starting again with it")
             case events.Ended():

@@ -60,7 +60,7 @@ def _refuse_unknown(stored: Report, rank: int, attempt: int | None, attempts: li
     if rank < 0 or ((attempts or stored.health) and rank >= size):
         raise BadInput(f"run {stored.run_id} has no rank {rank}")
     if attempt is not None and attempt not in attempts and (attempt < 0 or not is_waiting):
-        known = f"only of {listed(map(str, attempts))}" if attempts else "nor of any other"
+        known = f"only of attempt {listed(map(str, attempts))}" if attempts else "nor of any other"
         raise BadInput(f"run {stored.run_id} has no logs of attempt {attempt}, {known}")
 
 

@@ -14,9 +14,9 @@ from forgelaunch.text import count
 _SHORT_COMMAND, _LONGEST_COMMAND, _LONGEST_CAUSE = 40, 100, 160
 
 
-def described(runs: Sequence[Report]) -> list[RenderableType]:
+def described(runs: Sequence[Report], which: str) -> list[RenderableType]:
     if not runs:
-        return [drawing.plain("There are no such runs.")]
+        return [drawing.plain(f"There are no {which} runs.")]
     columns = {
         "run": [run.run_id or "" for run in runs],
         "started": [status_view.when(run.started) for run in runs],

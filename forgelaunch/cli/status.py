@@ -38,13 +38,14 @@ def show(run: str | None, stalled_after: str, *, stacks: bool, as_json: bool, wa
         time.sleep(_WATCH_S)
 
 
-def list_runs(*, as_json: bool, only_live: bool) -> int:
+def list_runs(stalled_after: str, *, as_json: bool, only_live: bool) -> int:
+    seconds = layers.convert(kinds.SECONDS, stalled_after, "--stalled-after")
     runs = asking.current(folder.recent(0 if only_live else _MOST_RUNS), thorough=False)
-    runs = [_judged(each, Settings.hang_warning) for each in runs if each.status is Status.RUNNING or not only_live]
+    runs = [_judged(each, seconds) for each in runs if each.status is Status.RUNNING or not only_live]
     if as_json:
         streams.write(1, report.to_json(runs).encode())
     else:
-        drawing.show(1, *run_list.described(runs))
+        drawing.show(1, *run_list.described(runs, "live" if only_live else "recent"))
     return 0
 
 

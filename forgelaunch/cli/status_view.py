@@ -36,6 +36,8 @@ def described(now: Report, *, stacks: bool, last_lines: tuple[int, str] = (0, ""
     if stacks and now.ranks:
         parts += ["", drawing.plain(in_full(now.ranks))]
         now = replace(now, faults=tuple(replace(fault, detail="") for fault in now.faults))
+    elif stacks and now.ended:
+        parts += ["", drawing.plain("The run has ended. Any stacks that were taken are in attempt-N/stacks.txt.")]
     if now.status is Status.RUNNING and now.fault:  # a wait that is no hang
         parts += ["", *drawing.fault(replace(now.fault, detail=""), "waiting: ", "bold yellow")]
     return [*parts, "", *verdict.verdict(replace(now, run_dir=None)), drawing.plain(f"Logs: {now.run_dir}", "dim")]
@@ -85,7 +87,7 @@ def _pace(now: Report) -> list[RenderableType]:
         return []
     recent = performance.recent_step_seconds[-_SPARKLINE:]
     if now.ended or not recent:
-        return [drawing.plain(verdict.pace_text(performance))]
+        return [drawing.plain(verdict.pace_text(now))]
     line = f"step {performance.steps}, {recent[-1]:.3g} s a step, goodput {performance.goodput or 0:.0%}"
     return [drawing.plain(f"{line}  {sparkline(recent)}")]
 
@@ -98,7 +100,7 @@ def _ranks(now: Report) -> list[RenderableType]:
     shown = ranks if len(ranks) <= _ALL_RANKS else _notable(now, ranks)
     columns = {"rank": [str(rank) for rank in shown], "host": [(snapshots or paces)[rank].host for rank in shown]}
     if snapshots:
-        columns["pid"] = [str(snapshots[rank].pid) for rank in shown]
+        columns["pid"] = [str(snapshots[rank].pid or "-") for rank in shown]
         columns["state"] = [_state(snapshots[rank]) for rank in shown]
     if paces and not (snapshots and now.fault):
         for use in ("compute", "waiting", "input"):
@@ -106,8 +108,8 @@ def _ranks(now: Report) -> list[RenderableType]:
     else:
         columns["collectives"] = [str(sum(snapshots[rank].progress.groups.values())) for rank in shown]
     if snapshots:
-        columns["CPU"] = [f"{snapshots[rank].cpu_percent:.0f}%" for rank in shown]
-        columns["memory"] = [_size(snapshots[rank].memory_bytes) for rank in shown]
+        columns["CPU"] = [f"{snapshots[rank].cpu_percent:.0f}%" if snapshots[rank].pid else "-" for rank in shown]
+        columns["memory"] = [_size(snapshots[rank].memory_bytes) if snapshots[rank].pid else "-" for rank in shown]
     parts: list[RenderableType] = ["", drawing.table(list(columns), zip(*columns.values(), strict=True))]
     if len(shown) < len(ranks):
         typical = f" {_typical(performance.ranks)}" if paces else ""

@@ -3,7 +3,7 @@
 from rich.console import RenderableType
 
 from forgelaunch.cli import drawing
-from forgelaunch.runs.report import BAD_INPUT, Performance, Report, Status
+from forgelaunch.runs.report import BAD_INPUT, Report, Status
 from forgelaunch.text import count, duration_text, signal_name
 
 _MOST_FAULTS = 5
@@ -19,16 +19,19 @@ _LOSSES = {
 
 def pace_line(report: Report) -> list[RenderableType]:
     """Nothing for a script that took no steps."""
-    return [drawing.line("", "", text)] if (text := pace_text(report.performance)) else []
+    return [drawing.line("", "", text)] if (text := pace_text(report)) else []
 
 
-def pace_text(performance: Performance | None) -> str:
+def pace_text(report: Report) -> str:
+    performance = report.performance
     if not (performance and performance.steps and performance.goodput is not None):
         return ""
     each = f" of {performance.step_seconds:.3g} s" if performance.step_seconds else ""
+    was_restarted = sum(attempt.script_started for attempt in report.attempts) > 1
+    scope = " in the last attempt, overall" if was_restarted else ","
     cause, seconds = max(performance.lost_seconds.items(), key=lambda loss: loss[1])
     loss = f"the largest loss is {duration_text(seconds)} {_LOSSES.get(cause, cause)}"
-    return f"{count(performance.steps, 'step')}{each}, goodput {performance.goodput:.0%}; {loss}"
+    return f"{count(performance.steps, 'step')}{each}{scope} goodput {performance.goodput:.0%}; {loss}"
 
 
 def verdict(report: Report) -> list[RenderableType]:

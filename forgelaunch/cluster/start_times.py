@@ -52,13 +52,14 @@ class StartTimes:
         )
 
 
-def slow_start_text(performance: Performance) -> str:
+def slow_start_text(performance: Performance, hosts: int) -> str:
     """Empty unless the start was slow."""
     if sum(performance.phases.values()) < SLOW_S:
         return ""
     phase = max(performance.phases, key=performance.phases.__getitem__)
     seconds, host = performance.phases[phase], performance.slowest_hosts[phase]
-    return f"a slow start: the longest wait was {seconds:.0f} s {_WORDS[phase]}, with {host} the slowest"
+    slowest = f", with {host} the slowest" if hosts > 1 else ""
+    return f"a slow start: the longest wait was {seconds:.0f} s {_WORDS[phase]}{slowest}"
 
 
 def _longest(seconds_by_host: Mapping[str, float]) -> tuple[float, str] | None:

@@ -127,6 +127,7 @@ class PerformanceReport:
         performance = self.current(with_ranks=with_ranks)
         if performance != self._events.report.performance:
             self._events.emit(Measured(performance))
-        if not self._has_told_of_start and (text := start_times.slow_start_text(performance)):
+        hosts = len(self._cluster.roster.active)
+        if not self._has_told_of_start and (text := start_times.slow_start_text(performance, hosts)):
             self._has_told_of_start = True
             self._events.note(text)

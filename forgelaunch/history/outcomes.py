@@ -87,13 +87,13 @@ def standings(history: Iterable[Outcomes], now: float) -> list[Standing]:
 
 
 def warning(hosts: Iterable[str], known: Mapping[str, Standing]) -> Fault | None:
-    """For those among a job's `hosts` that have failed repeatedly of late."""
+    """For those among a job's `hosts` that have failed repeatedly and recently."""
     bad = [known[host] for host in unique(map(_machine, hosts)) if host in known and known[host].marks >= _REPEATEDLY]
     if not bad:
         return None
     names, last = tuple(each.host for each in bad), max(bad, key=lambda each: each.last_fault or 0)
     how_often = f"has failed {count(bad[0].marks, 'time')}" if len(bad) == 1 else "have each failed repeatedly"
-    summary = f"{listed(names)} {how_often} of late.\nThe last fault: {last.summary}"
+    summary = f"{listed(names)} {how_often} recently.\nThe last fault: {last.summary}"
     fix = "`forgelaunch hosts` has an --exclude for such hosts, and --avoid-bad-hosts uses them last."
     return Fault(FaultKind.HISTORY, summary, fix, hosts=names)
 

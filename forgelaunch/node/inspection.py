@@ -91,12 +91,12 @@ def _below_fork(frames: tuple[Frame, ...]) -> tuple[Frame, ...]:
 
 
 def _state(rank: Rank, *, stopped: bool) -> RankState:
-    if rank.worker and not rank.alive:
-        return "ended"
     if stopped:
         return "stopped"
-    if not rank.released:
+    if not rank.released:  # its gate may have ended, with its worker yet to come
         return "starting"
+    if rank.worker and not rank.alive:
+        return "ended"
     if rank.exiting:
         return "exiting"
     return "silent" if rank.silent else "running"

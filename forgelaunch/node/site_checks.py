@@ -35,6 +35,6 @@ async def run(config: NodeConfig, children: Children, relay: Relay, variables: M
             pipe.close()
         if not has_ended or child.code:
             how = ending_text(child.code or 0) if has_ended else f"did not end in {config.check_timeout:g} s"
-            fix = "Have the host looked at, or leave it out." if has_ended else "--check-timeout allows it longer."
+            fix = "Have the host looked at, or leave it out." if has_ended else "--check-timeout sets that limit."
             said = invariant(f" failed the check `{shown}`, which {how}.")
             raise Faulted(host_fault(FaultKind.CHECK, config.host, said, fix, last_lines(output, _LAST_LINES)))

@@ -35,7 +35,7 @@ async def to_command(command: str, message: bytes) -> None:
                 start_new_session=True,
             )
         except OSError as error:
-            raise NotDelivered(f"cannot be run: {error.strerror}") from None
+            raise NotDelivered(f"cannot be run: {error.filename}: {error.strerror}") from None
     assert process.stdout
     try:
         code, output = await wait_for(_result_of(process, process.stdout), DELIVERY_S)

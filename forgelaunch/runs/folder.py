@@ -1,6 +1,7 @@
 """Run folders, under the user's XDG state folder."""
 
 import contextlib
+import difflib
 import os
 import re
 import secrets
@@ -108,7 +109,11 @@ def find(name: str | None, *, to_stop: bool = False) -> tuple[Path, Report]:
         raise BadInput(f"{name!r} could be any of the live runs {listed(run.path.name for run in live)}; give the id")
     if (chosen := next(iter(live or fitting), None)) and chosen.report:
         return chosen.path, chosen.report
-    raise BadInput(f"there is no run {name!r} in {runs_root()}" if name else f"there are no runs in {runs_root()}")
+    if not name:
+        raise BadInput(f"there are no runs in {runs_root()}")
+    close = difflib.get_close_matches(name, [run.report.name for run in runs if run.report and run.report.name], 1)
+    hint = f"; did you mean {close[0]!r}?" if close else ""
+    raise BadInput(f"there is no run {name!r} in {runs_root()}{hint}")
 
 
 def is_running(path: Path) -> bool:

@@ -11,6 +11,8 @@ from typing import Any
 from forgelaunch.values import frozen
 
 _MAX_SECONDS = 1e9
+_QUOTED = re.compile(r"""\\.|'[^']*'|"(?:\\.|[^"\\])*\"""")
+_SHELL_OPERATORS = {"|", "||", "&&", ";", "<", ">", ">>", "2>", "2>&1"}
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 
@@ -95,7 +97,9 @@ def _command(value: str) -> str:
 
 
 def _program(value: str) -> str:
-    if not shlex.split(value):
+    """No shell runs it. An operator between quotes is a plain argument."""
+    unquoted = _QUOTED.sub("x", value).split()
+    if not shlex.split(value) or _SHELL_OPERATORS.intersection(unquoted):
         raise ValueError
     return _text(value)
 
@@ -128,7 +132,7 @@ BANDWIDTH = Kind("GB/S", "a number of GB/s", (int, float), _number(float, 0, 1e6
 NODE_RANGE = Kind("N|MIN:MAX", "a number of nodes, or MIN:MAX", (int, str), partial(_range, most=100_000))
 PORT_RANGE = Kind("N|MIN:MAX", "a port, or MIN:MAX", (int, str), partial(_range, most=65535))
 COMMAND = Kind("CMD", "a command, with its quotes closed", (str,), _command)
-PROGRAM = Kind("CMD", "a command, with its quotes closed", (str,), _program)
+PROGRAM = Kind("CMD", "a command with its quotes closed, and with any |, && or > inside sh -c '...'", (str,), _program)
 PROGRAMS = replace(PROGRAM, many=True)
 URL = Kind("URL", "an http or https URL", (str,), _url)
 SECONDS_OR_AUTO = Kind("S|auto", "a number of seconds above 0, or auto", (int, float, str), _seconds_or_auto)

@@ -59,7 +59,7 @@ class Settings:
         None, kinds.WORKERS, HOSTS, "Workers on each node. Default: one for each GPU."
     )
     standalone: bool = _torchrun(False, SWITCH, HOSTS, "Run on this host alone.")
-    avoid_bad_hosts: bool = _own(False, SWITCH, HOSTS, "Use the hosts that have failed of late last.")
+    avoid_bad_hosts: bool = _own(False, SWITCH, HOSTS, "Prefer the hosts that have no recent fault.")
     history_dir: str | None = _own(None, path("DIR"), HOSTS, "Where the hosts' history is kept, such as a site's.")
     interface: str | None = _own(None, text("X"), HOSTS, "The network: a name, a subnet, NCCL's syntax, or none.")
     interfaces: dict[str, str] = _table(text("X"), FILES_ONLY, "The interface by host or node list.")
@@ -72,13 +72,15 @@ class Settings:
     )
     join_timeout: float = _own(300.0, SECONDS, HEALTH, "Seconds for the nodes to arrive.")
     device_timeout: float | None = _own(
-        None, SECONDS, HEALTH, "Seconds for a GPU to get ready. Default: --init-timeout."
+        None, SECONDS, HEALTH, "Seconds for a GPU to get ready. If not given, the same as --init-timeout."
     )
     init_timeout: float = _own(180.0, SECONDS, HEALTH, "Seconds for the health check's ranks to connect.")
     health_timeout: float = _own(10.0, SECONDS, HEALTH, "Seconds for the health check's timed all-reduce.")
     no_health: bool = _own(False, SWITCH, HEALTH, "Skip the health check's all-reduce.")
     skip_check: tuple[str, ...] = _own((), choice(*CHECKS, many=True), HEALTH, "Leave out this check.")
-    check: tuple[str, ...] = _own((), kinds.PROGRAMS, HEALTH, "Run this on each host before each attempt.")
+    check: tuple[str, ...] = _own(
+        (), kinds.PROGRAMS, HEALTH, "Run this on each host before each attempt, with no shell."
+    )
     check_timeout: float = _own(60.0, SECONDS, HEALTH, "Seconds for each --check.")
     min_bandwidth: float | None = _own(None, kinds.BANDWIDTH, HEALTH, "Fail a host whose bus bandwidth is lower.")
     connect_timeout: float = _own(6.0, SECONDS, FILES_ONLY, "Seconds for ssh to reach a host.")
@@ -131,14 +133,16 @@ class Settings:
     hang_timeout_floor: float = _own(600.0, SECONDS, FILES_ONLY, "The least limit that hang_timeout = auto sets.")
     hang_warning: float = _own(120.0, SECONDS, FILES_ONLY, "Seconds of stall before a warning with stacks.")
     shutdown_timeout: float = _torchrun(30.0, kinds.SECONDS_OR_ZERO, RECOVERY, "Seconds for workers to stop.")
-    leave_running: bool = _own(False, SWITCH, RECOVERY, "Spare the processes that a finished script leaves behind.")
+    leave_running: bool = _own(False, SWITCH, RECOVERY, "Do not end the processes that a finished script leaves.")
     signals_to_handle: str | None = _torchrun(None, kinds.SIGNALS, RECOVERY, "Further signals that stop the job.")
     requeue: bool = _own(False, SWITCH, RECOVERY, "Requeue the SLURM job after SIGUSR1 or a bad node.")
     max_requeues: int = _own(10, whole(0), RECOVERY, "How often a job may be requeued.")
 
     node_rank: int | None = _torchrun(None, whole(0), RENDEZVOUS, "This node's place among the nodes.")
     master_addr: str | None = _torchrun(None, _any_text("HOST"), RENDEZVOUS, "Where node 0 is.")
-    master_port: int | None = _torchrun(None, whole(0, 65535), RENDEZVOUS, "Its port, and the workers' MASTER_PORT.")
+    master_port: int | None = _torchrun(
+        None, whole(0, 65535), RENDEZVOUS, "Node 0's port, and the workers' MASTER_PORT."
+    )
     rdzv_backend: str = _torchrun("static", text("NAME"), RENDEZVOUS, "static, c10d, or a plug-in.")
     rdzv_endpoint: str | None = _torchrun(None, _any_text("HOST:PORT"), RENDEZVOUS, "Where the nodes meet.")
     rdzv_id: str | None = _torchrun(None, _any_text("ID"), RENDEZVOUS, "The job's name among its nodes.")
@@ -161,7 +165,10 @@ class Settings:
         None, _any_text("TEXT"), TORCHRUN, "Put this before --tee's lines."
     )
     local_ranks_filter: str | None = _torchrun(
-        None, kinds.matching("RANKS", "local ranks such as 0,1", r"(\d+(, *\d+)*)?"), TORCHRUN, "Show only these."
+        None,
+        kinds.matching("RANKS", "local ranks such as 0,1", r"(\d+(, *\d+)*)?"),
+        TORCHRUN,
+        "Show only these local ranks.",
     )
     duplicate_stdout_filters: str | None = _torchrun(None, _any_text("WORDS"), TORCHRUN, "Copy matching lines.")
     duplicate_stderr_filters: str | None = _torchrun(None, _any_text("WORDS"), TORCHRUN, "Copy matching lines.")
@@ -170,7 +177,7 @@ class Settings:
     numa_binding: str | None = _torchrun(
         None, choice("node", "socket", "exclusive", "core-complex"), TORCHRUN, "Bind workers to CPUs near their GPU."
     )
-    exit_barrier_timeout: float | None = _torchrun(None, SECONDS, TORCHRUN, "Seconds that it waits for its peers.")
+    exit_barrier_timeout: float | None = _torchrun(None, SECONDS, TORCHRUN, "Seconds to wait for the other nodes' end.")
     virtual_local_rank: bool = _torchrun(False, SWITCH, TORCHRUN, "Each worker sees one GPU, as LOCAL_RANK 0.")
 
     def torchrun_flags(self) -> tuple[str, ...]:

@@ -38,7 +38,7 @@ def test_a_host_that_fails_its_check_is_named_remembered_and_then_avoided(work, 
     assert "--exclude node01" in ask("hosts").ends(0).out
     ask("run", *COLD, hosts, "--nnodes=2", "--avoid-bad-hosts", script).ends(0)
     assert work.notes("host") == {0: "node03", 1: "node02"}
-    assert "node01 has failed 2 times of late" in ask("run", *COLD, hosts, "--avoid-bad-hosts", script).ends(0).err
+    assert "node01 has failed 2 times recently" in ask("run", *COLD, hosts, "--avoid-bad-hosts", script).ends(0).err
     assert len(work.notes("host")) == 3
 
 

@@ -8,5 +8,6 @@ def test_each_phase_names_its_slowest_host_and_a_slow_start_its_longest_phase():
     found = times.performance({"a": 0.1, "b": 1}, progress, {0: "a", 1: "b"})
     assert found.phases == {"join": 1, "imports": 3, "gate": 0.5, "script": 20.1, "first_step": 2}
     assert "".join(found.slowest_hosts.values()) == "baabb"
-    assert "20 s for the script to make its process group, with b" in start_times.slow_start_text(found)
-    assert start_times.slow_start_text(times.performance({"a": 1}, {}, {0: "a"})) == ""
+    assert "20 s for the script to make its process group, with b" in start_times.slow_start_text(found, 2)
+    assert start_times.slow_start_text(found, 1).endswith("process group")
+    assert start_times.slow_start_text(times.performance({"a": 1}, {}, {0: "a"}), 1) == ""

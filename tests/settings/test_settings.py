@@ -103,6 +103,19 @@ def test_any_file_gives_known_settings_or_is_refused(text):
         assert all(each.name.partition(".")[0] in OPTIONS for each in layers.parse_file(text, Path("/f.toml")))
 
 
+@pytest.mark.parametrize("command", ["df -h | grep tmp", "nhc > log", "a && b", "a 2>&1"])
+def test_a_command_that_needs_a_shell_is_refused_before_it_counts_against_a_host(command):
+    with pytest.raises(BadInput, match="sh -c"):
+        layers.convert(OPTIONS["check"].kind, command, "--check")
+
+
+@pytest.mark.parametrize(
+    "command", ["sh -c 'a | b'", 'sh -c "a \\" > b"', r"find . -exec a {} \;", "grep '|' a", "a --b=c|d"]
+)
+def test_a_quoted_operator_is_an_argument(command):
+    assert layers.convert(OPTIONS["check"].kind, command, "--check") == command
+
+
 def test_the_config_command_shows_values_and_origins(work):
     work.write("forgelaunch.toml", 'spares = 2\n[env]\nWANDB_API_KEY = "hunter2"')
     shown = json.loads(work.forgelaunch("config", "--json", "--nproc_per_node", "3").ends(0).out)
