@@ -9,6 +9,7 @@ import asyncio
 import multiprocessing
 import resource
 import signal
+import sys
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
@@ -116,6 +117,7 @@ class Measurement:
             if event is None:
                 raise EndedEarly(self._running.result().outcome.faults[0].headline)
             if is_wanted(event):
+                print(f"so far {self.cells}, and now {type(event).__name__}", file=sys.stderr, flush=True)
                 return at, event
 
     def _add_verdict(self, seconds: float, ranks: tuple[int, ...], expected: int) -> None:

@@ -12,7 +12,7 @@ SILENT_S = 3.0  # a peer that has said nothing for this long is silent
 WARNING_S = 15.0
 BARE = Envelope(Heartbeat()).encode()
 """A beat that says only that its sender is alive."""
-_RANKS_A_BEAT = 2048
+_RANKS_A_BEAT = 1024
 
 
 def counters_every(ranks: int) -> int:

@@ -12,13 +12,13 @@ def due_beats(schedule, positions):
 
 @given(POSITIONS)
 def test_every_beat_of_a_small_job_carries_the_counters(positions):
-    assert due_beats(CounterSchedule(counters_every(2048)), positions) == list(range(len(positions)))
+    assert due_beats(CounterSchedule(counters_every(1024)), positions) == list(range(len(positions)))
 
 
 def test_the_nodes_of_a_large_job_that_moves_take_turns():
     every = counters_every(4096 * 8)
     turns = [due_beats(CounterSchedule(every, turn), range(every)) for turn in range(every)]
-    assert sorted(turns) == [[beat] for beat in range(16)]
+    assert sorted(turns) == [[beat] for beat in range(32)]
 
 
 @given(POSITIONS, st.integers(1, 64), st.integers(0, 64))
