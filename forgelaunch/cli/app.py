@@ -124,7 +124,7 @@ def status(
     from forgelaunch.cli import status as command
 
     if recent or live:
-        raise typer.Exit(command.list_runs(stalled_after, as_json=as_json, only_live=live))
+        raise typer.Exit(command.list_runs(stalled_after, as_json=as_json, only_live=live, watch=watch))
     raise typer.Exit(command.show(run, stalled_after, stacks=stacks, as_json=as_json, watch=watch))
 
 

@@ -3,8 +3,11 @@
 import os
 import re
 import time
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+
+from rich.console import RenderableType
 
 from forgelaunch import wire
 from forgelaunch.cli import drawing, run_list, status_view, streams
@@ -31,22 +34,34 @@ def show(run: str | None, stalled_after: str, *, stacks: bool, as_json: bool, wa
         if as_json:
             streams.write(1, (wire.dumps_public(now) + "\n" if watch else report.to_json(now)).encode())
         else:
-            drawn = drawing.render(1, *status_view.described(now, stacks=stacks, last_lines=_last_lines(found[0], now)))
-            streams.write(1, (_REDRAW if os.isatty(1) else b"\n") + drawn if watch else drawn)
+            _draw(status_view.described(now, stacks=stacks, last_lines=_last_lines(found[0], now)), again=watch)
         if not watch or answer.status is not Status.RUNNING or streams.has_lost_its_reader(1):
             return now.exit_code or 0
         time.sleep(_WATCH_S)
 
 
-def list_runs(stalled_after: str, *, as_json: bool, only_live: bool) -> int:
+def list_runs(stalled_after: str, *, as_json: bool, only_live: bool, watch: bool) -> int:
+    """With `watch`, again and again until no run is live."""
     seconds = layers.convert(kinds.SECONDS, stalled_after, "--stalled-after")
-    runs = asking.current(folder.recent(0 if only_live else _MOST_RUNS), thorough=False)
-    runs = [_judged(each, seconds) for each in runs if each.status is Status.RUNNING or not only_live]
-    if as_json:
-        streams.write(1, report.to_json(runs).encode())
-    else:
-        drawing.show(1, *run_list.described(runs, "live" if only_live else "recent"))
-    return 0
+    while True:
+        answers = asking.current(folder.recent(0 if only_live else _MOST_RUNS), thorough=False)
+        live = [each for each in answers if each.status is Status.RUNNING]
+        runs = [_judged(each, seconds) for each in (live if only_live else answers)]
+        if as_json:
+            streams.write(1, (wire.dumps_public(runs) + "\n" if watch else report.to_json(runs)).encode())
+        else:
+            _draw(run_list.described(runs, "live" if only_live else "recent"), again=watch)
+        if not watch or not live or streams.has_lost_its_reader(1):
+            return 0
+        time.sleep(_WATCH_S)
+
+
+def _draw(parts: Sequence[RenderableType], *, again: bool) -> None:
+    """What is drawn again and again replaces its last drawing on a terminal, and follows it in a file."""
+    drawn = drawing.render(1, *parts)
+    if again:
+        drawn = (_REDRAW if os.isatty(1) else b"\n") + drawn
+    streams.write(1, drawn)
 
 
 def _last_lines(path: Path, now: Report) -> tuple[int, str]:

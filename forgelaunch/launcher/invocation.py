@@ -51,7 +51,17 @@ class Invocation:
         notes = [*self.plan.notes, *(Fault(FaultKind.ENVIRONMENT, note) for note in self.resolved.notes)]
         if self.entry and self.settings.keep_warm and self._ends_with_its_step():
             notes.append(Fault(FaultKind.START, "Nothing is kept warm, because SLURM's step ends with this launch."))
+        if self.entry and not self.settings.max_restarts:
+            notes += self._idle_limits_on_restarts()
         return tuple(notes)
+
+    def _idle_limits_on_restarts(self) -> list[Fault]:
+        """A settings file may hold them for all of its jobs, with restarts or without."""
+        return [
+            Fault(FaultKind.ENVIRONMENT, f"--{name.replace('_', '-')} has no effect without --max-restarts.")
+            for name in ("give_up_after", "renew_restarts_after")
+            if getattr(self.settings, name) and not self.resolved.from_file(name)
+        ]
 
     def secrets(self) -> Secrets:
         return Secrets({**os.environ, **self.settings.env, "webhook": self.settings.webhook or ""})

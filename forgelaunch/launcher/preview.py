@@ -1,9 +1,11 @@
 """A dry run: what would happen, as far as this host can tell without contacting another."""
 
 import os
+import shlex
+import shutil
 
 from forgelaunch.diagnosis import interfaces as interface_faults
-from forgelaunch.diagnosis.fault import Faulted
+from forgelaunch.diagnosis.fault import Fault, Faulted, FaultKind
 from forgelaunch.hosts.hostfile import Host
 from forgelaunch.launcher.invocation import Invocation
 from forgelaunch.network import choice, interfaces
@@ -60,8 +62,16 @@ def preview(asked: Invocation) -> Preview:
         status=Status.PLANNED,
         exit_code=0,
         nodes=tuple(node(index, host) for index, host in enumerate(plan.hosts)),
-        warnings=(*asked.notes(), *built.warnings),
+        warnings=(*asked.notes(), *built.warnings, *_missing_hook(settings.on_event)),
         command=asked.command(),
     )
     shown = {name: masked(name, value) for name, value in sorted(shown.items())}
     return Preview(report, shown, tuple(sorted(sent.keys() - shown.keys())))
+
+
+def _missing_hook(command: str | None) -> list[Fault]:
+    """A real run learns this from its first event."""
+    program = shlex.split(command)[0] if command else None
+    if program is None or shutil.which(program):
+        return []
+    return [Fault(FaultKind.HOOK, f"The --on-event hook cannot be run: there is no program {program}.")]

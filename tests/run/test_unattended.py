@@ -44,9 +44,12 @@ def test_a_detached_run_outlives_the_login_and_is_found_read_signalled_and_stopp
     assert f"Run {run_id} (night): running" in work.forgelaunch("status").ends(0).out
     live = work.forgelaunch("status", "--live").ends(0).out
     assert ("night" in live, "later" in live) == (True, False)
+    watching = work.forgelaunch("status", "--live", "--watch", "--json")
+    watching.sees(run_id)
 
     work.forgelaunch("stop", "night").ends(0)
     assert stored(work, run_id)["exit_code"] == 143
+    assert watching.ends(0).out.endswith("\n[]\n")
     stamp = r"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d"
     assert re.fullmatch(f"{stamp} before 1\n{stamp} after 1\n", following.ends(0).out)
     work.await_no_process()
@@ -167,3 +170,17 @@ def test_a_run_between_its_gate_and_its_workers_is_still_starting(work):
     assert "did you mean 'demo'?" in work.forgelaunch("status", "dmeo").ends(2).err
     work.write("go", "")
     launch.ends(0)
+
+
+def test_a_dry_run_warns_of_what_would_not_work_in_the_night(work):
+    def warnings(*flags):
+        launch = work.run(1, "--dry-run", "--give-up-after=2", *flags, work.script("")).ends(0)
+        return [each["summary"] for each in launch.report["warnings"]]
+
+    work.write("forgelaunch.toml", "renew_restarts_after = 60")
+    assert warnings("--on-event=./notify --all") == [
+        "--give-up-after has no effect without --max-restarts.",
+        "The --on-event hook cannot be run: there is no program ./notify.",
+    ]
+    work.program("notify", "#!/bin/sh\n")
+    assert warnings("--on-event=./notify --all", "--max-restarts=3") == []
