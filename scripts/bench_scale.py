@@ -45,10 +45,10 @@ class EndedEarly(Exception):
 class Simulated:
     """The starter."""
 
-    def __init__(self, nodes: int, tasks: Tasks, *, fails_gate: bool) -> None:
+    def __init__(self, nodes: int, tasks: Tasks, *, fails_gate: bool, step_s: float) -> None:
         processes = multiprocessing.get_context("spawn")
         self.listener = tcp.Listener(0, TOKEN, self.admit, tasks)
-        self.scenario = Scenario(nodes, self.listener.port, processes.Event(), fails_gate)
+        self.scenario = Scenario(nodes, self.listener.port, processes.Event(), fails_gate, step_s)
         self.nodes = processes.Process(target=simulated_nodes.run, args=(self.scenario,))
         self.first_join = 0.0
 
@@ -72,7 +72,7 @@ class Simulated:
 
 
 class Measurement:
-    def __init__(self, nodes: int, *, fails_gate: bool) -> None:
+    def __init__(self, nodes: int, *, fails_gate: bool, step_s: float) -> None:
         self.cells: list[object] = [nodes]
         self._stream, self._events = EventStream("run", Secrets({})), asyncio.Queue()
         self._stream.subscribe(lambda record: self._events.put_nowait((time.monotonic(), record.event)))
@@ -80,7 +80,7 @@ class Measurement:
         cluster = Cluster(settings, self._stream, Tasks(self._stream.warn_of_error), print)
         for index in range(nodes):
             cluster.roster.expect(Host(f"node{index:05}"), Role.ACTIVE)
-        self.world = Simulated(nodes, cluster.tasks, fails_gate=fails_gate)
+        self.world = Simulated(nodes, cluster.tasks, fails_gate=fails_gate, step_s=step_s)
         starts = StartOrders(settings=settings, run_id="run", run_folder="")
         self._job = Job(cluster, self.world, Shape(least=nodes, most=nodes), starts, None, 1)
         self._running = asyncio.create_task(self._job.run())
@@ -133,10 +133,10 @@ def _names_a_hang(event: events.Event) -> bool:
     return _is_an_end(event) or (isinstance(event, events.Note) and event.text.startswith("stopping: Rank"))
 
 
-def measure(nodes: int, fails_gate: bool) -> list[object]:
+def measure(nodes: int, fails_gate: bool, step_s: float) -> list[object]:
     async def coordinate() -> list[object]:
         before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-        measurement = Measurement(nodes, fails_gate=fails_gate)
+        measurement = Measurement(nodes, fails_gate=fails_gate, step_s=step_s)
         try:
             await (measurement.gate() if fails_gate else measurement.training())
         except asyncio.TimeoutError:
@@ -154,6 +154,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("nodes", type=int, nargs="*", default=[1024, 4096])
     parser.add_argument("--gate", action="store_true")
+    parser.add_argument("--step", type=float, default=0.5, help="the seconds that a step takes")
     options = parser.parse_args()
     linux.raise_limit(resource.RLIMIT_NOFILE)
     training = (
@@ -167,7 +168,7 @@ def main() -> None:
     heading(f"nodes of {WORKERS} ranks", *(["the gate's verdict, s"] if options.gate else training), "memory, MiB")
     for nodes in options.nodes:
         with ProcessPoolExecutor(1) as fresh:  # so that each size has its own peak
-            row(*fresh.submit(measure, nodes, options.gate).result())
+            row(*fresh.submit(measure, nodes, options.gate, options.step).result())
 
 
 if __name__ == "__main__":

@@ -25,7 +25,7 @@ from forgelaunch.network.interfaces import Interface
 from forgelaunch.pace.evidence import PART_S, PARTS, RankPace, RankProfile, Shares, Site, SiteShare
 
 WORKERS, TOKEN = 8, "benchmark"
-_STEP_S, _SHARDS = 0.5, 16
+_SHARDS = 16
 _LIBRARY = tuple(
     Frame(f"/opt/env/lib/python3.11/site-packages/torch/nn/layer{depth}.py", 100 + depth, "forward", "return self.f(x)")
     for depth in range(24)
@@ -39,6 +39,7 @@ class Scenario:
     hang: Event
     """Once it is set, the first attempt hangs."""
     fails_gate: bool
+    step_s: float
 
     @property
     def slow_rank(self) -> int:
@@ -58,7 +59,7 @@ class Job:
 
     async def train(self) -> None:
         while True:
-            await asyncio.sleep(_STEP_S)
+            await asyncio.sleep(self.scenario.step_s)
             self.is_hung = self.attempt == 0 and self.scenario.hang.is_set()
             self.steps += self.attempt is not None and not self.is_hung
 
@@ -101,8 +102,8 @@ class Job:
         return RankPace(
             rank=rank,
             steps=self.steps,
-            step_s=_STEP_S,
-            recent_step_s=_STEP_S,
+            step_s=self.scenario.step_s,
+            recent_step_s=self.scenario.step_s,
             stepping_s=seconds,
             role="alike",
             overall=Shares(waiting, 0.01),
@@ -172,6 +173,9 @@ class Node:
                 asyncio.get_running_loop().call_later(seconds, self._reply, envelope, reply)
             case orders.Inspect(thorough=True) if self._evidence and self._job.is_hung:
                 self._channel.send_encoded(b'["Snapshots",%b,%d,null]\n' % (self._evidence, envelope.request))
+            case orders.SendCounters():
+                self._channel.send_encoded(self._counters())
+                self._reply(envelope, updates.Done())
             case _ if isinstance(order, orders.Requests):
                 self._reply(envelope, self._answer(order))
 
@@ -223,8 +227,9 @@ def run(scenario: Scenario) -> None:
 
     async def prepare_evidence() -> None:
         while not job.is_hung:
-            await asyncio.sleep(_STEP_S)
-        await asyncio.sleep(5 * heartbeat.HEARTBEAT_S)  # the beats that tell of the hang must not be held up
+            await asyncio.sleep(heartbeat.HEARTBEAT_S / 2)
+        # The beats that tell of the hang must not be held up.
+        await asyncio.sleep(scenario.step_s + 5 * heartbeat.HEARTBEAT_S)
         for node in nodes:
             node.prepare_evidence()
             await asyncio.sleep(0)

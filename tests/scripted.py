@@ -64,6 +64,7 @@ class Node:
         self.awake = asyncio.Event()
         self.awake.set()
         self.orders, self.ticks, self._held = [], 1, []
+        self.has_turn, self.doing = True, ""
 
     def raises(self, error="ValueError: bad batch", exit_after_s=0):
         self.send(ScriptEnded(self.rank, 1, (error,), f'Traceback\n  File "train.py", line 9\n{error}'))
@@ -118,14 +119,17 @@ class Node:
         held_up = any(node.down or node.stalled for node in peers)
         self.ticks += not held_up
         waiting = "all_reduce" if held_up and not self.stalled else ""
-        return Progress(self.ticks, waiting, True, {"0": self.ticks})
+        return Progress(self.ticks, waiting, True, {"0": self.ticks}, doing=self.doing)
 
     async def _beat(self):
         while True:
             if self.awake.is_set():
-                progress = {str(self.rank): self._progress()} if self.running else {}
-                self.send(updates.Heartbeat(progress, self.reader_paused))
+                self._send_heartbeat(with_counters=self.has_turn)
             await asyncio.sleep(1)
+
+    def _send_heartbeat(self, *, with_counters):
+        progress = {str(self.rank): self._progress()} if self.running and with_counters else {}
+        self.send(updates.Heartbeat(progress, self.reader_paused))
 
     async def _obey(self, envelope):
         match order := envelope.message:
@@ -169,6 +173,8 @@ class Node:
                 return updates.Outcomes(tuple(map(self._link_to, peers)))
             case orders.StartWorkers():
                 return updates.WorkersWaiting(True)
+            case orders.SendCounters():
+                self._send_heartbeat(with_counters=True)
             case orders.MeasurePace():
                 return updates.Paces(())
             case orders.AskHardware():

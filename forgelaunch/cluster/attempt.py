@@ -157,6 +157,11 @@ class Attempt:
         unheard = [node for node in self.nodes if node not in heard and node in connections.connected]
         return Inspection([found[rank] for rank in sorted(found)], unheard)
 
+    async def refresh_progress(self) -> None:
+        """Far cheaper than an inspection, since counters that have not changed are not decoded again."""
+        requests = dict.fromkeys(self.nodes, orders.SendCounters())
+        await self.cluster.connections.ask(requests, orders.INSPECT_S, wait_for_silent=False)
+
     def last_known(self, rank: int) -> Snapshot:
         result, progress = self.results[rank], self.progress.get(rank, Progress())
         if result.exited or self.owners[rank] not in self.cluster.connections.connected:

@@ -1,6 +1,7 @@
 """The heartbeat that every channel carries, in both directions."""
 
 import asyncio
+import collections
 import math
 from collections.abc import AsyncIterator
 
@@ -13,6 +14,7 @@ WARNING_S = 15.0
 BARE = Envelope(Heartbeat()).encode()
 """A beat that says only that its sender is alive."""
 _RANKS_A_BEAT = 1024
+_RESTS_REMEMBERED = 8
 
 
 def counters_every(ranks: int) -> int:
@@ -23,25 +25,27 @@ def counters_every(ranks: int) -> int:
 class CounterSchedule:
     """Which of a node's beats carry its counters.
 
-    Nodes take turns while their ranks move. Ranks that come to rest are reported out of turn, so that a hang is seen as
-    early in a large job as in a small one.
+    Nodes take turns while their ranks move. Ranks that rest for longer than they lately have are reported out of turn,
+    so that a hang is seen as early in a large job as in a small one. The rest within each long step is no news.
     """
 
     def __init__(self, every: int = 1, turn: int = 0) -> None:
         self._every, self._beat = every, turn
         self._position: object = None
-        self._is_reported = False
+        self._beats_at_rest = 0
+        self._recent_rests = collections.deque([0], maxlen=_RESTS_REMEMBERED)
 
     def is_due(self, position: object) -> bool:
         """Call this at each beat, with a value that changes whenever the ranks move."""
         self._beat += 1
-        has_moved, self._position = position != self._position, position
-        if has_moved:
-            self._is_reported = False
+        if position == self._position:
+            self._beats_at_rest += 1
+        else:
+            self._recent_rests.append(self._beats_at_rest)
+            self._position, self._beats_at_rest = position, 0
         has_turn = self._beat % self._every == 0
-        has_come_to_rest = not has_moved and not self._is_reported
-        self._is_reported |= has_turn or has_come_to_rest
-        return has_turn or has_come_to_rest
+        rest_turns_unusual = self._beats_at_rest == max(self._recent_rests) + 1
+        return has_turn or rest_turns_unusual
 
 
 async def beats() -> AsyncIterator[None]:

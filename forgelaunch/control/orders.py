@@ -182,6 +182,13 @@ class Inspect(Request[Snapshots]):
 
 
 @frozen()
+class SendCounters(Request[Done]):
+    """Send a heartbeat with the ranks' counters now, out of turn."""
+
+    reply = Done
+
+
+@frozen()
 class MeasurePace(Request[Paces]):
     reply = Paces
 
@@ -270,6 +277,7 @@ Requests = (
     | EndGates
     | StartWorkers
     | Inspect
+    | SendCounters
     | MeasurePace
     | TakeProfile
     | Stop

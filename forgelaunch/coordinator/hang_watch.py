@@ -23,7 +23,7 @@ _LOOK_S = 0.5
 _SAMPLING_S = 2.0  # counters this old may just not have arrived yet
 _ALARM_PAUSE_S = 60.0  # a script that keeps printing the watchdog's words is looked into only so often
 _AFTER_ERROR_S = 10.0
-_LEAD_S = 2.0  # about what an examination takes for each step of `Stalls.rarity`
+_LEAD_S = 2.0  # about what an examination takes for each step of `Stalls.size_factor`
 _LONGER = 2
 _COMPILING_FACTOR = 10  # a compiler can hang too
 _JOINING_S = 8.0  # longer than it takes a node to open a store that the script waits for, and torch to call again
@@ -55,8 +55,8 @@ class HangWatch:
     async def run(self) -> Discovery:
         """Returns only with a reason to end the attempt."""
         while True:
-            rarity = 1 if self.stalls.seconds else self.stalls.rarity
-            await self._cluster.until(self._has_new_alarm, _LOOK_S * rarity)
+            pause_s = _LOOK_S if self.stalls.seconds else _LOOK_S * self.stalls.size_factor
+            await self._cluster.until(self._has_new_alarm, pause_s)
             try:
                 if discovery := await self._look():
                     return discovery
@@ -64,13 +64,17 @@ class HangWatch:
                 self._cluster.events.warn_of_error(error)
                 await self._cluster.until(lambda: False, _AFTER_ERROR_S)
 
-    async def diagnose(self, among: Collection[int] = (), ahead_s: float = 0) -> tuple[Examination, Fault | None]:
-        """Why the job stands still, or the ranks `among` do.
+    async def diagnose(self) -> tuple[Examination, Fault | None]:
+        """Why the job stands still. There is no fault if fresh counters say that it does not."""
+        return await self._blame(await self._examine())
 
-        There is no fault if fresh counters say otherwise, or if the job moves within the next `ahead_s`.
-        """
-        found, _ = await asyncio.gather(examine(self._attempt), asyncio.sleep(ahead_s))
+    async def _examine(self) -> Examination:
+        found = await examine(self._attempt)
         self.stalls.look()
+        return found
+
+    async def _blame(self, found: Examination, among: Collection[int] = ()) -> tuple[Examination, Fault | None]:
+        """For the stall of the whole job, or for that of the ranks `among`."""
         if len(found.unheard) == len(self._attempt.nodes):  # the silence may be the launcher's own
             return found, None
         if self.stalls.has_own_explanation():  # a node that is silent is then a bystander
@@ -96,15 +100,25 @@ class HangWatch:
             return Discovery(Incident(time.monotonic(), Cause.HUNG, HUNG, (hopeless,), unhealable=True))
         if self._is_being_debugged():
             return None
-        if limit_s := self._limit_s():
-            found, hang = await self._stall(limit_s, "limit")
-            if hang:
-                return Discovery(Incident(time.monotonic(), Cause.HUNG, HUNG, (hang,)), found)
+        if discovery := await self._enforce_limit():
+            return discovery
         if self.stalls.state != self._warned_state:
             await self._warn_of_stall()
         elif self._warned_of_hang:  # should it end by itself, as an evaluation does, only a far longer one is news
             self._warn_after_s = max(self._warn_after_s, _LONGER * self.stalls.seconds)
         return None
+
+    async def _enforce_limit(self) -> Discovery | None:
+        if not (limit_s := self._limit_s()):
+            return None
+        found, hang = await self._stall(limit_s, "limit")
+        if hang is None:
+            return None
+        # The examination may have found a compiler or a debugger, and a notice may have come meanwhile.
+        if self._limit_s() != limit_s or self._is_being_debugged():
+            self._examined.pop("limit", None)
+            return None
+        return Discovery(Incident(time.monotonic(), Cause.HUNG, HUNG, (hang,)), found)
 
     def _is_being_debugged(self) -> bool:
         """Only the rank that has the console can have a person at its prompt."""
@@ -194,16 +208,39 @@ class HangWatch:
         return ranks
 
     async def _stall(self, seconds: float, purpose: str) -> tuple[Examination, Fault | None]:
-        """With a fault if the job has stood still for `seconds`, or a group has. A group is examined once a purpose."""
+        """With a fault if the job has stood still for `seconds`, or a group has."""
         # Examining a very large job takes seconds, so that is begun ahead of time.
-        lead_s = min(_LEAD_S * (self.stalls.rarity - 1), seconds / 2)
+        lead_s = min(_LEAD_S * (self.stalls.size_factor - 1), seconds / 2)
         if self.stalls.seconds >= max(seconds - lead_s, _SAMPLING_S):
-            return await self.diagnose(ahead_s=max(0, seconds - self.stalls.seconds))
-        seconds = max(seconds, self._rank_sampling_s)
+            return await self._stall_of_job(seconds)
+        return await self._stall_of_group(max(seconds, self._rank_sampling_s), purpose)
+
+    async def _stall_of_job(self, seconds: float) -> tuple[Examination, Fault | None]:
+        so_far_s = self.stalls.seconds
+        found = await self._examine()
+        if so_far_s <= self.stalls.seconds < seconds:
+            await self._wait_out_stall(seconds)
+        if self.stalls.seconds < seconds:
+            return found, None
+        return await self._blame(found)
+
+    async def _wait_out_stall(self, seconds: float) -> None:
+        """Until it has lasted for `seconds`, or is over."""
+        so_far_s = self.stalls.seconds
+        while so_far_s <= self.stalls.seconds < seconds:
+            so_far_s = self.stalls.seconds
+            await asyncio.sleep(_LOOK_S)
+            self.stalls.look()
+        if self.stalls.seconds >= seconds:  # a rank may have woken since its node's last turn
+            await self._attempt.refresh_progress()
+            self.stalls.look()
+
+    async def _stall_of_group(self, seconds: float, purpose: str) -> tuple[Examination, Fault | None]:
+        """A group is examined once for each purpose."""
         if self.stalls.seconds > seconds - self._rank_sampling_s:  # the rest only sent their last counters later
             return Examination(), None
         still = self.stalls.still_ranks(seconds)
         if not still or still == self._examined.get(purpose):
             return Examination(), None
         self._examined[purpose] = still
-        return await self.diagnose(still)
+        return await self._blame(await self._examine(), still)

@@ -24,7 +24,7 @@ class Counters(NamedTuple):
 class Stalls:
     def __init__(self, attempt: Attempt) -> None:
         self._attempt = attempt
-        self.rarity = math.ceil(len(attempt.owners) / _RANKS_A_LOOK)
+        self.size_factor = math.ceil(len(attempt.owners) / _RANKS_A_LOOK)
         """A look passes over every rank, so a very large job is looked at this many times less often."""
         self._looked_at = time.monotonic()
         self._progress: dict[int, Progress] = {}
@@ -43,7 +43,7 @@ class Stalls:
 
     def look(self) -> None:
         attempt, now = self._attempt, time.monotonic()
-        gap, self._looked_at = min(now - self._looked_at, _LONGEST_GAP_S * self.rarity), now
+        gap, self._looked_at = min(now - self._looked_at, _LONGEST_GAP_S * self.size_factor), now
         silent = attempt.cluster.connections.silent
         self._progress = dict(attempt.progress)
         if silent:
@@ -109,7 +109,8 @@ class Stalls:
         progress, results = self._progress.values(), self._attempt.results
         if not any(each.ticks for each in progress):
             return False
-        if any(results[rank].script_ended and not results[rank].exited for rank in self._progress):
+        exiting = (rank for rank, each in self._progress.items() if each.exiting or results[rank].script_ended)
+        if any(not results[rank].exited for rank in exiting):
             return True
         return any(each.groups for each in progress) and not any(result.exited for result in results.values())
 

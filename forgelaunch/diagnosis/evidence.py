@@ -159,6 +159,8 @@ class Progress:
     """Until an optimizer had taken a step."""
     has_steps: bool = field(default=False, metadata=INTERNAL)
     """Of an optimizer, or in the period of its collectives."""
+    exiting: bool = field(default=False, metadata=INTERNAL)
+    """The interpreter of a script behind a wrapper is shutting down. Any other script tells of its own end."""
 
     def brief(self) -> "Progress":
         return replace(self, pending=(), history=None)

@@ -179,13 +179,16 @@ class Supervisor:
         """An error in reading the counters must not silence the node."""
         try:
             if attempt := self._attempt:
-                beat = updates.Heartbeat(attempt.progress(), self._relay.reader_has_paused())
+                beat = self._beat_with_counters(attempt)
                 position = [(each.ticks, each.waiting) for each in beat.progress.values()], beat.reader_paused
                 if self._counters.is_due(position):
                     return Envelope(beat, attempt=attempt.number).encode()
         except Exception as error:
             self._tasks.report(error)
         return heartbeat.BARE
+
+    def _beat_with_counters(self, attempt: LocalAttempt) -> updates.Heartbeat:
+        return updates.Heartbeat(attempt.progress(), self._relay.reader_has_paused())
 
     def _patience_s(self) -> float:
         """Once the workers have exited the node holds no GPU, only the job's result, which is worth a longer wait."""
@@ -243,6 +246,8 @@ class Supervisor:
                 return self._ready
             case orders.Inspect(thorough):
                 return updates.Snapshots.packed(await attempt.inspect(thorough=thorough) if attempt else ())
+            case orders.SendCounters() if attempt:
+                self._channel.send(self._beat_with_counters(attempt), attempt=attempt.number)
             case orders.CheckHost():
                 await self._check_host(self._set_up_context())
             case orders.AskHardware():

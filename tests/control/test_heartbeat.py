@@ -1,3 +1,4 @@
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -22,11 +23,21 @@ def test_the_nodes_of_a_large_job_that_moves_take_turns():
 
 
 @given(POSITIONS, st.integers(1, 64), st.integers(0, 64))
-def test_ranks_that_come_to_rest_are_reported_at_the_next_beat(before, every, turn):
+def test_ranks_that_moved_at_every_beat_are_reported_as_soon_as_they_rest(before, every, turn):
     schedule = CounterSchedule(every, turn)
-    due_beats(schedule, before)
+    due_beats(schedule, [*before, *range(3, 12)])
     assert due_beats(schedule, ["at rest"] * 2)
 
 
 def test_ranks_that_stay_at_rest_are_reported_only_in_turn_again():
     assert due_beats(CounterSchedule(16), ["at rest"] * 32) == [1, 15, 31]
+
+
+@pytest.mark.parametrize("step_s", [1.5, 3, 3.3, 7.9])
+def test_long_steps_are_reported_in_turn_and_a_hang_among_them_after_one_more_step(step_s):
+    schedule = CounterSchedule(1000)
+    positions = [int(beat / step_s) for beat in range(400)]
+    due_beats(schedule, positions[:100])
+    assert due_beats(schedule, positions[100:]) == []
+    (reported,) = due_beats(schedule, ["hung"] * 100)
+    assert reported <= step_s + 1

@@ -146,6 +146,29 @@ def test_a_very_large_job_is_examined_early_but_ended_only_at_its_limit(world, m
     assert job.wait(60).finishes().outcome.status == status
 
 
+@pytest.mark.parametrize(("change", "status"), [({"ticks": 999}, "ok"), ({"doing": "compiling"}, "ok"), ({}, "hung")])
+def test_what_a_rank_does_between_an_early_examination_and_the_limit_counts_out_of_turn(
+    world, monkeypatch, change, status
+):
+    monkeypatch.setattr(stalls, "_RANKS_A_LOOK", 1)
+    job = world(8, hang_timeout=30).launch().trains()
+    job.nodes[5].stalled = True
+    vars(job.wait(23).nodes[5]).update(change, has_turn=False)
+    vars(job.wait(14).nodes[5]).update(stalled=False, has_turn=True)
+    assert job.wait(60).finishes().outcome.status == status
+
+
+def test_a_job_that_moves_while_it_is_examined_is_not_ended_though_status_saw_the_move_first(world):
+    job = world(2, hang_timeout=30).launch().trains()
+    job.nodes[1].stalled, job.nodes[0].inspect_s = True, 2.5
+    vars(job.wait(10).nodes[1]).update(ticks=999, has_turn=False)
+    job.until(lambda: orders.Inspect(thorough=True) in job.nodes[0].orders)
+    job.nodes[1].has_turn = True
+    job.wait(1.1).job._training.hang_watch.stalls.look()
+    job.wait(10).nodes[1].stalled = False
+    assert job.wait(60).finishes().outcome.status == "ok"
+
+
 def test_answers_that_keep_coming_are_awaited_past_the_deadline_and_a_straggler_is_not(world):
     job, answers = world(6).launch().trains(), {}
     for node, delay in zip(job.nodes, (0, 2.5, 3.2, 3.9, 4.6, 9), strict=True):
