@@ -16,6 +16,7 @@ from forgelaunch.values import frozen
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 NOTICE_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)
+CRASH_SIGNALS = (signal.SIGABRT, signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE)
 CREDENTIALS = struct.Struct("iII")  # pid, uid, gid
 _PR_SET_CHILD_SUBREAPER = 36
 _MFD_CLOEXEC = 1

@@ -92,8 +92,8 @@ class LocalAttempt:
                     self._send(updates.Heartbeat(self.progress()))
             case LastTimings(number, timings) if rank := self._ranks.get(number):
                 rank.window.take(timings)
-            case WatchEnded(number, pid) if rank := self._ranks.get(number):
-                rank.take_end_of_watch(pid)
+            case WatchEnded(number) if rank := self._ranks.get(number):
+                rank.take_end_of_watch(report)
             case Importing(number, module) if rank := self._ranks.get(number):
                 rank.importing = module
             case ScriptEnded(number) if rank := self._ranks.get(number):

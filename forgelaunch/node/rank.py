@@ -29,12 +29,12 @@ from forgelaunch.worker.protocol import (
     LONGEST_IMPORTS_S,
     WATCH_INTERVAL_S,
     Entry,
+    WatchEnded,
     WatchReport,
 )
 
 _SILENT_S = 2.2 * WATCH_INTERVAL_S
 _LAST_MOMENT_S = 1.0
-_CRASHES = (signal.SIGABRT, signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE)
 _REDIRECTED_BYTES = 1 << 20  # how far back to read in a stream that goes to a file
 _REDIRECTED_S = 0.2
 _DUMP = re.compile(rb"(?:Current thread|Thread) 0x\w+ .*\(most recent call first\):\n(?:  .*\n)*\n?")
@@ -51,7 +51,6 @@ class Rank:
         self._is_program = entry is not None and entry.kind == "program"
         self._is_python = entry is not None and not self._is_program
         self._wrapped_pid = 0  # of the Python process behind a wrapper whose watch speaks for the rank
-        self._exiting_pid: int | None = None  # of such a process whose interpreter has begun to shut down
 
         self.worker: Child | None = None
         self._release: int | None = None
@@ -100,7 +99,7 @@ class Rank:
 
     @property
     def exiting(self) -> bool:
-        return self.script_ended is not None or self._exiting_pid == self._wrapped_pid
+        return self.script_ended is not None or self.progress.exiting
 
     def take(self, report: WatchReport) -> None:
         """A full read of the recorder stays true for as long as the rank does not move."""
@@ -122,10 +121,10 @@ class Rank:
     def take_ending(self, report: ScriptEnded) -> None:
         self.script_ended, self.progress, self._script_ended_at = report, report.progress, time.monotonic()
 
-    def take_end_of_watch(self, pid: int) -> None:
+    def take_end_of_watch(self, report: WatchEnded) -> None:
         """Without this, a wrapped script that is slow to exit would seem to hold the GIL at its last known line."""
-        if pid == self._wrapped_pid:
-            self._exiting_pid, self.stacks = pid, Stacks()
+        if report.pid == self._wrapped_pid:
+            self.progress, self.stacks = replace(report.progress, exiting=True), Stacks()
 
     def current_progress(self) -> Progress:
         """What the watch last said, and what it would say if it could."""
@@ -141,7 +140,7 @@ class Rank:
 
     def may_survive_cold(self, code: int) -> bool:
         """Whether the warm start may be why the worker has ended with `code`."""
-        by_itself = not self.told_to_stop and (code > 0 or -code in _CRASHES)
+        by_itself = not self.told_to_stop and (code > 0 or -code in linux.CRASH_SIGNALS)
         is_at_the_start = not self.progress.joined and time.monotonic() - self._released_at < LONGEST_IMPORTS_S
         return bool(self.importing) and by_itself and is_at_the_start
 

@@ -249,6 +249,7 @@ class WatchEnded:
     """This process's interpreter is shutting down, so its watch will say no more."""
 
     rank: int
+    progress: Progress
     pid: int = 0
     """Filled in by the node."""
 

@@ -13,6 +13,7 @@ import signal
 from dataclasses import replace
 from time import monotonic, sleep  # the script may patch `time`
 
+from forgelaunch import linux
 from forgelaunch.diagnosis.evidence import Doing, Progress, Stacks, StoreCall, WatchdogState
 from forgelaunch.diagnosis.fault import FaultKind
 from forgelaunch.worker import activity, frames, private, recorder
@@ -35,14 +36,13 @@ from forgelaunch.worker.sampler import Sampler
 from forgelaunch.worker.steps import OptimizerSteps
 
 _LOCK_S = 5.0
-_CLOSE_WATCH_S = 0.1
+_CLOSE_LOOK_S = 0.1
 _TELL_S = 0.5
-_CRASHES = {signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGABRT}
 
 
 class Watch:
-    def __init__(self, order: WatchOrder) -> None:
-        self._order = order
+    def __init__(self, order: WatchOrder, *, is_behind_wrapper: bool = False) -> None:
+        self._order, self._is_behind_wrapper = order, is_behind_wrapper
         self._pid = os.getpid()
         self._main = _thread.get_ident()
         self._lock = _thread.allocate_lock()
@@ -70,37 +70,40 @@ class Watch:
         self._begun.acquire(timeout=1)  # the node needs its id before the script can take the GIL for good
 
     def last_progress(self, error: BaseException | None) -> Progress:
+        if not self._lock.acquire(timeout=_LOCK_S):
+            return Progress(self._ticks, joined=True)
+        try:
+            return self._last_look(error)
+        finally:
+            self._lock.release()
+
+    def _last_look(self, error: BaseException | None) -> Progress:
         """The recorder is read only if a verdict may need it.
 
         That is after an error that a collective could have raised, and after any use of NCCL, which does not tell a
         rank's peers that it has left.
         """
-        if not self._lock.acquire(timeout=_LOCK_S):
-            return Progress(self._ticks, joined=True)
-        try:
-            on_gloo = recorder.read_counters({"gloo"})
-            on_nccl = recorder.read_counters(set(private.BUILT_IN_BACKENDS) - {"gloo"})
-            detailed = isinstance(error, RuntimeError) or bool(on_nccl) or not on_gloo
-            live = self._count(set(private.BUILT_IN_BACKENDS), ran=True, detailed=detailed)
-            progress = self._progress(live, set(private.BUILT_IN_BACKENDS), Position(), ran=True, detailed=detailed)
-            if error is None:
-                self._tell_imports()
-            with contextlib.suppress(Exception):
-                self._tell_last_timings()
-            return progress
-        finally:
-            self._lock.release()
+        on_gloo = recorder.read_counters({"gloo"})
+        on_nccl = recorder.read_counters(set(private.BUILT_IN_BACKENDS) - {"gloo"})
+        detailed = isinstance(error, RuntimeError) or bool(on_nccl) or not on_gloo
+        live = self._count(set(private.BUILT_IN_BACKENDS), ran=True, detailed=detailed)
+        progress = self._progress(live, set(private.BUILT_IN_BACKENDS), Position(), ran=True, detailed=detailed)
+        if error is None:
+            self._tell_imports()
+        with contextlib.suppress(Exception):
+            self._tell_last_timings()
+        return progress
 
     def _stop(self) -> None:
         """A thread that is inside torch when the interpreter shuts down would abort the process."""
-        if os.getpid() == self._pid and self._lock.acquire(timeout=_LOCK_S):
-            with contextlib.suppress(Exception):  # behind a wrapper, nothing else sees the script end
-                self._tell_last_timings()
-                tell_node(self._order.inbox, WatchEnded(self._order.rank), 0)
+        is_stopped = os.getpid() == self._pid and self._lock.acquire(timeout=_LOCK_S)
+        if is_stopped and self._is_behind_wrapper:  # where nothing else sees the script end
+            with contextlib.suppress(Exception):
+                tell_node(self._order.inbox, WatchEnded(self._order.rank, self._last_look(None)), _TELL_S)
 
     def _run(self) -> None:
         # The kernel gives a signal to any thread that does not block it, and the script may block it to wait for it.
-        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals() - _CRASHES - {STACK_SIGNAL})
+        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals() - {*linux.CRASH_SIGNALS, STACK_SIGNAL})
         while True:
             with self._lock, contextlib.suppress(Exception):
                 tell_node(self._order.inbox, self._look(), 0)
@@ -117,7 +120,7 @@ class Watch:
                 with self._lock, contextlib.suppress(Exception):
                     sampler.sample()
             elif self._milestones.wants_close_watch:
-                sleep(min(left, _CLOSE_WATCH_S))
+                sleep(min(left, _CLOSE_LOOK_S))
                 with self._lock, contextlib.suppress(Exception):
                     self._install_hooks()
                     self._milestones.look()

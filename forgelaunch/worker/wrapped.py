@@ -28,7 +28,8 @@ def start_watch() -> None:
     """In each Python process that imports torch. The node works out which of them is the rank."""
     is_helper = "--multiprocessing-fork" in sys.orig_argv  # such as a DataLoader's process
     if not is_helper and threading.current_thread() is threading.main_thread():
-        Watch(wire.load(WatchOrder, wire.parse(os.environ[_VARIABLE].encode()))).start()
+        order = wire.load(WatchOrder, wire.parse(os.environ[_VARIABLE].encode()))
+        Watch(order, is_behind_wrapper=True).start()
 
 
 def _gives_a_default_path(entry: Entry) -> bool:

@@ -49,14 +49,17 @@ def test_a_script_behind_a_wrapper_that_is_stuck_in_its_shutdown_is_said_to_be_e
     body = """
     for _ in range(20):
         step(), time.sleep(0.1)
+    time.sleep(2 if RANK == 0 else 0)  # so rank 1 is last seen waiting for rank 0
+    dist.barrier()
     class Stuck:
         def __del__(self, sleep=time.sleep):
             sleep(999)
-    time.stuck = Stuck()
+    time.stuck = Stuck() if RANK == 1 else None
     """
     script = work.script(body, join=True)
-    launch = work.run(1, "--hang-timeout=4", "--no-python", "sh", "-c", f"python {script}; true").ends(124)
+    launch = work.run(2, "--hang-timeout=8", "--no-python", "sh", "-c", f"python {script}; true").ends(124)
     assert "stuck while exiting" in launch.fault["summary"]
+    assert launch.fault["ranks"] == [1]
     assert "step()" not in launch.fault["detail"]
 
 
