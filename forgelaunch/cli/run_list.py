@@ -61,5 +61,11 @@ def _what(run: Report, command: str) -> str:
     if restarts:
         facts.append(count(restarts, "restart"))
     if run.fault:
-        facts.append(textwrap.shorten(run.fault.headline, _LONGEST_CAUSE, placeholder=" ..."))
+        facts.append(cause(run.fault.headline))
     return "; ".join(facts)
+
+
+def cause(headline: str) -> str:
+    """A long one is cut between words. A word that would never fit, such as a long path, keeps its beginning."""
+    first, *rest = textwrap.wrap(headline, _LONGEST_CAUSE, break_on_hyphens=False) or [""]
+    return f"{first} ..." if rest else first

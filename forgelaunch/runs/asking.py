@@ -19,6 +19,7 @@ from forgelaunch.runs.report import UNHEALTHY, Report, Status
 
 POLL_S = 0.5
 ANSWER_S = 8.0
+_RANKS_A_SECOND = 1000  # about how fast a launcher examines a stalled job, and writes its answer
 MAILBOX = "questions"
 _BRIEF, _THOROUGH, _ANSWER = ".brief", ".thorough", ".answer"
 _SIGNAL = ".signal"
@@ -76,7 +77,7 @@ def current(runs: Sequence[tuple[Path, Report]], *, thorough: bool) -> list[Repo
     name = secrets.token_hex(8) + (_THOROUGH if thorough else _BRIEF)
     results = {path: stored for path, stored in runs if stored.status != Status.RUNNING}
     asked = {path: path / MAILBOX / name for path, _ in runs if path not in results}
-    deadline = time.monotonic() + ANSWER_S
+    deadline = time.monotonic() + max((patience_s(stored) for path, stored in runs if path in asked), default=0)
     try:
         for question in asked.values():
             with contextlib.suppress(OSError):
@@ -92,6 +93,11 @@ def current(runs: Sequence[tuple[Path, Report]], *, thorough: bool) -> list[Repo
                 question.unlink(missing_ok=True)
                 question.with_suffix(_ANSWER).unlink(missing_ok=True)
     return [results[path] for path, _ in runs]
+
+
+def patience_s(stored: Report) -> float:
+    """For how long a run may be silent before it counts as dead."""
+    return ANSWER_S + sum(node.workers or 0 for node in stored.nodes) // _RANKS_A_SECOND
 
 
 def _look(path: Path, stored: Report, question: Path, overdue: bool) -> Report | None:

@@ -1,12 +1,12 @@
-"""Following a log through its rotations, and telling a sweep's runs apart."""
+"""Following a log through its rotations, listing runs, and waiting for one's answer."""
 
 from hypothesis import given
 from hypothesis import strategies as st
 
 from forgelaunch.cli import run_list
-from forgelaunch.runs import logs
+from forgelaunch.runs import asking, logs
 from forgelaunch.runs.log_reading import LogReader
-from forgelaunch.runs.report import Report, Status
+from forgelaunch.runs.report import NodeReport, Report, Status
 
 
 @given(st.lists(st.integers(0, 8), max_size=12))
@@ -27,3 +27,16 @@ def test_a_sweeps_runs_are_listed_by_what_differs():
     common = ("train.py", "--model", "a/long/path/to/a/model", "--epochs", "3")
     runs = [Report(status=Status.OK, command=(*common, "--lr", rate)) for rate in ("0.1", "3")]
     assert run_list.commands(runs) == ["train.py ... --lr 0.1", "train.py ... --lr 3"]
+
+
+def test_a_long_cause_keeps_its_beginning_even_without_spaces():
+    assert run_list.cause("Rank 3 failed: OSError: /" + "data/" * 99).startswith("Rank 3 failed: OSError: /data/data/")
+    assert run_list.cause("Rank 3 failed: " + "wrong " * 99).endswith(" wrong ...")
+    assert run_list.cause("Rank 3 failed.") == "Rank 3 failed."
+
+
+def test_a_large_job_has_longer_to_answer():
+    def run_on(nodes):
+        return Report(status=Status.RUNNING, nodes=(NodeReport("node", 8),) * nodes)
+
+    assert [asking.patience_s(run_on(nodes)) for nodes in (0, 16, 4096)] == [8, 8, 40]
