@@ -12,7 +12,7 @@ from forgelaunch.values import frozen
 
 _MAX_SECONDS = 1e9
 _QUOTED = re.compile(r"""\\.|'[^']*'|"(?:\\.|[^"\\])*\"""")
-_SHELL_OPERATORS = {"|", "||", "&&", ";", "<", ">", ">>", "2>", "2>&1"}
+_SHELL_OPERATOR = re.compile(r"\|.*|&&?|[\d&]?[<>].*|.*;")  # as a word, or joined to a word in the usual ways
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 
@@ -99,7 +99,7 @@ def _command(value: str) -> str:
 def _program(value: str) -> str:
     """No shell runs it. An operator between quotes is a plain argument."""
     unquoted = _QUOTED.sub("x", value).split()
-    if not shlex.split(value) or _SHELL_OPERATORS.intersection(unquoted):
+    if not shlex.split(value) or any(map(_SHELL_OPERATOR.fullmatch, unquoted)):
         raise ValueError
     return _text(value)
 

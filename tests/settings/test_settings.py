@@ -103,7 +103,10 @@ def test_any_file_gives_known_settings_or_is_refused(text):
         assert all(each.name.partition(".")[0] in OPTIONS for each in layers.parse_file(text, Path("/f.toml")))
 
 
-@pytest.mark.parametrize("command", ["df -h | grep tmp", "nhc > log", "a && b", "a 2>&1"])
+@pytest.mark.parametrize(
+    "command",
+    ["df -h | grep tmp", "nhc > log", "a && b", "a 2>&1", "a >/dev/null", "a 2>log", "a; b", "a &> log", "a |b"],
+)
 def test_a_command_that_needs_a_shell_is_refused_before_it_counts_against_a_host(command):
     with pytest.raises(BadInput, match="sh -c"):
         layers.convert(OPTIONS["check"].kind, command, "--check")
