@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Literal
 
+_STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 _XDG_DEFAULTS = {"CONFIG": "~/.config", "CACHE": "~/.cache", "STATE": "~/.local/state"}
 
 
@@ -19,6 +20,11 @@ def user_folder(kind: Literal["CONFIG", "CACHE", "STATE"], environ: Mapping[str,
 def is_installed(path: str) -> bool:
     """Whether it is, or is within, a site-packages or a dist-packages folder."""
     return "-packages/" in f"{path}/"
+
+
+def is_standard(path: str) -> bool:
+    """Whether it is in the standard library, whose folder may hold site-packages too."""
+    return path.startswith(_STANDARD_LIBRARY) and not is_installed(path)
 
 
 @contextlib.contextmanager

@@ -16,7 +16,7 @@ from forgelaunch.text import ending_text, last_lines, ranks_text
 from forgelaunch.values import frozen
 
 _TRACEBACK_LINES = 60
-_CRASHES = (signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE)  # writing the core takes a while
+_OWN_CRASHES = (signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE)  # writing the core takes a while
 _NOT_ROOTS = ("timeout", "secondary", "mismatch")
 _BUGS = (FaultKind.ERROR, FaultKind.CRASH, FaultKind.NCCL, FaultKind.OOM, FaultKind.INPUT)
 _OUR_FRAME = re.compile(r'^  File ".*/forgelaunch/worker/\w+\.py", line.*\n?', re.M)
@@ -57,7 +57,7 @@ def role_of(result: RankResult) -> str:
 def is_root(result: RankResult) -> bool:
     """Whether the rank failed by itself. What it did once told to stop is no cause, but news of a crash can be slow."""
     provoked = result.late and (
-        result.exited is None or (result.exited.stopped and -result.exited.code not in _CRASHES)
+        result.exited is None or (result.exited.stopped and -result.exited.code not in _OWN_CRASHES)
     )
     return bool(code_of(result)) and not provoked and role_of(result) not in _NOT_ROOTS
 

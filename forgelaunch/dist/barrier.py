@@ -35,9 +35,14 @@ def barrier_with_timeout(seconds: float, reason: str, group: Group = None) -> No
         raise CollectiveError(message, reason) from error
 
 
+def key_prefix(name: str) -> str:
+    """A store may outlive a restart, and keep the keys of the attempt before."""
+    return f"forgelaunch/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}/{name}"
+
+
 def roll_call(store: dist.Store, name: str, rank: int, ranks: Sequence[int], deadline: Deadline, reason: str) -> None:
     """Meet through the store, which can say who is missing, and leaves the process group untouched."""
-    prefix = f"forgelaunch/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}/{name}"
+    prefix = key_prefix(name)
     missing: list[int] | None = None
 
     def call() -> bool:

@@ -1,6 +1,5 @@
 """Learning at each step whether any rank says yes, without waiting for the work that is queued on the GPU."""
 
-import os
 import weakref
 from datetime import timedelta
 from typing import Any
@@ -9,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from forgelaunch.dist import bounded
-from forgelaunch.dist.barrier import roll_call
+from forgelaunch.dist.barrier import key_prefix, roll_call
 from forgelaunch.dist.bounded import Deadline, Group
 from forgelaunch.worker import private
 
@@ -81,7 +80,7 @@ def _gloo_beside(group: dist.ProcessGroup, deadline: Deadline) -> Any:
         return None
     name, reason = f"votes/{group.group_name}/{ranks[0]}", "should_stop"
     roll_call(store, name, rank, ranks, deadline, reason)
-    prefix = f"forgelaunch/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}/{name}"
+    prefix = key_prefix(name)
     own = dist.PrefixStore(f"{prefix}/{store.add(f'{prefix}/made/{rank}', 1)}", store)
     side = None
     try:

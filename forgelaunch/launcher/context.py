@@ -45,6 +45,9 @@ class Context:
         """Without their credit, the ranks would come to wait in print. So an error here costs only the output."""
         try:
             self.records.log(output)
+        except Exception as error:
+            self.events.warn_of_error(error)
+        try:
             self.console.take(host, output, credit)
         except Exception as error:
             self.events.warn_of_error(error)

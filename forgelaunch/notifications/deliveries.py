@@ -23,19 +23,20 @@ class NotDelivered(Exception):
 
 async def to_command(command: str, message: bytes) -> None:
     """Neither stream can block us. What it leaves running may go on, but its output then has no reader."""
+    words = shlex.split(command)
     with open(linux.anonymous_file(), "w+b") as given:
         given.write(message)
         given.seek(0)
         try:
             process = subprocess.Popen(
-                shlex.split(command),
+                words,
                 stdin=given,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
                 start_new_session=True,
             )
         except OSError as error:
-            raise NotDelivered(f"cannot be run: {error.filename}: {error.strerror}") from None
+            raise NotDelivered(f"cannot be run: {words[0]}: {error.strerror}") from None
     assert process.stdout
     try:
         code, output = await wait_for(_result_of(process, process.stdout), DELIVERY_S)

@@ -14,7 +14,6 @@ from importlib.machinery import ModuleSpec
 from forgelaunch import files, linux
 from forgelaunch.warm import syntax
 
-_STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 _MOST_FILES_OF_A_SMALL_PACKAGE = 20
 _MEDDLES = re.compile(rb"environ|putenv|sys\.path")
 # All that an expression may use for its value to be worked out here. None of it has an effect.
@@ -47,7 +46,7 @@ def is_installed(spec: ModuleSpec) -> bool:
 
 def is_standard(spec: ModuleSpec) -> bool:
     origin = spec.origin or ""
-    return origin in ("built-in", "frozen") or (origin.startswith(_STANDARD_LIBRARY) and not files.is_installed(origin))
+    return origin in ("built-in", "frozen") or files.is_standard(origin)
 
 
 def shadowing(names: Sequence[str], folders: Sequence[str]) -> str:

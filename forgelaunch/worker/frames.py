@@ -19,7 +19,7 @@ from typing import Any
 
 from forgelaunch.diagnosis.evidence import Doing, Frame, Stacks, StoreCall
 from forgelaunch.diagnosis.folding import library_of, users_library
-from forgelaunch.files import is_installed
+from forgelaunch.files import is_standard
 from forgelaunch.pace.evidence import Site
 from forgelaunch.values import frozen
 from forgelaunch.worker import private
@@ -31,7 +31,6 @@ _C10D = ("torch/distributed/distributed_c10d.py", "torch/distributed/rendezvous.
 _DDP_SETUP = ("_verify_param_shape_across_processes", "_sync_params_and_buffers")
 _TRANSFERS = {"send": "dst", "isend": "dst", "recv": "src", "irecv": "src"}
 _LIBRARY = PACKAGE + "dist/"
-_STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 _READS_THE_GPU = {"item", "cpu", "cuda", "to", "tolist", "numpy", "synchronize", "wait", "nonzero"}
 _READS_THE_GPU |= {"float", "int", "bool", "print"}
 _SHORT_WAIT = timedelta(minutes=2)
@@ -84,7 +83,7 @@ def position(main: int, rank: int, world_size: int) -> Position:
     names = _names_on_line(frames[0].f_code, frames[0].f_lineno)
     bounded = any(each.f_code.co_filename == _LIBRARY + "bounded.py" for each in frames)
     call = _call(frames, bounded=bounded)
-    in_standard_library = path.startswith(_STANDARD_LIBRARY) and not is_installed(path)
+    in_standard_library = is_standard(path)
     loader = _awaited_loader(frames)
     return Position(
         stack=_stack(frames, _DEEPEST),
