@@ -38,8 +38,9 @@ def pytest_collection_modifyitems(items):
 
 
 @pytest.fixture
-def work(tmp_path):
-    workspace = Workspace(tmp_path)
+def work(tmp_path_factory):
+    """The folder's name is short, since a DataLoader's socket lies below it, and such a path has at most 107 bytes."""
+    workspace = Workspace(tmp_path_factory.mktemp("w"))
     yield workspace
     workspace.close()
 
