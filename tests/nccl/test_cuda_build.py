@@ -9,8 +9,8 @@ pytestmark = pytest.mark.cuda_build
 SCRIPT = """
 import ctypes
 preloaded = "torch" in sys.modules
-initialized = ctypes.c_int.in_dll(ctypes.CDLL("libcuda.so.1"), "initialized")
 import torch
+initialized = ctypes.c_int.in_dll(ctypes.CDLL("libcuda.so.1"), "initialized")
 before = initialized.value
 torch.cuda.is_available()
 note("seen", {"warm": preloaded, "before": before, "after": initialized.value})
