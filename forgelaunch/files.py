@@ -1,8 +1,11 @@
 """Where files are, and how one is replaced. Standard library only."""
 
 import contextlib
+import functools
 import os
 import secrets
+import site
+import sysconfig
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Literal
@@ -17,14 +20,28 @@ def user_folder(kind: Literal["CONFIG", "CACHE", "STATE"], environ: Mapping[str,
     return Path(chosen if os.path.isabs(chosen) else os.path.expanduser(_XDG_DEFAULTS[kind])) / "forgelaunch"
 
 
+@functools.cache
+def site_folders() -> tuple[str, ...]:
+    """Where this interpreter's packages are installed. Each ends in a separator."""
+    schemes = [sysconfig.get_path(name) for name in ("purelib", "platlib")]
+    own = [site.getusersitepackages()] if site.ENABLE_USER_SITE else []
+    return tuple(dict.fromkeys(os.path.join(each, "") for each in (*site.getsitepackages(), *schemes, *own)))
+
+
 def is_installed(path: str) -> bool:
-    """Whether it is, or is within, a site-packages or a dist-packages folder."""
-    return "-packages/" in f"{path}/"
+    """An editable install is not: its files are the user's own."""
+    return f"{path}/".startswith(site_folders())
+
+
+def package_of(path: str) -> str:
+    """The top-level package that is installed at `path`. Empty if there is none."""
+    folder = max((each for each in site_folders() if path.startswith(each)), key=len, default=None)
+    return path.removeprefix(folder).partition(os.sep)[0].partition(".")[0] if folder else ""
 
 
 def is_standard(path: str) -> bool:
-    """Whether it is in the standard library, whose folder may hold site-packages too."""
-    return path.startswith(_STANDARD_LIBRARY) and not is_installed(path)
+    """Whether it is in the standard library, whose folder may hold the packages of another environment too."""
+    return path.startswith(_STANDARD_LIBRARY) and not path.startswith(f"{_STANDARD_LIBRARY}site-packages/")
 
 
 @contextlib.contextmanager

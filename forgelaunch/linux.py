@@ -4,12 +4,13 @@ import contextlib
 import ctypes
 import os
 import resource
+import select
 import signal
 import socket
 import struct
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 from forgelaunch.values import frozen
@@ -20,6 +21,7 @@ CRASH_SIGNALS = (signal.SIGABRT, signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, s
 CREDENTIALS = struct.Struct("iII")  # pid, uid, gid
 _PR_SET_CHILD_SUBREAPER = 36
 _MFD_CLOEXEC = 1
+_LEFT_STOPPED_S = 2.0
 
 
 @frozen()
@@ -47,6 +49,20 @@ def process_status(pid: int) -> ProcessStatus | None:
 def adopt_orphans(does: bool = True) -> None:
     """Become the parent of every descendant that loses its own, so that none can slip away."""
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, int(does), 0, 0, 0)
+
+
+def set_variable(name: str, value: str | None) -> None:
+    """None removes it."""
+    if value is None:
+        os.environ.pop(name, None)
+    else:
+        os.environ[name] = value
+
+
+def replace_environment(variables: Mapping[str, str]) -> None:
+    """Only what differs is touched, since libraries keep pointers to the rest."""
+    for name in {name for name, _ in os.environ.items() ^ variables.items()}:
+        set_variable(name, variables.get(name))
 
 
 def read(path: str | Path) -> str:
@@ -77,6 +93,13 @@ def own_peer(connection: socket.socket) -> int | None:
     """The id of the process at the other end; None if it is another user's."""
     pid, uid, _ = CREDENTIALS.unpack(connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, CREDENTIALS.size))
     return int(pid) if uid == os.geteuid() else None
+
+
+def is_hung_up(descriptor: int) -> bool:
+    """Whether the other end of a pipe or a socket has been closed."""
+    waiting = select.poll()
+    waiting.register(descriptor, 0)
+    return bool(waiting.poll(0))
 
 
 def namespace_id(kind: str) -> str:
@@ -128,6 +151,26 @@ def is_stopped(pid: int) -> bool:
     """By a signal or by a debugger."""
     status = process_status(pid)
     return status is not None and status.state in ("T", "t")
+
+
+class Waker:
+    """Continues a process of ours that has been stopped and left so. A job that is paused whole stays paused, since
+    the process that would do this is stopped too."""
+
+    def __init__(self) -> None:
+        self._stopped_since: dict[int, float] = {}
+
+    def wake_if_left_stopped(self, pid: int) -> bool:
+        """Call this every second or so. True if it has just been continued."""
+        status = process_status(pid) if pid else None
+        if status is None or status.state != "T":
+            self._stopped_since.pop(pid, None)
+            return False
+        if time.monotonic() - self._stopped_since.setdefault(pid, time.monotonic()) < _LEFT_STOPPED_S:
+            return False
+        del self._stopped_since[pid]
+        send(pid, signal.SIGCONT)
+        return True
 
 
 def reap() -> Iterator[tuple[int, int]]:

@@ -160,8 +160,7 @@ class Node:
         match order := envelope.message:
             case orders.Start():
                 self._attempt = envelope.attempt
-                for update in (updates.StoreOpen(1), *map(updates.RankAssigned, self._ranks)):
-                    self._tell(update)
+                self._tell(updates.StoreOpen(1, is_for_gates=True))
                 self._pass_gate(order.gate.name)
             case orders.Trial(gate):
                 self._pass_gate(gate.name)
@@ -194,8 +193,12 @@ class Node:
                 return updates.Ready(WORKERS, "nccl", True, evidence.Software("2.13"))
             case orders.CheckLinks(targets):
                 return updates.Outcomes(("ok",) * len(targets))
-            case orders.StartWorkers():
-                return updates.WorkersWaiting(True)
+            case orders.AwaitImports():
+                return updates.Imported()
+            case orders.StartWorkers(_, serves_store):
+                if serves_store:
+                    self._tell(updates.StoreOpen(1))
+                return updates.WorkersWaiting(dict.fromkeys(map(str, self._ranks), 0), True)
             case orders.MeasurePace():
                 return updates.Paces(tuple(map(self._job.pace, self._ranks)))
             case orders.AskHardware():

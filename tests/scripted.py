@@ -144,13 +144,11 @@ class Node:
 
     def _start(self, order, attempt):
         self.attempt, self.stalled = attempt, False
-        self.rank = int(next(flag[12:] for flag in order.rendezvous_flags if flag.startswith("--node-rank=")))
+        self.rank = order.first_rank
         self.world.finished.setdefault(attempt, set())
-        self.send(updates.StoreOpen(1))
-        if self.starts_workers:
-            self.send(updates.RankAssigned(self.rank))
-            if order.gate:
-                self._run_gate(order.gate)
+        if order.gate:
+            self.send(updates.StoreOpen(1, is_for_gates=True))
+            self._run_gate(order.gate)
 
     def _run_gate(self, gate):
         self.world.measured.update([self.name] if gate.measure else [])
@@ -171,8 +169,12 @@ class Node:
                 await asyncio.sleep(self.link_s)
                 peers = (self.world.nodes[int(target.address.split(".")[-1]) - 1] for target in targets)
                 return updates.Outcomes(tuple(map(self._link_to, peers)))
+            case orders.AwaitImports():
+                return updates.Imported()
             case orders.StartWorkers():
-                return updates.WorkersWaiting(True)
+                self.send(updates.StoreOpen(1))
+                await asyncio.sleep(0 if self.starts_workers else NEVER)
+                return updates.WorkersWaiting({str(self.rank): 0}, True)
             case orders.SendCounters():
                 self._send_heartbeat(with_counters=True)
             case orders.MeasurePace():

@@ -178,10 +178,10 @@ def config(config: Config = None, as_json: Json = False, **flags: Any) -> None:
 
 @app.command()
 def warm(stop: Annotated[bool, typer.Option("--stop", help="End them all.")] = False) -> None:
-    """List what --keep-warm has kept on this host.
+    """List what --keep-warm has kept, here and on the hosts of earlier launches.
 
     Each is a template: a process that has made a script's imports, and from which later launches fork their workers.
     """
     from forgelaunch.cli import warm as command
 
-    command.show(stop=stop)
+    raise typer.Exit(command.show(stop=stop))

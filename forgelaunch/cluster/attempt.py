@@ -4,9 +4,11 @@ import asyncio
 import collections
 import enum
 import itertools
+import math
 import time
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 
 from forgelaunch.cluster.cluster import Cluster
 from forgelaunch.cluster.roster import Node
@@ -15,13 +17,14 @@ from forgelaunch.cluster.start_times import StartTimes
 from forgelaunch.control import heartbeat, orders, updates
 from forgelaunch.diagnosis import gate
 from forgelaunch.diagnosis.evidence import Exited, GateStep, Logged, Progress, RankResult, ScriptEnded, Snapshot
-from forgelaunch.diagnosis.fault import Fault, FaultKind, has, host_fault, invariant
+from forgelaunch.diagnosis.fault import Fault, FaultKind, host_fault, invariant, own_process, unique
 from forgelaunch.node.children import KILL_S
+from forgelaunch.text import listed
 from forgelaunch.values import frozen
 from forgelaunch.worker.protocol import Gate
 
 _CLEAN_UP_S = 2 * KILL_S + 40  # more than a node's own bounds on killing, sweeping and moving logs
-_START_WORKERS_S = 2 * orders.LONGEST_LOAD_S
+_IMPORTS_S = 2 * orders.LONGEST_LOAD_S
 
 
 class Phase(enum.Enum):
@@ -45,8 +48,6 @@ class Attempt:
         self.script_started = False
         self.owners = dict(enumerate(node for node in nodes for _ in range(node.ready.workers)))
         self.counters_every = heartbeat.counters_every(len(self.owners))
-        self.assigned: set[int] = set()
-        """The ranks whose workers torchrun has started."""
         self.steps: dict[str, dict[int, GateStep]] = {}
         self.gate_logs: dict[str, dict[int, str]] = {}
         self.results = {rank: RankResult(rank, node.name, order=0) for rank, node in self.owners.items()}
@@ -59,7 +60,11 @@ class Attempt:
         self.alarm = False
         """Set when a rank prints a line of torch's watchdog."""
         self.paused_readers: set[Node] = set()
-        self._store_port: int | None = None
+        self.lost_torchruns: list[Fault] = []
+        """Their workers go on."""
+        self._gate_port = self._store_port = 0
+        self._importing, self._starting = set(nodes), set(nodes)
+        self._waiting: dict[Node, updates.WorkersWaiting] = {}
         self._exited = 0
         self._unfinished = collections.Counter(self.owners.values())
         self._arrivals = itertools.count(1)
@@ -91,41 +96,49 @@ class Attempt:
         self.cluster.connections.send(nodes, order, self.number)
 
     async def start(self, starts: StartOrders, first_gate: Gate | None) -> None:
-        """The first node opens the store, and the others then learn its port."""
+        """The first node opens the gates' store, and the others then learn its port."""
         first, seconds = self.nodes[0], self.cluster.settings.init_timeout
-        if first_gate:
-            self.expect(first_gate, list(self.owners))
         common = starts.common(self.nodes, first_gate)
         self.send([first], next(starts.for_nodes(common, self.nodes, self.number)))
-        await self.cluster.until(lambda: self._store_port is not None or self.is_broken(), seconds, [first])
-        if self._store_port is not None:
-            common = replace(common, port=self._store_port, serves_store=False)
-            for node, order in zip(self.nodes, starts.for_nodes(common, self.nodes, self.number), strict=True):
-                if node is not first:
-                    self.send([node], order)
-        elif not self.is_broken():
-            said = has(f"a torchrun that opened no store in {seconds:g} s.")
-            self.errors.append(host_fault(FaultKind.TORCHRUN, first.name, said))
+        self.send(set(self.cluster.roster.usable()).difference(self.nodes), orders.ImportRest())
+        if first_gate:
+            self.expect(first_gate, list(self.owners))
+            if not await self.cluster.until(lambda: self._gate_port or self.is_broken(), seconds, [first]):
+                what = f"store for the health check did not open in {seconds:g} s"
+                self.errors.append(own_process(FaultKind.TEMPLATE, first.name, what))
+        if not self.is_broken():
+            others = starts.for_nodes(replace(common, gate_port=self._gate_port), self.nodes, self.number)
+            for node, order in itertools.islice(zip(self.nodes, others, strict=True), 1, None):
+                self.send([node], order)
 
     def expect(self, which: Gate, ranks: Sequence[int]) -> None:
         self.steps[which.name] = {rank: GateStep(which.name, rank) for rank in ranks}
         self.gate_logs[which.name] = {}
 
-    async def start_workers(self) -> None:
+    async def start_workers(self, port: int) -> None:
+        """It runs beside the gate, and has no deadline. The first node's torchrun opens the store, at `port`."""
+        first, *others = self.nodes
+        for node in self.nodes:
+            self.cluster.connections.request(node, orders.AwaitImports(), partial(self._take_imports, node))
+        await self.cluster.until(lambda: not self._importing, math.inf)
+        if not self.is_broken():
+            self._ask_for_workers([first], orders.StartWorkers(port, serves_store=True))
+            await self.cluster.until(lambda: self._store_port, math.inf)
+            self._ask_for_workers(others, orders.StartWorkers(self._store_port, serves_store=False))
+
+    async def await_imports(self) -> None:
+        """A template forks nothing while it imports."""
+        await self._await_nodes(self._importing, _IMPORTS_S, "The imports did not end")
+
+    async def await_workers(self) -> None:
         """Once the gate has been passed, or skipped. They then wait to be released."""
         self.times.gate_has_ended()
-        seconds, requests = _START_WORKERS_S, dict.fromkeys(self.nodes, orders.StartWorkers())
-        answers = await self.cluster.connections.ask(requests, seconds, wait_for_silent=True)
-        for node in self.nodes:
-            match answers.get(node):
-                case updates.WorkersWaiting(warm, import_seconds):
-                    self.cluster.roster.mark_ready(node, replace(node.ready, warm=warm))
-                    self.times.imports[node.name] = import_seconds
-                case updates.Refused(fault):
-                    self.errors.append(fault)
-                case None if node.is_usable:
-                    said = invariant(f" did not start its workers in {seconds:g} s.")
-                    self.errors.append(host_fault(FaultKind.HOST, node.name, said))
+        await asyncio.gather(self.end_gates(is_last=True), self.await_imports())
+        await self._await_nodes(self._starting, self.cluster.settings.init_timeout, "torchrun started no workers")
+        for node, workers in self._waiting.items():
+            self.cluster.roster.mark_started(node, workers)
+            for rank in map(int, workers.pids):  # an elastic rendezvous gives out the ranks in an order of its own
+                self.owners[rank], self.results[rank] = node, replace(self.results[rank], host=node.name)
 
     def release(self) -> None:
         self.phase, self.script_started = Phase.TRAINING, True
@@ -170,8 +183,8 @@ class Attempt:
             return Snapshot(rank, result.host, "starting", progress)
         return Snapshot(rank, result.host, "exiting" if result.script_ended else "running", progress)
 
-    async def end_gates(self) -> None:
-        await self._request_of_all(orders.EndGates(), _CLEAN_UP_S)
+    async def end_gates(self, *, is_last: bool = False) -> None:
+        await self._request_of_all(orders.EndGates(is_last), _CLEAN_UP_S)
 
     async def stop(self, number: int, seconds: float) -> None:
         self.phase = Phase.STOPPING
@@ -193,14 +206,21 @@ class Attempt:
                 said = invariant(f" did not finish stopping the workers in {seconds:g} s.")
                 self.cluster.lose(node, host_fault(FaultKind.HOST, node.name, said, "Check its kernel log."))
 
-    def _take(self, node: Node, update: updates.AttemptUpdate) -> None:
+    def _take(self, node: Node, update: updates.AttemptUpdate | updates.Resumed) -> None:
         match update:
             case updates.Heartbeat():
                 self._take_heartbeat(node, update)
+            case updates.StoreOpen(port, True):
+                self._gate_port = port
             case updates.StoreOpen(port):
                 self._store_port = port
-            case updates.RankAssigned(rank) if rank in self.owners:
-                self._assign(rank, node)
+            case updates.TorchrunLost(fault) if self.phase is Phase.TRAINING:
+                self.lost_torchruns.append(fault)
+                self.cluster.events.warn(
+                    replace(fault, fix="Its workers go on, for as long as they can do without it.")
+                )
+            case updates.Resumed(_, False) if node in self.nodes and self._unfinished[node]:
+                self._lose_workers(node)
             case updates.AttemptError(fault) | updates.Refused(fault) if self.phase is not Phase.STOPPING:
                 self.errors.append(fault)
             case GateStep(name, rank) if rank in self.steps.get(name, ()):
@@ -220,10 +240,38 @@ class Attempt:
             case Exited(rank) if rank in self.results and not self.results[rank].exited:
                 self._take_exit(update)
 
-    def _assign(self, rank: int, node: Node) -> None:
-        """An elastic rendezvous gives out the ranks in an order of its own."""
-        self.assigned.add(rank)
-        self.owners[rank], self.results[rank] = node, RankResult(rank, node.name, order=0)
+    def _take_imports(self, node: Node, answer: updates.Imported | updates.Refused) -> None:
+        self._importing.discard(node)
+        if isinstance(answer, updates.Refused):
+            self._take(node, answer)
+        else:
+            self.times.imports[node.name] = answer.seconds
+
+    def _ask_for_workers(self, nodes: Iterable[Node], request: orders.StartWorkers) -> None:
+        def take(node: Node, answer: updates.WorkersWaiting | updates.Refused) -> None:
+            self._starting.discard(node)
+            if isinstance(answer, updates.Refused):
+                self._take(node, answer)
+            else:
+                self._waiting[node] = answer
+
+        for node in nodes:
+            self.cluster.connections.request(node, request, partial(take, node))
+
+    async def _await_nodes(self, late: set[Node], seconds: float, otherwise: str) -> None:
+        if not await self.cluster.until(lambda: not late or self.is_broken(), seconds, late):
+            hosts = unique(node.name for node in self.nodes if node in late)
+            self.errors.append(
+                Fault(FaultKind.TORCHRUN, f"{otherwise} on {listed(hosts)} in {seconds:g} s.", hosts=hosts)
+            )
+
+    def _lose_workers(self, node: Node) -> None:
+        """Its successor has found no torchrun, so nobody has their streams, or can learn how they end."""
+        if workers := self._waiting.get(node):
+            self.send([node], orders.EndOrphans(tuple(workers.pids.values())))
+        with_torchrun = " together with its torchrun" if self.script_started else " before the script had started"
+        if self.phase is not Phase.STOPPING:
+            self.errors.append(own_process(FaultKind.LAUNCHER, node.name, f"node process was lost{with_torchrun}"))
 
     def _take_heartbeat(self, node: Node, beat: updates.Heartbeat) -> None:
         for name, progress in beat.progress.items():

@@ -1,6 +1,10 @@
 """The roster and the connections together: it accepts nodes, and passes on what they say."""
 
+import asyncio
+import collections
+import signal
 from collections.abc import Callable, Collection
+from dataclasses import replace
 from functools import partial
 
 from forgelaunch import linux
@@ -8,15 +12,17 @@ from forgelaunch.cluster.connections import Connections
 from forgelaunch.cluster.roster import Node, NodeState, Roster
 from forgelaunch.cluster.silence import SilenceWatch
 from forgelaunch.control import handshake, orders, updates
+from forgelaunch.control.channel import Channel
 from forgelaunch.control.envelope import Envelope
-from forgelaunch.diagnosis.fault import Fault, Scope, launcher_was_silent, lost
+from forgelaunch.diagnosis.fault import Fault, FaultKind, Scope, launcher_was_silent, lost
 from forgelaunch.runs.stream import EventStream
 from forgelaunch.settings.schema import Settings
-from forgelaunch.starters.protocol import Arrived, Failed, News, NoticeReceived, StartingAgain, Warned
+from forgelaunch.starters.protocol import Arrived, Closure, Failed, News, NoticeReceived, StartingAgain, Warned
 from forgelaunch.text import signal_name
 from forgelaunch.waiting import Changes, Tasks
 
-AttemptListener = Callable[[Node, updates.AttemptUpdate], None]
+_MOST_SUCCESSORS, _RETRY_S = 3, 0.5
+AttemptListener = Callable[[Node, updates.AttemptUpdate | updates.Resumed], None]
 ShowOutput = Callable[[str, updates.Output, Callable[[int], None]], None]
 """Takes a host's name, its output, and what to call with the size once that has been shown."""
 
@@ -42,6 +48,10 @@ class Cluster:
         self._preparations: dict[Node, int] = {}
         self._noted: set[str] = set()
         self._arrivals: dict[Node, Arrived] = {}
+        self._closures: dict[Node, Closure] = {}
+        self._successors = collections.Counter[Node]()  # in a row, that did not get as far as to speak
+        self.has_ended = False
+        """The nodes are being sent away, so none that goes is replaced."""
 
     def hear(self, news: News) -> None:
         """What the starter tells."""
@@ -120,8 +130,48 @@ class Cluster:
         own_fault = self.silence.explain_closure(node)
         closed_at = self.silence.time_of_loss(node)
         closure = await arrived.explain_closure(how)
-        if self.connections.is_attached(node, arrived.channel):
-            self.roster.mark_failed(node, own_fault or lost(node.name, closure.how, closure.detail), at=closed_at)
+        if successor := await self._successor(node, arrived, closure):
+            self._take_successor(node, replace(arrived, channel=successor), closure)
+        elif self.connections.is_attached(node, arrived.channel):
+            self.roster.mark_failed(node, own_fault or _fault_of(node, closure), at=closed_at)
+
+    async def _successor(self, node: Node, arrived: Arrived, closure: Closure) -> Channel | None:
+        """A node's workers outlive it, and its ssh. Whether its host is still there shows when another is started."""
+
+        def is_wanted() -> bool:
+            is_open = self.connections.is_attached(node, arrived.channel) and not self.has_ended
+            return is_open and node.is_usable and bool(node.route) and self._successors[node] < _MOST_SUCCESSORS
+
+        while is_wanted():
+            successor = await arrived.start_successor()
+            if successor and is_wanted():
+                return successor
+            if successor:
+                successor.abort()
+            elif not (closure.is_ours or self.silence.job_moves):
+                break
+            await asyncio.sleep(_RETRY_S)
+        return None
+
+    def _take_successor(self, node: Node, arrived: Arrived, closure: Closure) -> None:
+        assert isinstance(arrived.greeting, orders.NodeConfig)
+        self._successors[node] += 1
+        self._closures[node] = closure
+        received = self.connections.outputs_received(node)
+        arrived.channel.send(replace(arrived.greeting, is_successor=True, outputs_received=received))
+        self.connections.attach(node, arrived.channel, partial(self._closed, node, arrived))
+
+    def _resume(self, node: Node, resumed: updates.Resumed) -> None:
+        closure = self._closures.pop(node, Closure("its node process has died"))
+        summary = f"forgelaunch has started its node on {node.name} again: {closure.how}."
+        self.events.warn(Fault(FaultKind.LAUNCHER, summary, "The workers went on." if resumed.has_workers else ""))
+        self._successors[node] = 0
+        self.roster.mark_resumed(node, resumed.inventory)
+        self.connections.ask_again(node)
+        for listener in self._attempts.values():
+            listener(node, resumed)
+        if not resumed.has_workers and self.with_torch:
+            self.prepare(node)
 
     def _expect_again(self, node: Node) -> bool:
         """A node that leaves during the join may be restarted, as a pod is."""
@@ -140,6 +190,8 @@ class Cluster:
                 self.roster.mark_joined(node, message)
                 if self.with_torch:
                     self.prepare(node)
+            case updates.Resumed():
+                self._resume(node, message)
             case updates.NodeWarning(warning):
                 self.events.warn(warning)
             case updates.NodeNote(text) if text not in self._noted:  # every node may say the same
@@ -155,6 +207,14 @@ class Cluster:
                 if self._expect_again(node):
                     return
                 self.roster.mark_signalled(node, number)
-                self.roster.mark_failed(node, lost(node.name, f"its forgelaunch was stopped by {signal_name(number)}"))
+                how = f"its forgelaunch was stopped by {signal_name(number)}"
+                self.roster.mark_failed(node, _fault_of(node, Closure(how, is_ours=number == signal.SIGKILL)))
             case _ if envelope.attempt in self._attempts and isinstance(message, updates.AttemptUpdate):
                 self._attempts[envelope.attempt](node, message)
+
+
+def _fault_of(node: Node, closure: Closure) -> Fault:
+    if not closure.is_ours:
+        return lost(node.name, closure.how, closure.detail)
+    summary, fix = f"forgelaunch has lost touch with {node.name}: {closure.how}.", "That is no fault of the host's."
+    return Fault(FaultKind.LAUNCHER, summary, fix, closure.detail, scope=Scope.NODE)

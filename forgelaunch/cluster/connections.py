@@ -24,8 +24,9 @@ _QUEUE_GAP_S = 1.0  # answers that come closer together than this are still bein
 @dataclass
 class _Connection:
     channel: Channel
-    pending: dict[int, tuple[type, Callable[[Reply | Refused], None]]] = field(default_factory=dict)
-    """By the request's id: the type of its reply, and who takes that."""
+    pending: dict[int, tuple[Request[Reply], Callable[[Reply | Refused], None]]] = field(default_factory=dict)
+    """By the request's id, with whoever takes its reply."""
+    outputs_received: int = 0
 
 
 class Connections:
@@ -51,12 +52,24 @@ class Connections:
         return node in self._open and self.heard_at(node) > moment
 
     def attach(self, node: Node, channel: Channel, on_closed: Callable[[str], Awaitable[None]]) -> None:
-        """`on_closed` is told why, unless the closing was our doing. The node counts as connected until it returns."""
-        self._open[node] = connection = _Connection(channel)
+        """`on_closed` is told why, unless the closing was our doing. The node counts as connected until it returns.
+
+        If it attaches another channel, the requests that were open stay so.
+        """
+        pending = self._open[node].pending if node in self._open else {}
+        self._open[node] = connection = _Connection(channel, pending)
         self._tasks.start(self._serve(node, connection, on_closed))
 
     def is_attached(self, node: Node, channel: Channel) -> bool:
         return node in self._open and self._open[node].channel is channel
+
+    def outputs_received(self, node: Node) -> int:
+        return self._open[node].outputs_received
+
+    def ask_again(self, node: Node) -> None:
+        """A node's successor has not seen the requests that are open."""
+        for number, (request, _) in self._open[node].pending.items():
+            self._open[node].channel.send(cast(Order, request), request=number)
 
     def disconnect(self, node: Node) -> None:
         if connection := self._open.pop(node, None):
@@ -75,7 +88,7 @@ class Connections:
         """Returns its id."""
         number = next(self._ids)
         if connection := self._open.get(node):
-            connection.pending[number] = request.reply, cast(Callable[[Reply | Refused], None], on_reply)
+            connection.pending[number] = request, cast(Callable[[Reply | Refused], None], on_reply)
             connection.channel.send(cast(Order, request), request=number)
         return number
 
@@ -133,6 +146,7 @@ class Connections:
                     return
                 self._take(node, connection, envelope)
                 if isinstance(envelope.message, updates.Output):
+                    connection.outputs_received += 1
                     await asyncio.sleep(0)  # a flood must leave the other nodes their turn
         except ChannelClosed as error:
             if self._open.get(node) is connection:
@@ -154,8 +168,8 @@ class Connections:
             if envelope.request is None:
                 self._on_message(node, envelope)
             elif envelope.request in connection.pending:
-                expected, on_reply = connection.pending.pop(envelope.request)
-                if isinstance(message, expected | Refused):
+                request, on_reply = connection.pending.pop(envelope.request)
+                if isinstance(message, request.reply | Refused):
                     on_reply(cast(Reply | Refused, message))
         except Exception as error:  # one message that we mishandle must not cost the connection
             self._tasks.report(error)

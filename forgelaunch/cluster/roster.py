@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from forgelaunch.control.updates import Inventory, Ready
+from forgelaunch.control.updates import Inventory, Ready, WorkersWaiting
 from forgelaunch.diagnosis.fault import Fault, Scope
 from forgelaunch.hosts.hostfile import Host
 from forgelaunch.network.choice import Endpoint
@@ -53,6 +53,7 @@ class Node:
     state: NodeState = NodeState.EXPECTED
     last_inventory: Inventory | None = None
     last_ready: Ready | None = None
+    last_start: WorkersWaiting | None = None
     route: Route | None = None
     fault: Fault | None = None
     join_s: float = 0.0
@@ -158,6 +159,13 @@ class Roster:
 
     def mark_ready(self, node: Node, ready: Ready) -> None:
         self._move(node, NodeState.READY, last_ready=ready)
+
+    def mark_started(self, node: Node, workers: WorkersWaiting) -> None:
+        self._update(node, last_start=workers)
+
+    def mark_resumed(self, node: Node, inventory: Inventory) -> None:
+        """Another process has taken its place on its host."""
+        self._update(node, last_inventory=inventory)
 
     def mark_expected(self, node: Node) -> None:
         self._move(node, NodeState.EXPECTED, last_inventory=None, last_ready=None)

@@ -62,6 +62,7 @@ class SilenceWatch:
         self._witness: Node | None = None  # the node that is trying to reach the silent ones
         self._unreachable: set[Node] = set()
         self._outlived: set[Node] = set()  # silent nodes without which the job has been seen to advance
+        self.job_moves = False
 
     async def run(self, standstill: Callable[[], Standstill | None]) -> None:
         """`standstill` gives None while no script trains. The job then waits for its nodes, which is a stall too."""
@@ -70,7 +71,9 @@ class SilenceWatch:
             self._connections.beat()
             try:
                 self._note_own_pause()
-                job = standstill() or job.one_beat_later()
+                training = standstill()
+                job = training or job.one_beat_later()
+                self.job_moves = training is not None and training.quiet_s < heartbeat.SILENT_S
                 self._unreachable &= self._connections.silent
                 self._outlived &= self._connections.silent
                 if self._connections.silent:

@@ -1,6 +1,7 @@
 """The order that starts an attempt on each node: torchrun's flags, and the workers' variables."""
 
 import collections
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -42,9 +43,10 @@ class StartOrders:
         assert nodes[0].route
         return Start(
             rendezvous_flags=(),
+            first_rank=0,
+            world_size=slots.total(),
             address=nodes[0].route.endpoint.address,
-            port=self.store_port,
-            serves_store=True,
+            gate_port=0,
             variables=variables,
             hostfile=hostfile.render((Host(name, number) for name, number in slots.items()), compact=True),
             run_folder=self.run_folder,
@@ -53,7 +55,8 @@ class StartOrders:
 
     def for_nodes(self, common: Start, nodes: Sequence[Node], attempt: int) -> Iterator[Start]:
         hosts = {name: index for index, name in enumerate(unique(node.name for node in nodes))}
-        for index, node in enumerate(nodes):
+        first_ranks = itertools.accumulate((node.ready.workers for node in nodes), initial=0)
+        for index, (node, first_rank) in enumerate(zip(nodes, first_ranks, strict=False)):
             assert node.route
             endpoint = node.route.endpoint
             flags = (
@@ -64,7 +67,7 @@ class StartOrders:
             variables = common.variables | choice.exports(node.inventory.offer, endpoint, node.route.rails)
             if len(hosts) < len(nodes):  # each task of a host has a torchrun, and the script means hosts by these
                 variables |= {"GROUP_RANK": str(hosts[node.name]), "GROUP_WORLD_SIZE": str(len(hosts))}
-            yield replace(common, rendezvous_flags=flags, variables=variables)
+            yield replace(common, rendezvous_flags=flags, first_rank=first_rank, variables=variables)
 
     def _rendezvous(self, common: Start, index: int, attempt: int) -> list[str]:
         settings = self.settings

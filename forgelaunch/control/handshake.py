@@ -4,7 +4,7 @@ from forgelaunch import __version__
 from forgelaunch.diagnosis.fault import Fault, FaultKind, has, host_fault
 from forgelaunch.values import frozen
 
-PROTOCOL = 6
+PROTOCOL = 7
 
 
 @frozen()

@@ -1,9 +1,10 @@
 """What the coordinator tells a node.
 
-A node gets its NodeConfig once; then for each attempt Prepare, Start, StartWorkers, Release, Stop and Close; and
-last Finish.
+A node gets its NodeConfig once; then for each attempt Prepare, Start, AwaitImports, StartWorkers, EndGates, Release,
+Stop and Close; and last Finish.
 """
 
+import os
 from dataclasses import field
 from typing import ClassVar, Generic, Literal, TypeVar
 
@@ -11,6 +12,7 @@ from forgelaunch.control.updates import (
     Done,
     HardwareEvents,
     Heartbeat,
+    Imported,
     Outcomes,
     Paces,
     Profiles,
@@ -24,7 +26,7 @@ from forgelaunch.network.links import Target
 from forgelaunch.runs.report import Report
 from forgelaunch.settings.origin import Origin
 from forgelaunch.values import frozen
-from forgelaunch.worker.protocol import Entry, Gate
+from forgelaunch.worker.protocol import Entry, Gate, Sponsor
 
 INSPECT_S = 3.0
 """A node that is not slow answers Inspect within this time."""
@@ -103,6 +105,13 @@ class NodeConfig:
     nvml_timeout: float = 60.0
     checks: tuple[str, ...] = ()
     check_timeout: float = 60.0
+    instance: str = field(default_factory=lambda: os.urandom(12).hex())
+    """It names what a node that takes this one's place has to find."""
+    sponsor: Sponsor = Sponsor()
+    is_successor: bool = False
+    """It takes the place of a node that has died, or has lost its ssh."""
+    outputs_received: int = 0
+    """How many pieces of output the launcher has from that one."""
 
 
 @frozen()
@@ -133,10 +142,12 @@ class Prepare(Request[Ready]):
 @frozen(kw_only=True)
 class Start:
     rendezvous_flags: tuple[str, ...]
+    first_rank: int
+    """For the gates. The workers get their ranks from torchrun."""
+    world_size: int
     address: str
-    port: int
-    """0 asks the node that serves the store for a free one."""
-    serves_store: bool
+    gate_port: int
+    """Of the gates' store. The node that gets 0 opens it, if there is a gate."""
     variables: dict[str, str]
     hostfile: str
     run_folder: str
@@ -155,16 +166,38 @@ class Trial:
 
 @frozen()
 class EndGates(Request[Done]):
-    """Kill the gates, to make room for a trial. The attempt goes on."""
+    """Kill the gates, to make room for a trial or for the workers. The attempt goes on."""
 
     reply = Done
+    is_last: bool = False
+    """Their store is then ended too."""
+
+
+@frozen()
+class ImportRest:
+    """To a spare: no gate is coming, so its template need not wait for one."""
+
+
+@frozen()
+class AwaitImports(Request[Imported]):
+    reply = Imported
 
 
 @frozen()
 class StartWorkers(Request[WorkersWaiting]):
-    """End the gates, and fork the workers once the template has imported what they need."""
+    """Fork torchrun. Its workers wait to be released, so the gates may still be running."""
 
     reply = WorkersWaiting
+    port: int
+    """Of torchrun's store. 0 asks the node that serves it for a free one."""
+    serves_store: bool
+
+
+@frozen()
+class EndOrphans:
+    """The workers, by their process ids, of a node that has died together with its torchrun."""
+
+    pids: tuple[int, ...]
 
 
 @frozen()
@@ -264,6 +297,13 @@ class Credit:
 
 
 @frozen()
+class DescribeKept:
+    """In place of a NodeConfig. The node answers with Kept, and leaves."""
+
+    stop: bool
+
+
+@frozen()
 class Finish:
     report: Report
 
@@ -275,6 +315,7 @@ Requests = (
     | AskHardware
     | Prepare
     | EndGates
+    | AwaitImports
     | StartWorkers
     | Inspect
     | SendCounters
@@ -287,9 +328,12 @@ Order = (
     Requests
     | Heartbeat
     | NodeConfig
+    | DescribeKept
     | Terminal
     | Start
     | Trial
+    | ImportRest
+    | EndOrphans
     | Release
     | Notify
     | Kill

@@ -24,6 +24,7 @@ from forgelaunch.network.choice import Offer
 from forgelaunch.network.outcomes import LinkOutcome
 from forgelaunch.pace.evidence import RankPace, RankProfile
 from forgelaunch.values import frozen
+from forgelaunch.worker.protocol import Description
 
 Stream = Literal["out", "err"]
 TORCHRUN_RANK = -1  # the source of what torchrun itself prints for --tee
@@ -46,9 +47,17 @@ class Ready:
 
 
 @frozen()
+class Imported:
+    seconds: float = 0.0
+
+
+@frozen()
 class WorkersWaiting:
+    pids: dict[str, int]
+    """By the rank that torchrun has given each."""
     warm: bool
-    import_seconds: float = 0.0
+    imported_ahead: tuple[str, ...] = ()
+    imports_ended_at: str = ""
 
 
 @frozen()
@@ -123,6 +132,19 @@ class Inventory:
 
 
 @frozen()
+class Resumed:
+    """The first words of a node that has taken the place of another."""
+
+    inventory: Inventory
+    has_workers: bool
+
+
+@frozen()
+class Kept:
+    templates: tuple[Description, ...]
+
+
+@frozen()
 class Output:
     attempt: int
     rank: int
@@ -166,13 +188,14 @@ class NodeError:
 @frozen()
 class StoreOpen:
     port: int
+    is_for_gates: bool = False
 
 
 @frozen()
-class RankAssigned:
-    """torchrun has given one of this node's workers its rank."""
+class TorchrunLost:
+    """It has been killed. Its workers go on."""
 
-    rank: int
+    fault: Fault
 
 
 @frozen()
@@ -182,7 +205,7 @@ class AttemptError:
     fault: Fault
 
 
-Reply = Outcomes | Ready | WorkersWaiting | Snapshots | Paces | Profiles | HardwareEvents | Done
-NodeUpdate = Inventory | Output | Signalled | Suspended | Orphaned | NodeWarning | NodeNote | NodeError
-AttemptUpdate = Heartbeat | StoreOpen | RankAssigned | AttemptError | Refused | GateStep | Logged | ScriptEnded | Exited
-Update = Reply | NodeUpdate | AttemptUpdate
+Reply = Outcomes | Ready | Imported | WorkersWaiting | Snapshots | Paces | Profiles | HardwareEvents | Done
+NodeUpdate = Inventory | Resumed | Output | Signalled | Suspended | Orphaned | NodeWarning | NodeNote | NodeError
+AttemptUpdate = Heartbeat | StoreOpen | TorchrunLost | AttemptError | Refused | GateStep | Logged | ScriptEnded | Exited
+Update = Kept | Reply | NodeUpdate | AttemptUpdate

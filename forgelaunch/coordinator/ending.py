@@ -2,6 +2,7 @@
 
 import enum
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 from forgelaunch.diagnosis.fault import Fault, FaultKind, folded
 from forgelaunch.runs.report import BAD_INPUT, UNHEALTHY
@@ -62,6 +63,16 @@ def unhealthy(at: float, faults: Sequence[Fault]) -> Incident:
     return Incident(at, Cause.UNHEALTHY, UNHEALTHY, tuple(faults))
 
 
+def without_torchrun(incident: Incident, lost: Sequence[Fault]) -> Incident:
+    """As under torchrun itself, the workers may finish without it, but the status then tells of its death."""
+    if not lost or incident.cause not in (Cause.FINISHED, Cause.FAILED, Cause.HUNG):
+        return incident
+    if incident.cause is Cause.FINISHED:
+        finished = tuple(replace(fault, fix="Every rank has finished all the same, with status 0.") for fault in lost)
+        return replace(incident, exit_code=UNHEALTHY, faults=finished)
+    return replace(incident, faults=(*incident.faults, *lost))
+
+
 def conclude(incidents: Iterable[Incident], signal: StopSignal | None) -> Ending:
     """The first incident is the cause. Nothing that came later erases it, and nothing that it found is lost."""
     found = sorted(incidents, key=_precedence)
@@ -73,7 +84,7 @@ def conclude(incidents: Iterable[Incident], signal: StopSignal | None) -> Ending
         return Ending(cause=Cause.INTERRUPTED, exit_code=128 + number, stop_signal=number)
     first, *later = found
     if first.cause is Cause.FINISHED:
-        return Ending(cause=Cause.FINISHED, stop_signal=number)
+        return Ending(cause=Cause.FINISHED, exit_code=first.exit_code, faults=first.faults, stop_signal=number)
     faults = list(first.faults)
     for incident in later:
         if _is_refusal(first) and not _is_refusal(incident):

@@ -110,6 +110,8 @@ _STATUSES = {
 def outcome_of(ending: Ending, budget: Budget, preemption: Preemption) -> Outcome:
     if _is_preempted(ending, budget, preemption):
         return Outcome(Status.PREEMPTED, PREEMPTED)
+    if ending.cause is Cause.FINISHED and ending.exit_code:
+        return Outcome(Status.UNHEALTHY, ending.exit_code, ending.faults)
     return Outcome(_STATUSES[ending.cause], ending.exit_code, ending.faults)
 
 

@@ -36,10 +36,12 @@ def _node(node: Node, measurements: Measurements) -> NodeReport:
         report = replace(report, interface=node.route.endpoint.interface, address=node.route.endpoint.address)
     if node.last_ready is None:
         return report
-    software = node.ready.software
+    software, start = node.ready.software, node.last_start
+    if start:
+        report = replace(report, imported_ahead=start.imported_ahead, imports_ended_at=start.imports_ended_at or None)
     return replace(
         report,
-        start="warm" if node.ready.warm else "cold",
+        start="warm" if (start or node.ready).warm else "cold",
         torch=software.torch,
         nccl=software.nccl or None,
         driver=software.nvml.driver or None,

@@ -51,7 +51,8 @@ class Training:
     async def run(self, *, will_restart: bool) -> list[Incident]:
         """Returns with the workers ended. The nodes' own faults are in the roster."""
         incidents = await self._run_to_an_end(will_restart)
-        return [await self._unless_hardware_explains(each) for each in incidents]
+        first, *later = [await self._unless_hardware_explains(each) for each in incidents]
+        return [ending.without_torchrun(first, self._attempt.lost_torchruns), *later]
 
     async def _unless_hardware_explains(self, incident: Incident) -> Incident:
         """A rank's own error comes at once, while a hang, or a time-out, began when the job stopped moving."""

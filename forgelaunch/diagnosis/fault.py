@@ -174,6 +174,15 @@ def lost(host: str, how: str, detail: str = "") -> Fault:
     return host_fault(FaultKind.LOST, host, was(f"lost: {how}."), fix, detail)
 
 
+def own_process(kind: FaultKind, host: str, what: str, fix: str = "", detail: str = "") -> Fault:
+    """What happens to a process of forgelaunch's says nothing of its host, which is therefore no culprit."""
+    return Fault(kind, f"On {host}, forgelaunch's {what}.", fix, detail)
+
+
+def was_woken(host: str, process: str) -> Fault:
+    return own_process(FaultKind.LAUNCHER, host, f"{process} had been stopped", "It has been continued.")
+
+
 def launcher_was_silent(seconds: float) -> Fault:
     """The nodes did as they should, so none of them is named."""
     summary = f"The launcher was stopped or cut off for more than {seconds:g} s, so the workers were ended."

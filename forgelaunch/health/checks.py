@@ -9,7 +9,7 @@ from forgelaunch.cluster.cluster import Cluster
 from forgelaunch.cluster.roster import Node
 from forgelaunch.cluster.start_orders import StartOrders
 from forgelaunch.diagnosis.fault import Fault, Faulted, Scope
-from forgelaunch.health import all_reduce, bandwidth, hosts, links, site, workers
+from forgelaunch.health import all_reduce, bandwidth, hosts, links, site
 from forgelaunch.health.checkup import Checkup, Measurements
 from forgelaunch.health.gates import Gates
 from forgelaunch.settings.schema import Settings
@@ -47,7 +47,6 @@ CHECKS = (
     Check("links", Subject.ALL_NODES, Repeat.FOR_NEW_NODES, links.check),
     Check("site", Subject.CHOSEN_NODES, Repeat.EACH_ATTEMPT, site.check),
     Check("hosts", Subject.CHOSEN_NODES, Repeat.EACH_ATTEMPT, hosts.check, hosts.deadline_s, hosts.overdue),
-    Check("workers", Subject.RANKS, Repeat.EACH_ATTEMPT, workers.check, workers.deadline_s, workers.overdue),
     Check("all-reduce", Subject.RANKS, Repeat.EACH_ATTEMPT, all_reduce.check, overdue=all_reduce.overdue),
     _BANDWIDTH,
 )
@@ -75,15 +74,22 @@ class Health:
         wants_speeds = self.thorough or settings.min_bandwidth is not None
         measure = wants_speeds and "bandwidth" not in settings.skip_check and self._is_due(_BANDWIDTH, attempt.nodes)
         skipped = "all-reduce" in settings.skip_check or (settings.no_health and then_train and not measure)
-        gates = Gates(attempt, settings, skipped=skipped, measure=measure)
+        gates = Gates(attempt, settings, skipped=skipped, measure=measure, has_imports=then_train)
         self._cluster.events.phase("starting the workers" if skipped else "running the health check")
         await attempt.start(starts, gates.first)
-        faults = await self._run(Subject.RANKS, self._checkup(attempt.nodes, gates=gates))
-        if then_train and not faults and not attempt.is_broken():
-            self._cluster.events.phase("importing the script's modules")
-            await attempt.start_workers()
+        if attempt.is_broken():
             return list(attempt.errors)
-        return faults
+        checkup = self._checkup(attempt.nodes, gates=gates)
+        if not then_train:
+            return await self._run(Subject.RANKS, checkup)
+        starting = self._cluster.tasks.start(attempt.start_workers(starts.store_port))
+        try:
+            if not (faults := await self._run(Subject.RANKS, checkup)) and not attempt.is_broken():
+                self._cluster.events.phase("importing the script's modules")
+                await attempt.await_workers()
+            return faults or list(attempt.errors)
+        finally:
+            starting.cancel()
 
     def found_so_far(self, seconds: float) -> list[Fault]:
         """By a check that was cut short after `seconds`."""

@@ -67,8 +67,10 @@ class Deadlines:
 class Gates:
     """An attempt's first gate, and any that follow it."""
 
-    def __init__(self, attempt: Attempt, settings: Settings, *, skipped: bool, measure: bool) -> None:
-        self.attempt, self.measure = attempt, measure
+    def __init__(
+        self, attempt: Attempt, settings: Settings, *, skipped: bool, measure: bool, has_imports: bool
+    ) -> None:
+        self.attempt, self.measure, self._has_imports = attempt, measure, has_imports
         self._backend = attempt.nodes[0].ready.backend
         self._deadlines = Deadlines(settings, self._backend)
         self._check_arithmetic = "arithmetic" not in settings.skip_check
@@ -146,6 +148,8 @@ class Gates:
 
     async def _clear(self) -> None:
         await self.attempt.end_gates()
+        if self._has_imports:
+            await self.attempt.await_imports()
         self._raise_if_broken()
 
     def _raise_if_broken(self) -> None:

@@ -24,6 +24,7 @@ async def follow(context: Context, meeting: Meeting, take_lead: TakeLead) -> Rep
         await local.start(asked.settings),
         asked.node_config(asked.plan.hosts[0], "local"),
         context.events,
+        start_node=partial(local.start, asked.settings),
         open_folder=partial(records.open, required=False),
         show=partial(context.show_output, meeting.host),
     )

@@ -23,7 +23,7 @@ from forgelaunch.starters import ssh
 from forgelaunch.starters.protocol import Way
 from forgelaunch.text import masked_arguments
 from forgelaunch.values import frozen
-from forgelaunch.worker.protocol import Entry
+from forgelaunch.worker.protocol import Entry, Sponsor
 
 _STREAMS: dict[Stream, int] = {"out": 1, "err": 2}
 _MOST_HOSTS_WITH_INTERFACES = 10 * nodelist.MAX_HOSTS
@@ -113,6 +113,7 @@ class Invocation:
             nvml_timeout=settings.nvml_timeout,
             checks=settings.check,
             check_timeout=settings.check_timeout,
+            sponsor=Sponsor.of_process(os.getpid()) if way == "local" else Sponsor(),
         )
 
     def _sent_variables(self, host: Host, way: Way) -> tuple[dict[str, str], dict[str, str]]:

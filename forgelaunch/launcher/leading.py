@@ -140,7 +140,7 @@ async def _run(context: Context, cluster: Cluster, starter: Starter) -> Finish |
 
 
 async def _dismiss_nodes(asked: Invocation, cluster: Cluster, starter: Starter, ended: Report) -> None:
-    connections = cluster.connections
+    connections, cluster.has_ended = cluster.connections, True
     connections.send(connections.connected, orders.Finish(_for_followers(ended, asked)))
     heard = [node for node in cluster.roster.nodes if node in connections.connected and node not in connections.silent]
     told = [*heard, *(node for node in cluster.roster.failed if node.stop_signal)]

@@ -4,6 +4,7 @@ import asyncio
 from typing import Protocol
 
 from forgelaunch.history.recording import HistoryRecorder
+from forgelaunch.launcher import kept_hosts
 from forgelaunch.launcher.context import Context
 from forgelaunch.notifications import hooks
 
@@ -18,6 +19,8 @@ class Listeners:
         self._all: list[_Listener] = [HistoryRecorder(settings.history_dir, stream, context.tasks)]
         if context.asked.entry:
             self._all += hooks.subscribe(settings, stream, context.tasks)
+        if context.asked.entry and settings.keep_warm:
+            self._all.append(kept_hosts.Recorder(settings, context.asked.plan.hosts, stream))
         if context.asked.entry and settings.metrics_file:
             from forgelaunch.notifications.metrics import MetricsFile  # its library takes a while to load
 

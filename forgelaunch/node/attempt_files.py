@@ -19,10 +19,10 @@ _TEMP_FOLDER_S = 60.0  # torchrun cannot start without one
 
 @frozen()
 class AttemptFiles:
-    hostfile: Path
-    torchrun_logs: Path
+    hostfile: str
+    torchrun_logs: str
     """In the temp folder, as under torchrun. In a home folder that is full, the script's print would fail."""
-    lasting: Path
+    lasting: str
     """For dumps. It is the temp folder too, if the run's folder cannot be written."""
 
 
@@ -34,15 +34,15 @@ async def create(scratch: Scratch, start: Start, number: int) -> AttemptFiles:
     if start.run_folder:  # a probe has none
         with contextlib.suppress(OSError):
             lasting = await in_thread(lambda: _made(attempt_folder(Path(start.run_folder), number)), _RUN_FOLDER_S)
-    return AttemptFiles(hosts, hosts.parent / f"torchrun-{number}", lasting)
+    return AttemptFiles(str(hosts), str(hosts.parent / f"torchrun-{number}"), str(lasting))
 
 
 async def keep_torchrun_logs(files: AttemptFiles, host: str) -> Fault | None:
     """Move the redirected streams to the run's folder. Returns a warning if that fails."""
 
     def move() -> None:
-        if files.torchrun_logs.exists():  # with --log-dir they are elsewhere
-            shutil.copytree(files.torchrun_logs, files.lasting / "torchrun", dirs_exist_ok=True)
+        if Path(files.torchrun_logs).exists():  # with --log-dir they are elsewhere
+            shutil.copytree(files.torchrun_logs, Path(files.lasting, "torchrun"), dirs_exist_ok=True)
             shutil.rmtree(files.torchrun_logs)
 
     try:

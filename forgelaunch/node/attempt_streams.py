@@ -1,21 +1,22 @@
-"""The input and output of one attempt's processes: torchrun, the gates and the workers."""
+"""The input and output of one attempt's torchrun and workers."""
 
 import contextlib
 import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
+from forgelaunch import wire
 from forgelaunch.control.orders import Terminal
 from forgelaunch.control.updates import TORCHRUN_RANK, Stream
 from forgelaunch.diagnosis.evidence import Logged
 from forgelaunch.diagnosis.fault import Fault, FaultKind
+from forgelaunch.node import custody
 from forgelaunch.node.context import NodeContext
-from forgelaunch.node.logs import GateLog
+from forgelaunch.node.custody import Custody, RankRecord
 from forgelaunch.node.pipes import OutputPipe
 from forgelaunch.node.rank import Rank
-from forgelaunch.worker.protocol import (
-    GatePlace,
-)
+from forgelaunch.node.torchrun import Torchrun
+from forgelaunch.worker.protocol import Hold
 
 _STREAMS: dict[int, Stream] = {1: "out", 2: "err"}
 _PROMPTS = (b"(Pdb) ", b"ipdb> ")
@@ -28,22 +29,27 @@ class AttemptStreams:
         attempt: int,
         terminal: Terminal,
         send: Callable[[Logged], None],
-        warn: Callable[[Fault], None],
+        held: Custody | None,
     ) -> None:
-        self._context, self._config, self._attempt = context, context.config, attempt
-        self._send, self._warn = send, warn
+        self._context, self._config, self._attempt, self._send = context, context.config, attempt, send
         self._console_rank = self._config.debug_rank or 0
-        self._input: int | None = None
-        self._console = [OutputPipe(context.relay, (attempt, TORCHRUN_RANK, stream)) for stream in _STREAMS.values()]
-        self.torchrun_log = OutputPipe(context.relay, None)
+        self._input = next(iter(held.descriptors(custody.INPUT)), None) if held else None
+        self._torchrun: Torchrun | None = None
+        ends = held.descriptors(custody.CONSOLE) if held else []
+        self.console = [
+            OutputPipe(context.relay, (attempt, TORCHRUN_RANK, "out"), ends=ends[0:2]),
+            OutputPipe(context.relay, (attempt, TORCHRUN_RANK, "err"), ends=ends[2:4]),
+        ]
+        """What torchrun itself prints for --tee."""
+        self.torchrun_log = OutputPipe(context.relay, None, ends=ends[4:6])
         self.terminal = terminal
 
     @property
-    def torchrun_descriptors(self) -> list[int]:
-        return [pipe.descriptor for pipe in (*self._console, self.torchrun_log)]
+    def console_bytes(self) -> int:
+        return sum(pipe.bytes_read for pipe in self.console)
 
     def close(self) -> None:
-        for pipe in (*self._console, self.torchrun_log):
+        for pipe in (*self.console, self.torchrun_log):
             pipe.close()
         self.type_in(b"")
 
@@ -54,23 +60,29 @@ class AttemptStreams:
         elif self._input is not None:
             os.close(self._input)
             self._input = None
+            if self._torchrun:
+                self._torchrun.send(Hold(custody.INPUT))
 
-    def pipe_gate(self, rank: Rank, place: GatePlace | None) -> OutputPipe:
-        """The gate's output is shown only in a probe, and only if the user has asked for NCCL's log."""
-        if rank.gate_pipe:
-            rank.gate_pipe.close()
-        log = rank.gate_log = GateLog()
+    def entrust(self, torchrun: Torchrun, ranks: Sequence[Rank], folder: str) -> None:
+        """With torchrun holding the pipes, they outlive this node. While there is none, they are read into `folder`."""
+        self._torchrun = torchrun
+        ends = [end for pipe in (*self.console, self.torchrun_log) for end in pipe.ends]
+        torchrun.send(Hold(custody.CONSOLE, spill_paths=dict.fromkeys("024", os.devnull)), ends)
+        torchrun.send(Hold(custody.INPUT), [] if self._input is None else [self._input])
+        for rank in ranks:
+            is_merged = len(set(rank.pipes.values())) < len(rank.pipes)
+            piped = (1,) if is_merged else tuple(rank.pipes)
+            record = wire.dumps(RankRecord(rank.number, rank.environment, piped, is_merged))
+            paths = {str(3 + index): f"{folder}/unwatched-rank-{rank.number}.log" for index in range(len(piped))}
+            readings = [rank.pipes[number].ends[0] for number in piped]
+            torchrun.send(Hold(f"rank {rank.number}", record, rank.worker.pid, paths), [*rank.streams, *readings])
 
-        def scan(data: bytes) -> None:
-            if place and log.feed(data):
-                self._send(Logged(rank.number, log.text(), place.gate.name))
-
-        asked = self._context.environment.nccl_settings().get("NCCL_DEBUG", "").upper() in ("INFO", "TRACE")
-        shown = asked and self._config.entry is None
-        rank.gate_pipe = OutputPipe(
-            self._context.relay, (self._attempt, rank.number, "err") if shown else None, on_data=scan
-        )
-        return rank.gate_pipe
+    def take_over(self, torchrun: Torchrun, rank: Rank, record: RankRecord, readings: Sequence[int]) -> None:
+        self._torchrun = torchrun
+        for number, reading in zip(record.piped, readings, strict=True):
+            self._pipe(rank, number, ends=(reading, os.dup(rank.streams[number])))
+        if record.is_merged:
+            rank.merge_streams()
 
     def open_stdin(self, rank: int) -> int:
         if self._config.debug_rank not in (None, rank):  # or they would take what is typed for that one
@@ -82,25 +94,32 @@ class AttemptStreams:
         return os.dup(0) if self._config.stdin == "inherited" else os.open(os.devnull, os.O_RDONLY)
 
     def pipe_rank(self, rank: Rank) -> None:
-        """Replace the streams that the stand-in merely inherited. Those that torchrun redirected stay."""
-        has_console = rank.number == self._console_rank or self._config.raw_console
-        may_merge = has_console and self.terminal.is_one_file
-        for number, inherited in ((1, self._console[0]), (2, self.torchrun_log)):
+        """Replace the streams that the worker has merely inherited from torchrun. Those that it redirected stay."""
+        may_merge = self._has_console(rank) and self.terminal.is_one_file
+        for number, inherited in ((1, self.console[0]), (2, self.torchrun_log)):
             if not os.path.sameopenfile(rank.streams[number], inherited.descriptor):
                 may_merge = False
             elif number == 2 and may_merge:
                 rank.merge_streams()
             else:
-                stream = _STREAMS[number]
-                on_terminal = stream in self.terminal.streams and has_console
-                source, scan = (self._attempt, rank.number, stream), functools.partial(self._scan, rank, number)
-                rank.redirect(number, OutputPipe(self._context.relay, source, terminal=on_terminal, on_data=scan))
+                self._pipe(rank, number)
         rank.resize(self.terminal)
+
+    def _has_console(self, rank: Rank) -> bool:
+        return rank.number == self._console_rank or self._config.raw_console
+
+    def _pipe(self, rank: Rank, number: int, ends: Sequence[int] = ()) -> None:
+        stream = _STREAMS[number]
+        on_terminal = stream in self.terminal.streams and self._has_console(rank)
+        source, scan = (self._attempt, rank.number, stream), functools.partial(self._scan, rank, number)
+        rank.redirect(number, OutputPipe(self._context.relay, source, terminal=on_terminal, on_data=scan, ends=ends))
 
     def _scan(self, rank: Rank, descriptor: int, data: bytes) -> None:
         if rank.number != self._console_rank and any(prompt in data for prompt in _PROMPTS):
             summary = f"Rank {rank.number} on {self._config.host} is at a breakpoint, and does not have the terminal."
             fix = f"To type there, run with --debug-rank {rank.number}."
-            self._warn(Fault(FaultKind.DEBUGGER, summary, fix, hosts=(self._config.host,), ranks=(rank.number,)))
+            self._context.warn(
+                Fault(FaultKind.DEBUGGER, summary, fix, hosts=(self._config.host,), ranks=(rank.number,))
+            )
         if rank.scan(descriptor, data):
             self._send(Logged(rank.number, rank.nccl_errors.text(), alarm=rank.nccl_errors.from_watchdog))

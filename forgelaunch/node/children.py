@@ -14,7 +14,7 @@ from typing import Any, cast
 from forgelaunch import linux
 from forgelaunch.node import sockets
 from forgelaunch.wire import WireError
-from forgelaunch.worker.protocol import MAX_REPORT_BYTES, REPORTS, Ended, Started, WatchEnded, WatchReport, WorkerReport
+from forgelaunch.worker.protocol import MAX_REPORT_BYTES, REPORTS, WatchEnded, WatchReport, WorkerReport
 
 KILL_S = 20.0  # for SIGKILL to take effect: freeing a GPU's memory and pinned memory can be slow
 _DETACH = "import os, sys; os.fork() or (os.setsid(), os.execvp(sys.argv[1], sys.argv[1:]))"
@@ -23,19 +23,23 @@ _MOST_AT_ONCE = 1024  # more than the kernel queues, so that only a flood is cut
 
 @dataclass
 class Child:
-    """A process that leads a session. One forked by the template has no id until it reports."""
+    """A process that leads a session. The node, the template or torchrun is its parent."""
 
+    pid: int
     on_end: Callable[[int], None]
-    pid: int = 0
     code: int | None = None
     ended: asyncio.Event = field(default_factory=asyncio.Event)
-    kill_pending: bool = False
-    on_start: Callable[[int], None] = lambda pid: None
+    was_killed: bool = False
+    presumed_code: int = -signal.SIGKILL
+    """For when it vanishes with no parent of ours left to tell how it ended."""
 
     def signal(self, number: int, *, group: bool) -> None:
-        self.kill_pending |= number == signal.SIGKILL
-        if self.pid and self.code is None:
-            linux.send(-self.pid if group else self.pid, number)
+        self.was_killed |= number == signal.SIGKILL
+        if self.code is None:
+            if group:
+                linux.send(-self.pid, number)
+            if not group or number == signal.SIGKILL:  # a new fork may not lead its group yet
+                linux.send(self.pid, number)
 
     def end(self, code: int) -> None:
         if self.code is None:
@@ -45,29 +49,46 @@ class Child:
 
 
 class Children:
-    def __init__(self, on_report: Callable[[WorkerReport], None]) -> None:
+    def __init__(self, on_report: Callable[[WorkerReport], None], inbox: socket.socket | None = None) -> None:
         self._on_report = on_report
-        self._named: dict[str, Child] = {}
-        self._foreign: list[Child] = []
-        self._inbox, self.inbox_name = sockets.bound(socket.SOCK_DGRAM)
+        self._followed: dict[int, Child] = {}
+        self._unclaimed: dict[
+            int, int
+        ] = {}  # the statuses of those that ended before anybody asked, since the last look
+        self._vanished: set[int] = set()
+        self.foreign_roots: set[int] = set()
+        """Processes that may not be below the node, though all that they start is the node's to end."""
+        self.inbox = inbox or sockets.bound(socket.SOCK_DGRAM)
+        self.inbox_name = sockets.name_of(self.inbox)
         linux.adopt_orphans()
         loop = asyncio.get_running_loop()
-        loop.add_reader(self._inbox, self._read_inbox)
+        loop.add_reader(self.inbox, self._read_inbox)
         loop.add_signal_handler(signal.SIGCHLD, self._reap)
 
-    def expect(self, name: str, on_end: Callable[[int], None]) -> Child:
-        """A process that the template is about to fork."""
-        self._named[name] = Child(on_end)
-        return self._named[name]
+    def follow(self, pid: int, on_end: Callable[[int], None] = lambda code: None) -> Child:
+        child = self._followed[pid] = Child(pid, on_end)
+        if pid in self._unclaimed:
+            asyncio.get_running_loop().call_soon(self.note_end, pid, self._unclaimed.pop(pid))
+        return child
 
-    def expect_foreign(self, name: str) -> Child:
-        """A kept template's copy. It is not below the node, but all that it starts is the node's to end."""
-        self._foreign.append(self.expect(name, lambda code: None))
-        return self._foreign[-1]
+    def note_end(self, pid: int, code: int) -> None:
+        self._read_inbox()  # last words come before the end
+        if child := self._followed.pop(pid, None):
+            child.end(code)
+        else:
+            self._unclaimed[pid] = code
+
+    def look(self) -> None:
+        """Call this at each heartbeat. It finds the ends of which nobody is left to tell."""
+        self._unclaimed.clear()
+        vanished = {pid for pid in self._followed if linux.process_status(pid) is None}
+        for pid in vanished & self._vanished:
+            self.note_end(pid, self._followed[pid].presumed_code)
+        self._vanished = vanished
 
     def descendants(self, ignored: Collection[int] = ()) -> list[int]:
-        roots = [os.getpid(), *(child.pid for child in self._foreign if child.pid and not child.kill_pending)]
-        return [pid for pid in linux.descendants(*roots) if pid not in ignored]
+        found = dict.fromkeys([*self.foreign_roots, *linux.descendants(os.getpid(), *self.foreign_roots)])
+        return [pid for pid in found if pid not in ignored]
 
     def spawn_detached(self, command: Sequence[str], **options: Any) -> Child:
         """For a process that is to outlive the node. The Child is only the go-between that started it."""
@@ -100,45 +121,19 @@ class Children:
             start_new_session=True,
         )
         process.returncode = 0  # we reap it ourselves, with the orphans
-        self._named[str(process.pid)] = Child(on_end, process.pid)
-        return self._named[str(process.pid)]
-
-    def fail_pending_forks(self) -> None:
-        """The template has died, so the forks that it still owed will never come."""
-        for name in [name for name, child in self._named.items() if not child.pid]:
-            self._named.pop(name).end(-signal.SIGKILL)
-
-    def kill_forks(self) -> None:
-        """For those that the node can neither wait for, nor hear of any more."""
-        for name in [name for name in self._named if not name.isdecimal()]:
-            child = self._named.pop(name)
-            child.signal(signal.SIGKILL, group=True)
-            child.end(-signal.SIGKILL)
+        return self.follow(process.pid, on_end)
 
     def _reap(self) -> None:
-        self._read_inbox()  # last words come before the end
         for pid, code in linux.reap():
-            for name in [name for name, child in self._named.items() if child.pid == pid]:
-                self._named.pop(name).end(code)
+            self.note_end(pid, code)
 
     def _read_inbox(self) -> None:
         with contextlib.suppress(BlockingIOError):
             for _ in range(_MOST_AT_ONCE):
                 with contextlib.suppress(WireError):
-                    data, sender = sockets.own_datagram(self._inbox, MAX_REPORT_BYTES)
+                    data, sender = sockets.own_datagram(self.inbox, MAX_REPORT_BYTES)
                     if data:
-                        self._take(cast(WorkerReport, REPORTS.decode(data)), sender)
-
-    def _take(self, message: WorkerReport, sender: int) -> None:
-        match message:
-            case Started(name, pid) if child := self._named.get(name):
-                child.pid = pid
-                child.on_start(pid)
-                if child.kill_pending:
-                    child.signal(signal.SIGKILL, group=True)
-            case Ended(name, code) if name in self._named:
-                self._named.pop(name).end(code)
-            case WatchReport() | WatchEnded():
-                self._on_report(replace(message, pid=sender))
-            case _:
-                self._on_report(message)
+                        report = cast(WorkerReport, REPORTS.decode(data))
+                        self._on_report(
+                            replace(report, pid=sender) if isinstance(report, WatchReport | WatchEnded) else report
+                        )

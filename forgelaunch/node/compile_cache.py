@@ -5,6 +5,7 @@ A folder that is missing, full or stalled costs the compiler's time, and never t
 
 import asyncio
 import contextlib
+import hashlib
 import os
 import time
 from collections.abc import Callable, Mapping
@@ -17,7 +18,6 @@ from forgelaunch.diagnosis.fault import Fault, FaultKind
 from forgelaunch.node import scratch
 from forgelaunch.node.environment import Environment
 from forgelaunch.waiting import Tasks, in_thread
-from forgelaunch.warm.lessons import digest_of
 
 _VARIABLES = {"TORCHINDUCTOR_CACHE_DIR": "inductor", "TRITON_CACHE_DIR": "triton"}
 # inductor keeps its precompiled header elsewhere, and would spend 10 s on it even when it has no kernel to compile.
@@ -42,7 +42,8 @@ class CompileCache:
             return environment
         if (own := scratch.lasting_folder()) is None:
             return replace(environment, warnings=(*environment.warnings, self._unused("the temp folder is not ours")))
-        self._local = own / f"compiled-{digest_of((self._shared,))[:12]}"
+        digest = hashlib.sha256(repr((self._shared,)).encode(errors="backslashreplace")).hexdigest()
+        self._local = own / f"compiled-{digest[:12]}"
         summaries = (f"--compile-cache overrides {name}." for name in _VARIABLES if name in environment.variables)
         folders = {name: str(self._local / part) for name, part in _VARIABLES.items()}
         return replace(

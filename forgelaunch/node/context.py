@@ -1,7 +1,11 @@
 """The parts of a node that its attempts share."""
 
+import asyncio
+
 from forgelaunch.control.channel import Channel
 from forgelaunch.control.orders import NodeConfig
+from forgelaunch.control.updates import NodeWarning
+from forgelaunch.diagnosis.fault import Fault, was_woken
 from forgelaunch.node.children import Children
 from forgelaunch.node.compile_cache import CompileCache
 from forgelaunch.node.environment import Environment
@@ -9,6 +13,7 @@ from forgelaunch.node.inspection import Inspector
 from forgelaunch.node.pace import Profiler
 from forgelaunch.node.preparation import Preparation
 from forgelaunch.node.relay import Relay
+from forgelaunch.node.scratch import Scratch
 from forgelaunch.node.template import Template
 from forgelaunch.values import frozen
 from forgelaunch.waiting import Tasks
@@ -29,4 +34,13 @@ class NodeContext:
     inspector: Inspector
     profiler: Profiler
     tasks: Tasks
+    scratch: Scratch
     has_infiniband: bool
+    relieved: asyncio.Event
+    """Set when another node is waiting to take this one's place."""
+
+    def warn(self, warning: Fault) -> None:
+        self.channel.send(NodeWarning(warning))
+
+    def warn_of_waking(self, process: str) -> None:
+        self.warn(was_woken(self.config.host, process))

@@ -13,11 +13,12 @@ from forgelaunch import wire
 from forgelaunch.control.orders import NodeConfig
 from forgelaunch.diagnosis import hardware
 from forgelaunch.diagnosis.evidence import Gpu, HardwareEvent, HardwareReading
-from forgelaunch.diagnosis.fault import Fault, FaultKind, about_host, has
+from forgelaunch.diagnosis.fault import Fault, FaultKind, about_host, has, own_process
 from forgelaunch.node.children import Child, Children
 from forgelaunch.node.logs import Lines
 from forgelaunch.node.pipes import OutputPipe
 from forgelaunch.node.relay import Relay
+from forgelaunch.text import ending_text
 from forgelaunch.waiting import Tasks, wait_event
 
 ANSWER_S = 5.0
@@ -42,7 +43,7 @@ class HardwareWatch:
     ) -> None:
         pipe = OutputPipe(relay, None, on_data=self._take)
         command, output = [sys.executable, "-m", _READER, *entries], (pipe.descriptor, subprocess.DEVNULL)
-        reader = children.spawn(command, folder="/", variables=variables, output=output)
+        reader = children.spawn(command, folder="/", variables=variables, output=output, on_end=self._ended)
         self._running = reader, pipe, tasks.start(self._keep_deadline(reader))
 
     async def recent_events(self) -> tuple[HardwareEvent, ...]:
@@ -65,6 +66,16 @@ class HardwareWatch:
         reader.signal(signal.SIGKILL, group=True)
         pipe.close()
         return reader.pid
+
+    @property
+    def pid(self) -> int:
+        """The reader's; 0 if there is none."""
+        return self._running[0].pid if self._running and self._running[0].code is None else 0
+
+    def _ended(self, code: int) -> None:
+        if self._running and not self._running[0].was_killed:
+            what = f"process that reads the hardware {ending_text(code)}"
+            self._warn(own_process(FaultKind.WATCH, self._config.host, what, "The job goes on, with that unwatched."))
 
     async def _keep_deadline(self, reader: Child) -> None:
         seconds = self._config.nvml_timeout + ANSWER_S

@@ -12,6 +12,7 @@ from dataclasses import replace
 
 from forgelaunch import linux
 from forgelaunch.diagnosis.evidence import Frame, RankState, Snapshot, Stacks
+from forgelaunch.node import sockets
 from forgelaunch.node.rank import Rank
 from forgelaunch.node.relay import Relay
 from forgelaunch.values import frozen
@@ -31,11 +32,9 @@ class _Usage:
 
 
 class Inspector:
-    def __init__(self, host: str, relay: Relay) -> None:
-        self._host, self._relay = host, relay
+    def __init__(self, host: str, relay: Relay, detail_flag: str) -> None:
+        self._host, self._relay, self.detail_flag = host, relay, detail_flag
         self._one_at_a_time = asyncio.Lock()
-        self._flag = linux.anonymous_file()
-        self.detail_flag = f"/proc/{os.getpid()}/fd/{self._flag}"
 
     async def snapshots(self, ranks: Sequence[Rank], *, thorough: bool) -> tuple[Snapshot, ...]:
         async with self._one_at_a_time:
@@ -50,11 +49,8 @@ class Inspector:
     async def _ask_for_detail(self, ranks: Sequence[Rank]) -> None:
         for rank in ranks:
             rank.inspected.clear()
-        os.ftruncate(self._flag, 1)
-        try:
+        with sockets.raising(self.detail_flag):
             await asyncio.gather(*(wait_event(rank.inspected, _WATCH_S) for rank in ranks))
-        finally:
-            os.ftruncate(self._flag, 0)
 
     async def _snapshot(self, rank: Rank, *, thorough: bool) -> Snapshot:
         # These come first, since a brief report may replace the detailed one meanwhile.
@@ -93,9 +89,9 @@ def _below_fork(frames: tuple[Frame, ...]) -> tuple[Frame, ...]:
 def _state(rank: Rank, *, stopped: bool) -> RankState:
     if stopped:
         return "stopped"
-    if not rank.released:  # its gate may have ended, with its worker yet to come
+    if not rank.released:
         return "starting"
-    if rank.worker and not rank.alive:
+    if not rank.alive:
         return "ended"
     if rank.exiting:
         return "exiting"

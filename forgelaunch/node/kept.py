@@ -1,44 +1,33 @@
 """Finding the templates that earlier launches have kept on this host."""
 
 import contextlib
+import hashlib
 import os
-import re
-import socket
 
 from forgelaunch import linux
 from forgelaunch.control.orders import NodeConfig
-from forgelaunch.warm.lessons import digest_of
-from forgelaunch.worker.protocol import Keep
+from forgelaunch.node import sockets
+from forgelaunch.worker import protocol
+from forgelaunch.worker.protocol import Describe, Description
 
-_CONNECT_S = 0.5
+_ANSWER_S = 10.0
 
 
-def terms(config: NodeConfig, variables: dict[str, str], number: int) -> Keep:
-    """There is one template for each interpreter, folder and script. It finds out itself whether it still fits."""
-    assert config.entry
+def prefix(config: NodeConfig | None = None) -> str:
+    """Of this user's templates, or of those for one interpreter, folder and script."""
+    own = f"forgelaunch-warm-{os.getuid()}-"
+    if config is None or config.entry is None:
+        return own
     identity = (config.python, config.folder, config.entry.kind, config.entry.target, config.start, *config.preload)
-    address = _prefix() + digest_of(identity)
-    return Keep(address, f"kept-{number}", config.keep_warm, variables)
+    return f"{own}{hashlib.sha256(ascii(identity).encode()).hexdigest()[:24]}-"
 
 
-def addresses() -> list[str]:
-    """This user's."""
-    return sorted(set(re.findall(rf"@({_prefix()}\w+)$", linux.read("/proc/net/unix"), re.M)))
-
-
-def connect(address: str) -> socket.socket | None:
-    """None unless a process of this user's listens there. Anybody can take an abstract name."""
-    connection = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-    with contextlib.suppress(OSError):
-        connection.settimeout(_CONNECT_S)
-        connection.connect("\0" + address)
-        connection.settimeout(None)
-        keeper = linux.own_peer(connection)
-        if keeper and not linux.is_stopped(keeper):
-            return connection
-    connection.close()
-    return None
-
-
-def _prefix() -> str:
-    return f"forgelaunch-warm-{os.getuid()}-"
+def describe_all(*, stop: bool) -> list[Description]:
+    """With `stop`, each ends once no launch uses it. This blocks."""
+    found = []
+    for connection in filter(None, map(sockets.call, sockets.listening(prefix()))):
+        with connection, contextlib.suppress(ValueError):  # another version of forgelaunch
+            connection.settimeout(_ANSWER_S)
+            if not linux.is_stopped(linux.own_peer(connection) or 0) and protocol.send(connection, Describe(stop)):
+                found.append(protocol.receive(connection)[0])
+    return [each for each in found if isinstance(each, Description)]

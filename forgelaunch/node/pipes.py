@@ -8,7 +8,7 @@ import re
 import subprocess
 import termios
 import tty
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from forgelaunch.control.updates import Output, Stream
 from forgelaunch.node.logs import Tail
@@ -28,17 +28,23 @@ class OutputPipe:
         *,
         terminal: bool = False,
         on_data: Callable[[bytes], None] = lambda data: None,
+        ends: Sequence[int] = (),
     ) -> None:
+        """`ends` are those of a pipe that an earlier node has made."""
         self._relay, self._source, self._on_data = relay, source, on_data
-        self._reading, self.descriptor = os.openpty() if terminal else os.pipe()
+        self._reading, self.descriptor = ends or (os.openpty() if terminal else os.pipe())
         os.set_blocking(self._reading, False)
-        self.tail = Tail()
+        self.tail, self.bytes_read = Tail(), 0
         self._held: bytearray | None = None
-        if terminal:
+        if terminal and not ends:
             tty.setraw(self.descriptor, termios.TCSANOW)  # the real terminal will translate line ends
         if source:
             relay.switches.add(self._listen)
         self._listen(relay.is_open or not source)
+
+    @property
+    def ends(self) -> tuple[int, int]:
+        return self._reading, self.descriptor
 
     def enlarge(self) -> None:
         with contextlib.suppress(OSError):
@@ -91,6 +97,7 @@ class OutputPipe:
         with contextlib.suppress(OSError):
             data = os.read(self._reading, _CHUNK_BYTES)
         if data:
+            self.bytes_read += len(data)
             self.tail.feed(data)
             self._on_data(data)
             if self._held is None:

@@ -50,7 +50,7 @@ class Preparation:
         await in_thread(lambda: script.check_present(config, self._environment.variables))
         self.script = await in_thread(lambda: script.variables(config, self._environment))
         if not self._is_first:
-            self._template.check_again()
+            await self._template.replace_if_outdated()
         self._is_first = False
         self.start_importing()
         nvml = await self._survey_gpus()
@@ -59,10 +59,9 @@ class Preparation:
             self.workers, backend = self._settle(found, nvml, variables)
             if variables == self._environment.for_workers(self.workers):
                 break
-        for flag in (each.partition("=")[0] for each in config.torchrun_flags):
-            if flag not in found.torchrun_flags:
-                said = has(f"torch {found.torch}, whose torchrun does not know {flag}.")
-                raise Faulted(host_refusal(config.host, said, "Leave the flag out, or upgrade torch."))
+        for flag in found.unknown_flags:
+            said = has(f"torch {found.torch}, whose torchrun does not know {flag}.")
+            raise Faulted(host_refusal(config.host, said, "Leave the flag out, or upgrade torch."))
         for warning in devices.ungranted(config, self._listing(), backend, self._environment.variables):
             self._warn(warning)
         software = self._software(found, nvml, backend)

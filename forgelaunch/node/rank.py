@@ -1,4 +1,4 @@
-"""One rank on its node: the stand-in that torchrun started, the real worker, and its streams."""
+"""One rank on its node: its worker, its streams, and what its watch has said."""
 
 import asyncio
 import contextlib
@@ -17,16 +17,14 @@ from forgelaunch import linux
 from forgelaunch.control.orders import Terminal
 from forgelaunch.diagnosis.evidence import PrintedError, Progress, ScriptEnded, Stacks
 from forgelaunch.node.children import KILL_S, Child
-from forgelaunch.node.logs import GateLog, NcclErrors, Tail
+from forgelaunch.node.logs import NcclErrors, Tail
 from forgelaunch.node.pipes import OutputPipe
 from forgelaunch.node.printed_errors import PrintedErrors
-from forgelaunch.node.standins import StandIn
 from forgelaunch.pace.window import Window
 from forgelaunch.waiting import call_within, wait_event
 from forgelaunch.worker.protocol import (
     ABORTING_MODES,
     ASYNC_ERRORS,
-    LONGEST_IMPORTS_S,
     WATCH_INTERVAL_S,
     Entry,
     WatchEnded,
@@ -42,26 +40,16 @@ _DUMP = re.compile(rb"(?:Current thread|Thread) 0x\w+ .*\(most recent call first
 
 class Rank:
     def __init__(
-        self, number: int, stand_in: StandIn, environment: dict[str, str], streams: list[int], entry: Entry | None
+        self, number: int, worker: Child, environment: dict[str, str], streams: list[int], entry: Entry
     ) -> None:
-        self.number, self.stand_in, self.environment = number, stand_in, environment
+        self.number, self.worker, self.environment = number, worker, environment
         self.streams = streams
         """The worker's standard input, output and error."""
-        self._pipes: dict[int, OutputPipe] = {}  # by descriptor, for the streams that torchrun has not sent to a file
-        self._is_program = entry is not None and entry.kind == "program"
-        self._is_python = entry is not None and not self._is_program
+        self.pipes: dict[int, OutputPipe] = {}  # by descriptor, for the streams that torchrun has not sent to a file
+        self._is_program = entry.kind == "program"
         self._wrapped_pid = 0  # of the Python process behind a wrapper whose watch speaks for the rank
 
-        self.worker: Child | None = None
-        self._release: int | None = None
         self.released = self.told_to_stop = False
-        self.importing = ""
-        """The module that a warm worker is importing, at the start of its script."""
-        self.died_importing = ""
-        self._released_at = 0.0
-        self.gate_log = GateLog()
-        self.gate_pipe: OutputPipe | None = None
-
         self.progress, self.stacks = Progress(), Stacks()
         self.watch_thread = 0
         self.inspected = asyncio.Event()
@@ -74,24 +62,20 @@ class Rank:
 
     @property
     def alive(self) -> bool:
-        return self.worker is not None and self.worker.code is None
+        return self.worker.code is None
 
     @property
     def finished(self) -> bool:
-        return self.worker is not None and self.worker.code == 0 and not self.told_to_stop
+        return self.worker.code == 0 and not self.told_to_stop
 
     @property
     def watched(self) -> bool:
-        return self._is_python or bool(self._wrapped_pid)
+        return not self._is_program or bool(self._wrapped_pid)
 
     @property
     def pid(self) -> int:
         """Of the process that runs the script."""
-        return self._wrapped_pid or (self.worker.pid if self.worker else 0)
-
-    @property
-    def local_rank(self) -> int:
-        return int(self.stand_in.environment["LOCAL_RANK"])
+        return self._wrapped_pid or self.worker.pid
 
     @property
     def silent(self) -> bool:
@@ -120,6 +104,7 @@ class Rank:
 
     def take_ending(self, report: ScriptEnded) -> None:
         self.script_ended, self.progress, self._script_ended_at = report, report.progress, time.monotonic()
+        self.worker.presumed_code = report.code
 
     def take_end_of_watch(self, report: WatchEnded) -> None:
         """Without this, a wrapped script that is slow to exit would seem to hold the GIL at its last known line."""
@@ -138,12 +123,6 @@ class Rank:
             return replace(progress, blocked=True)
         return progress
 
-    def may_survive_cold(self, code: int) -> bool:
-        """Whether the warm start may be why the worker has ended with `code`."""
-        by_itself = not self.told_to_stop and (code > 0 or -code in linux.CRASH_SIGNALS)
-        is_at_the_start = not self.progress.joined and time.monotonic() - self._released_at < LONGEST_IMPORTS_S
-        return bool(self.importing) and by_itself and is_at_the_start
-
     def scan(self, descriptor: int, data: bytes) -> bool:
         """Whether its output holds a new error of NCCL's or the watchdog's."""
         self._printed_errors.feed(descriptor, data)
@@ -157,68 +136,46 @@ class Rank:
 
     def redirect(self, descriptor: int, pipe: OutputPipe) -> None:
         os.close(self.streams[descriptor])
-        self.streams[descriptor], self._pipes[descriptor] = pipe.descriptor, pipe
+        self.streams[descriptor], self.pipes[descriptor] = pipe.descriptor, pipe
         pipe.enlarge()
 
     def merge_streams(self) -> None:
         """Standard error goes the way of standard output, so that the two keep their order."""
         os.close(self.streams[2])
-        self.streams[2], self._pipes[2] = self.streams[1], self._pipes[1]
+        self.streams[2], self.pipes[2] = self.streams[1], self.pipes[1]
 
-    def expect_worker(self) -> int:
-        """Returns the descriptor on which the next process waits: a gate for its end, a worker for its release."""
-        self._close_release()
-        waiting, self._release = os.pipe()
-        self.told_to_stop = False
-        return waiting
-
-    def release(self) -> None:
-        """Let the worker go on into the script."""
-        if self._release is not None:
-            with contextlib.suppress(BrokenPipeError):
-                os.write(self._release, b"\1")
-            self.released = True
-            self._released_at = self._heard_at = time.monotonic()
-        self._close_release()
+    def mark_released(self) -> None:
+        self.released, self._heard_at = True, time.monotonic()
 
     async def stop(self, number: int, seconds: float) -> None:
         """Signal `number`, then SIGKILL after `seconds`."""
-        if (worker := self.worker) is None or not self.alive:
+        if not self.alive:
             return
         if self.released and number != signal.SIGKILL:
-            await self._stop_politely(worker, number, seconds)
+            await self._stop_politely(self.worker, number, seconds)
         self.kill()
-        await wait_event(worker.ended, KILL_S)
+        await wait_event(self.worker.ended, KILL_S)
 
     def kill(self) -> None:
         self._interrupt(signal.SIGKILL)
-        if self.worker:
-            self.worker.kill_pending = True
-
-    def dismiss_stand_in(self) -> None:
-        """Have it end as the worker did, so that torchrun sees what it would have seen."""
-        code = self.worker.code if self.worker and self.worker.code is not None else 1
-        self.stand_in.dismiss(code if code >= 0 else 128 - code)
+        self.worker.was_killed = True
 
     def close(self, *, writers_remain: bool) -> None:
-        self._close_release()
-        if self.gate_pipe:
-            self.gate_pipe.close()
-        for pipe in dict.fromkeys(self._pipes.values()):
+        for pipe in dict.fromkeys(self.pipes.values()):
             pipe.close(writers_remain=writers_remain)
-        for number in {0, 1, 2} - self._pipes.keys():
+        for number in {0, 1, 2} - self.pipes.keys():
             os.close(self.streams[number])
 
     def resize(self, terminal: Terminal) -> None:
-        for pipe in self._pipes.values():
+        for pipe in self.pipes.values():
             if os.isatty(pipe.descriptor):
                 size = struct.pack("HHHH", terminal.rows, terminal.columns, 0, 0)
                 fcntl.ioctl(pipe.descriptor, termios.TIOCSWINSZ, size)
 
     def stderr_tail(self) -> Tail:
-        if 2 in self._pipes:
-            self._pipes[2].drain()
-            return self._pipes[2].tail
+        if 2 in self.pipes:
+            self.pipes[2].drain()
+            return self.pipes[2].tail
         tail = Tail()
         tail.feed(self._end_of_redirected(2))
         return tail
@@ -226,7 +183,7 @@ class Rank:
     @contextlib.contextmanager
     def hiding_dumps(self) -> Iterator[None]:
         """The stacks that faulthandler writes meanwhile reach the tail, and not the console."""
-        if (pipe := self._pipes.get(2)) is None:
+        if (pipe := self.pipes.get(2)) is None:
             yield
             return
         pipe.drain()
@@ -238,16 +195,16 @@ class Rank:
 
     def logged_errors(self) -> str:
         """Streams that torchrun has sent to files did not come past us, so their ends are read now."""
-        for pipe in self._pipes.values():
+        for pipe in self.pipes.values():
             pipe.drain()
         redirected = NcclErrors()
-        for number in {1, 2} - self._pipes.keys():
+        for number in {1, 2} - self.pipes.keys():
             redirected.feed(number, self._end_of_redirected(number))
         return "\n".join(filter(None, [self.nccl_errors.text(), redirected.text()]))
 
     def printed_errors(self) -> tuple[PrintedError, ...]:
         redirected = PrintedErrors()
-        for number in {1, 2} - self._pipes.keys():
+        for number in {1, 2} - self.pipes.keys():
             redirected.feed(number, self._end_of_redirected(number))
         return (*redirected.recent(), *self._printed_errors.recent())
 
@@ -273,20 +230,15 @@ class Rank:
         deadline = time.monotonic() + seconds
         await wait_event(worker.ended, seconds)
         # A shell dies at once, while the program that it started may still be saving.
-        while self._is_program and time.monotonic() < deadline and not worker.kill_pending and _group_lives(worker.pid):
+        while self._is_program and time.monotonic() < deadline and not worker.was_killed and _group_lives(worker.pid):
             await asyncio.sleep(0.05)
 
     def _interrupt(self, number: int) -> None:
         """Signal the worker's whole group, as torchrun does. A stopped process has to be woken to act on it."""
-        if self.worker and self.alive:
+        if self.alive:
             self.told_to_stop = True
             self.worker.signal(number, group=True)
             self.worker.signal(signal.SIGCONT, group=True)
-
-    def _close_release(self) -> None:
-        if self._release is not None:
-            os.close(self._release)
-            self._release = None
 
     def _end_of_redirected(self, number: int) -> bytes:
         """The file may be on a disk that stalls."""

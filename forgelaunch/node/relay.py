@@ -20,6 +20,8 @@ class Relay:
     def __init__(self, send: Callable[[Output | NodeWarning], None], host: str) -> None:
         self._send, self._host = send, host
         self._backlog: collections.deque[Output] = collections.deque()
+        self._unanswered: collections.deque[Output] = collections.deque()
+        self._answered_count = self._spare_credit = 0
         self._backlog_bytes = self._unanswered_bytes = self._dropped_bytes = 0
         self._launcher_silent = self._stopping = self._discarding = False
         self._credited = False
@@ -38,7 +40,12 @@ class Relay:
         self._update()
 
     def credit(self, size: int) -> None:
-        self._unanswered_bytes -= size
+        self._unanswered_bytes = max(0, self._unanswered_bytes - size)  # it may be for an earlier node's output
+        self._spare_credit += size
+        while self._unanswered and self._spare_credit >= max(1, len(self._unanswered[0].data)):
+            self._spare_credit -= len(self._unanswered.popleft().data)
+            self._answered_count += 1
+        self._spare_credit *= bool(self._unanswered)
         self._credited = True
         self._update()
 
@@ -64,6 +71,10 @@ class Relay:
         while self._backlog:
             self._send_oldest()
         self._update()
+
+    def unconfirmed(self) -> tuple[int, list[Output]]:
+        """What the launcher may not have, after the number of pieces that came before it."""
+        return self._answered_count, [*self._unanswered, *self._backlog]
 
     def discard_from_now(self) -> None:
         """The launcher has gone."""
@@ -92,6 +103,7 @@ class Relay:
     def _send_oldest(self) -> None:
         output = self._pop()
         self._unanswered_bytes += len(output.data)
+        self._unanswered.append(output)
         self._send(output)
 
     def _pop(self) -> Output:

@@ -7,6 +7,7 @@ import secrets
 import shutil
 import socket
 import tempfile
+from collections.abc import Mapping
 from pathlib import Path
 
 _DIRECTORY = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
@@ -21,9 +22,16 @@ class Scratch:
         self.refused = ""
         """The usual folder, if it is a link or another user's."""
         self._paths: list[Path] = []
+        self.locks: dict[str, int] = {}
+        """By folder, the descriptor that keeps it from being swept."""
 
     def create(self) -> None:
         self._create_in(Path(tempfile.gettempdir()))
+
+    def take_over(self, locks: Mapping[str, int]) -> None:
+        """The folders of an earlier node, whose workers still run."""
+        self.locks |= locks
+        self._paths[:0] = map(Path, locks)
 
     def write(self, name: str, text: str) -> Path:
         """If the folder has been removed or can no longer be written, another takes its place. Raises OSError."""
@@ -53,7 +61,8 @@ class Scratch:
         path.mkdir(mode=0o700)
         self._paths.append(path)
         with contextlib.suppress(OSError):  # without locks the folder is just never swept
-            fcntl.flock(os.open(path, _DIRECTORY), fcntl.LOCK_EX | fcntl.LOCK_NB)
+            self.locks[str(path)] = os.open(path, _DIRECTORY)
+            fcntl.flock(self.locks[str(path)], fcntl.LOCK_EX | fcntl.LOCK_NB)
             (path / _IN_USE).touch()
 
 

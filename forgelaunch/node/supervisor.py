@@ -5,6 +5,7 @@ import contextlib
 import os
 import random
 import signal
+import socket
 from collections.abc import Iterator
 
 from forgelaunch import linux
@@ -20,26 +21,39 @@ from forgelaunch.diagnosis.fault import (
     host_fault,
     internal_error,
     invariant,
+    own_process,
 )
 from forgelaunch.network import links
 from forgelaunch.network.choice import Offer
 from forgelaunch.network.reach import reach
-from forgelaunch.node import attempt_files, entry, environment, folder_checks, inventory, pace, script, site_checks
+from forgelaunch.node import (
+    attempt_files,
+    custody,
+    entry,
+    environment,
+    folder_checks,
+    inventory,
+    pace,
+    script,
+    site_checks,
+)
 from forgelaunch.node.attempt import LocalAttempt
+from forgelaunch.node.attempt_setup import AttemptSetup
 from forgelaunch.node.children import Children
 from forgelaunch.node.compile_cache import CompileCache
 from forgelaunch.node.context import NodeContext
+from forgelaunch.node.custody import AttemptRecord, Custody
 from forgelaunch.node.environment import Environment
 from forgelaunch.node.inspection import Inspector
 from forgelaunch.node.preparation import Preparation
 from forgelaunch.node.relay import Relay
 from forgelaunch.node.scratch import Scratch
-from forgelaunch.node.start_memory import StartMemory
-from forgelaunch.node.template import Listener, Template
-from forgelaunch.waiting import Tasks, in_thread
-from forgelaunch.worker.protocol import ImportedTooEarly, OwnImports, WorkerReport, WorkerWarning
+from forgelaunch.node.template import Template
+from forgelaunch.waiting import Tasks, in_thread, wait_event
+from forgelaunch.worker.protocol import WorkerReport, WorkerWarning
 
 _RESULT_KEPT_S = 24 * 3600.0
+_SUCCESSOR_S = 3.0
 
 
 class CannotObey(Exception):
@@ -60,15 +74,17 @@ class Supervisor:
         self._ready: updates.Ready | None = None
         self._attempt: LocalAttempt | None = None
         self._counters = heartbeat.CounterSchedule()
-        self._spares_leftovers = False
+        self._spares_leftovers = self._has_lost_task = False
+        self._relieved, self._waker = asyncio.Event(), linux.Waker()
         self._leave_on: asyncio.Future[int] = asyncio.get_running_loop().create_future()
         """The signal with which the workers are stopped once the node is to leave."""
 
     async def serve(self) -> None:
         self._tasks.catch_callback_errors()
-        self._tasks.start(self._listen())
-        self._tasks.start(self._keep_heartbeat())
         setting_up = self._tasks.start(self._set_up())
+        self._tasks.start(self._listen(setting_up))
+        self._tasks.start(self._keep_heartbeat())
+        self._tasks.start(self._leave_when_relieved())
         try:
             number = await self._leave_on
             setting_up.cancel()
@@ -91,6 +107,15 @@ class Supervisor:
         if number not in linux.NOTICE_SIGNALS:
             self._leave(number)
 
+    def on_task_killed(self) -> None:
+        """Where the scheduler has done it, the launcher has gone too, and the workers are to have no more time."""
+        self._has_lost_task = True
+        if self._leave_on.done() or not (self._attempt and self._attempt.runs_script):
+            self.on_signal(signal.SIGKILL)
+        else:
+            fix = "The job goes on, but the scheduler's signals no longer reach it there."
+            self._warn(own_process(FaultKind.LAUNCHER, self._config.host, "task has been killed", fix))
+
     @contextlib.contextmanager
     def suspended(self) -> Iterator[None]:
         self._channel.send(updates.Suspended())
@@ -103,26 +128,34 @@ class Supervisor:
 
     async def _set_up(self) -> None:
         try:
-            self._channel.send(await self._take_inventory())
+            held = await custody.claim(self._config) if self._config.is_successor else None
+            found = await self._take_inventory(held)
+            self._channel.send(updates.Resumed(found, bool(held)) if self._config.is_successor else found)
+            if held:
+                self._take_over(held)
         except Faulted as error:
             self._channel.send(updates.NodeError(error.faults[0]))
         except Exception as error:
             said = invariant(f" cannot set the job up: {error}")
             self._channel.send(updates.NodeError(host_fault(FaultKind.HOST, self._config.host, said)))
 
-    def _read_disks(self) -> tuple[Environment, orders.NodeConfig, StartMemory]:
+    def _read_disks(self) -> tuple[Environment, orders.NodeConfig]:
         built = environment.build(self._config, os.environ)
         built = self._compile_cache.placed_in(built)
         config = entry.settle(self._config, built.variables)
-        script.check_present(config, built.variables)
-        return built, config, StartMemory(config)
+        if not config.is_successor:
+            script.check_present(config, built.variables)
+        return built, config
 
-    async def _take_inventory(self) -> updates.Inventory:
-        await folder_checks.check_working_folder(self._config, self._warn)
-        built, config, known = await in_thread(self._read_disks)
+    async def _take_inventory(self, held: Custody | None) -> updates.Inventory:
+        if not held:
+            await folder_checks.check_working_folder(self._config, self._warn)
+        built, config = await in_thread(self._read_disks)
         machine = inventory.machine(built)
-        children = Children(self._take_report)
-        template = Template(config, known, children, self._relay, Listener(self._warn, self._note, self._template_died))
+        children = Children(
+            self._take_report, socket.socket(fileno=held.descriptors(custody.ATTEMPT)[0]) if held else None
+        )
+        template = Template(config, children, self._relay, self._warn, self._note)
         preparation = Preparation(config, built, template, children, self._relay, self._warn)
         self._context = NodeContext(
             config=config,
@@ -133,13 +166,16 @@ class Supervisor:
             compile_cache=self._compile_cache,
             relay=self._relay,
             channel=self._channel,
-            inspector=Inspector(config.host, self._relay),
-            profiler=pace.Profiler(preparation.ask_gpus),
+            inspector=Inspector(config.host, self._relay, f"forgelaunch-detail-{config.instance}"),
+            profiler=pace.Profiler(preparation.ask_gpus, f"forgelaunch-profile-{config.instance}"),
             tasks=self._tasks,
+            scratch=self._scratch,
             has_infiniband=bool(machine.active_ports()),
+            relieved=self._relieved,
         )
         if not config.without_torch:
-            preparation.start_importing()  # the slowest step, so the network is checked while it runs
+            if not held:
+                preparation.start_importing()  # the slowest step, so the network is checked while it runs
             self._compile_cache.start(built.variables)
 
         def look_around() -> Offer:
@@ -147,7 +183,7 @@ class Supervisor:
             return inventory.offer(config, built)
 
         offer = await in_thread(look_around)
-        for warning in built.warnings:
+        for warning in () if config.is_successor else built.warnings:
             self._warn(warning)
         if self._scratch.refused:
             said = has(f"a link or another user's folder at {self._scratch.refused}, so it is not used.")
@@ -157,23 +193,64 @@ class Supervisor:
         reads_stdin = config.stdin == "inherited"
         return updates.Inventory(linux.namespace_id("net"), offer, port, key, machine, preparation.workers, reads_stdin)
 
-    async def _listen(self) -> None:
+    def _take_over(self, held: Custody) -> None:
+        """The attempt of the node whose place this one takes."""
+        context, record = self._set_up_context(), held.record(AttemptRecord, custody.ATTEMPT)
+        self._scratch.take_over(dict(zip(record.temp_folders, held.descriptors(custody.ATTEMPT)[1:], strict=True)))
+        setup = AttemptSetup(context, record.start, record.ready, record.files)
+        self._ready, self._attempt = record.ready, LocalAttempt(context, record.number, setup, self._terminal, held)
+
+    async def _listen(self, setting_up: "asyncio.Task[None]") -> None:
+        if self._config.is_successor:  # orders are for workers that it has yet to take over
+            await asyncio.wait([setting_up])
         with contextlib.suppress(ChannelClosed):
             while True:
                 envelope = await self._channel.receive()
                 self._relay.launcher_is_silent(False)
                 with self._refusing_on_error(envelope):
                     await self._obey(envelope)
+        if self._config.sponsor.port and self._attempt and self._attempt.runs_script and not self._leave_on.done():
+            await self._outlast_ssh()
         self._relay.discard_from_now()
+        if self._has_lost_task:
+            self.on_signal(signal.SIGKILL)
         self._leave(signal.SIGTERM)
+
+    async def _outlast_ssh(self) -> None:
+        """Returns if it is the launcher that has gone. Its ssh then lives on, and so does this session's stderr."""
+        self._relay.launcher_is_silent(True)
+        await wait_event(self._relieved, _SUCCESSOR_S)
+        if linux.is_hung_up(2):
+            self._leave_to_next_node()
+
+    async def _leave_when_relieved(self) -> None:
+        await self._relieved.wait()
+        self._leave_to_next_node()
+
+    def _leave_to_next_node(self) -> None:
+        """It cleans up nothing that the workers need. Returns only if there is no torchrun to look after them."""
+        if self._attempt and self._context and self._attempt.leave_to_next_node():
+            self._context.template.discard()
+            os._exit(0)
 
     async def _keep_heartbeat(self) -> None:
         async for _ in heartbeat.beats():
             self._channel.beat(self._next_beat())
             self._relay.launcher_is_silent(self._channel.is_silent)
+            if self._context:
+                self._look_after_processes(self._context)
             if self._channel.silent_s > self._patience_s() and not self._leave_on.done():
                 self._channel.send(updates.Orphaned())
                 self._leave(signal.SIGTERM)
+
+    def _look_after_processes(self, context: NodeContext) -> None:
+        context.children.look()
+        for name, pid in {
+            "template": context.template.pid,
+            **(self._attempt.own_processes if self._attempt else {}),
+        }.items():
+            if self._waker.wake_if_left_stopped(pid):
+                context.warn_of_waking(name)
 
     def _next_beat(self) -> bytes:
         """An error in reading the counters must not silence the node."""
@@ -210,6 +287,11 @@ class Supervisor:
                 await self._start_attempt(order, envelope)
             case orders.Trial():
                 self._current(envelope).run_trial(order)
+            case orders.ImportRest() if self._context:
+                self._context.template.import_rest()
+            case orders.EndOrphans(pids):
+                for pid in pids:
+                    linux.send(-pid, signal.SIGKILL)
             case orders.Release(every):
                 self._counters = heartbeat.CounterSchedule(every, turn=random.randrange(every))
                 self._current(envelope).release()
@@ -257,12 +339,14 @@ class Supervisor:
             case orders.TakeProfile(seconds):
                 profiler = self._set_up_context().profiler
                 return updates.Profiles(await profiler.profiles(attempt.ranks if attempt else (), seconds))
-            case orders.StartWorkers():
-                if attempt is None:
-                    raise CannotObey("it has no attempt")
-                return await attempt.start_workers()
-            case orders.EndGates() if attempt:
-                await attempt.end_gates()
+            case orders.AwaitImports() | orders.StartWorkers() if attempt is None:
+                raise CannotObey("it has no attempt")
+            case orders.AwaitImports() if attempt:
+                return await attempt.await_imports()
+            case orders.StartWorkers() if attempt:
+                return await attempt.start_workers(request)
+            case orders.EndGates(is_last) if attempt:
+                await attempt.gates.end(with_store=is_last)
             case orders.Stop(number, seconds) if attempt:
                 await attempt.stop(number, seconds)
             case orders.Close(spare_leftovers):
@@ -299,7 +383,9 @@ class Supervisor:
             raise CannotObey("it is not ready for an attempt")
         files = await attempt_files.create(self._scratch, start, number)
         if not self._leave_on.done():
-            self._attempt = LocalAttempt(context, number, start, self._ready, files, self._terminal)
+            self._attempt = LocalAttempt(
+                context, number, AttemptSetup(context, start, self._ready, files), self._terminal
+            )
 
     async def _close_attempt(self, *, spare_leftovers: bool) -> None:
         attempt, self._attempt = self._attempt, None
@@ -319,19 +405,10 @@ class Supervisor:
         return self._attempt
 
     def _take_report(self, report: WorkerReport) -> None:
-        if isinstance(report, OwnImports) and self._context:
-            self._context.template.memory.note_last_run(report)
-        elif isinstance(report, ImportedTooEarly) and self._context:
-            self._context.template.learn_too_late(report)
-        elif isinstance(report, WorkerWarning):
+        if isinstance(report, WorkerWarning):
             self._warn(Fault(report.kind, report.summary, report.fix))
         elif self._attempt:
             self._attempt.take(report)
-
-    def _template_died(self, fault: Fault) -> None:
-        """Between attempts that costs nothing, since the next Prepare starts another."""
-        if self._attempt:
-            self._attempt.fail(fault)
 
     def _warn(self, warning: Fault) -> None:
         self._channel.send(updates.NodeWarning(warning))

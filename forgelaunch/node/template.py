@@ -1,66 +1,119 @@
-"""The node's side of the template and its base: starting them as the job needs them, and asking them for forks.
+"""The node's side of the template: finding or starting one, and asking it for forks.
 
-The base has torch alone. It is forked off the template as soon as that has imported torch, and from it come torchrun,
-the gates and cold workers. So the gate runs while the template goes on to import the script's modules.
+A template is only a cache. Whatever goes wrong with one, another is started with torch alone, and the start is cold.
 """
 
 import asyncio
-import itertools
+import collections
+import contextlib
+import signal
 import socket
-import time
 from collections.abc import Callable, Sequence
 
+from forgelaunch import linux
 from forgelaunch.control.orders import LONGEST_LOAD_S, NodeConfig
-from forgelaunch.control.updates import TORCHRUN_RANK
 from forgelaunch.diagnosis import signatures
-from forgelaunch.diagnosis.fault import Fault, Faulted, FaultKind, about_host, host_fault, host_refusal, invariant
-from forgelaunch.node import kept
+from forgelaunch.diagnosis.fault import Fault, Faulted, FaultKind, host_fault, host_refusal, invariant, own_process
+from forgelaunch.node import kept, sockets
 from forgelaunch.node.children import Child, Children
 from forgelaunch.node.pipes import OutputPipe
 from forgelaunch.node.relay import Relay
-from forgelaunch.node.server import Gone, Server
-from forgelaunch.node.start_memory import StartMemory
-from forgelaunch.text import ending_text, last_lines
-from forgelaunch.values import frozen
+from forgelaunch.text import last_lines
 from forgelaunch.waiting import wait_for
-from forgelaunch.warm.prelude import TORCH
 from forgelaunch.worker import title
-from forgelaunch.worker.protocol import BOOT, Check, Fork, ForkWorker, ImportedTooEarly, Load, Loaded, Survey, Surveyed
+from forgelaunch.worker.protocol import (
+    BOOT,
+    Check,
+    Ended,
+    Fork,
+    ImportRest,
+    Load,
+    Loaded,
+    Message,
+    Outdated,
+    Started,
+    Survey,
+    Surveyed,
+)
 
 # Nsight's and AMD's tools, which follow only a process that is executed, and Kineto's thread, which a fork would lose.
 _PROFILERS = (
     *("CUDA_INJECTION64_PATH", "NSYS_PROFILING_SESSION_ID", "NV_COMPUTE_PROFILER_PERFWORKS_DIR"),
     *("NV_NSIGHT_INJECTION_TRANSPORT_TYPE", "ROCP_TOOL_LIBRARIES", "KINETO_USE_DAEMON"),
 )
-_MOST_TEMPLATES = 12  # for one attempt
+_MOST_TEMPLATES = 3  # for one question
+_KEPT_ANSWER_S = 10.0
 
 
-@frozen()
-class Listener:
-    warn: Callable[[Fault], None]
-    note: Callable[[str], None]
-    on_death: Callable[[Fault], None]
+class _Process:
+    """One template. It answers in order, and None stands for an answer that will never come."""
+
+    def __init__(self, control: socket.socket, load: Load, children: Children, on_news: Callable[[], None]) -> None:
+        self.load, self._children, self._on_news = load, children, on_news
+        self._answers: collections.deque[asyncio.Future[Message | None]] = collections.deque()
+        self.connection = sockets.Connection(control, self._take)
+        self.loaded: asyncio.Future[Loaded | None] = asyncio.get_running_loop().create_future()
+        self.greeting = self.ask(load)
+        self.is_kept = False
+
+    @property
+    def pid(self) -> int:
+        greeting = self.greeting.result() if self.greeting.done() else None
+        return greeting.pid if isinstance(greeting, Started) and self.connection.is_open else 0
+
+    def ask(self, question: Message, descriptors: Sequence[int] = ()) -> "asyncio.Future[Message | None]":
+        answer: asyncio.Future[Message | None] = asyncio.get_running_loop().create_future()
+        self._answers.append(answer)
+        if not self.connection.is_open:
+            self.close()
+        self.connection.send(question, descriptors)
+        return answer
+
+    def close(self) -> None:
+        if self.pid and not self.is_kept:
+            linux.send(self.pid, signal.SIGKILL)
+        self.connection.close()
+        if not self.loaded.done():
+            self.loaded.set_result(None)
+        for answer in self._answers:
+            if not answer.done():
+                answer.set_result(None)
+
+    def _take(self, message: Message | None, descriptors: list[int]) -> None:
+        match message:
+            case None:
+                self._on_news()
+                self.close()
+            case Ended(pid, code):
+                self._children.note_end(pid, code)
+            case Loaded():
+                self.is_kept |= message.is_warm and bool(self.load.keep_s)
+                self.loaded.set_result(message)
+                self._on_news()
+            case _ if not (answer := self._answers.popleft()).done():
+                answer.set_result(message)
 
 
 class Template:
     def __init__(
-        self, config: NodeConfig, memory: StartMemory, children: Children, relay: Relay, listener: Listener
+        self,
+        config: NodeConfig,
+        children: Children,
+        relay: Relay,
+        warn: Callable[[Fault], None],
+        note: Callable[[str], None],
     ) -> None:
-        self._config, self.memory, self._children, self._listener = config, memory, children, listener
-        self._pipes = (OutputPipe(relay, (0, TORCHRUN_RANK, "out")), OutputPipe(relay, (0, TORCHRUN_RANK, "err")))
-        self._numbers = itertools.count()
-        self._variables: dict[str, str] | None = None
-        self._base: Server | None = None
-        self._warm: Server | None = None
-        """A kept template is its own base."""
-        self._base_is_a_fork = self._is_outdated = False
-        self._loading: asyncio.Task[bool] | None = None
-        self._cold_reason = ""
-        self.import_seconds = 0.0
+        self._config, self._children, self._warn, self._note = config, children, warn, note
+        self._log = OutputPipe(relay, None)
+        self.variables: dict[str, str] = {}
+        self._finding: asyncio.Task[_Process] | None = None
+        self._process: _Process | None = None
+        self._cold_reason = self._preload_error = ""
 
     @property
-    def pids(self) -> set[int]:
-        return {server.child.pid for server in (self._base, self._warm) if server}
+    def pid(self) -> int:
+        """0 if there is none."""
+        return self._process.pid if self._process else 0
 
     @property
     def is_meant_warm(self) -> bool:
@@ -68,206 +121,160 @@ class Template:
         return entry is not None and entry.kind != "program" and self._config.start != "cold" and not self._cold_reason
 
     def start(self, variables: dict[str, str]) -> None:
-        """Start importing with these variables, unless that is under way. A template that is there checks itself."""
-        if variables != self._variables:
+        """Start importing with these variables, unless that is under way."""
+        if variables != self.variables:
             self.discard()
-            self._variables = variables
+            self.variables = variables
             self._cold_reason = _profiler(variables) if self._config.start == "auto" else ""
-        if self._loading is None:
-            if self.is_meant_warm and self._warm is None:
-                self._start_warm()
-            self._loading = asyncio.create_task(self._load())
-        if self._base is None:
-            self._start_base()
+        if self._finding is None:
+            self._finding = asyncio.create_task(self._find())
 
-    def check_again(self) -> None:
+    async def replace_if_outdated(self) -> None:
         """For the next attempt, which runs the code that is then on disk."""
-        if self._loading and self._loading.done():
-            self._loading = None
-        if self._is_outdated:
-            self._discard_warm()
+        answer = await self._process.ask(Check()) if self._process else None
+        if isinstance(answer, Outdated) and answer.reason:
+            self.discard()
 
     async def survey(self) -> Surveyed:
         """Raises Faulted."""
         while True:
-            if self._base and self._base is self._warm and self._loading:  # it may yet turn out to be stale
-                await asyncio.wait([self._loading])
-            base = self._base or self._start_base()
-            may_be_replaced = self._base_is_a_fork or base.has_answered
-            try:
-                found = await base.ask(Survey())
-            except Gone:
-                if may_be_replaced:
-                    continue
-                raise Faulted(self._death(base)) from None
+            was_meant_warm, found = self.is_meant_warm, await self._ask(Survey(self._config.torchrun_flags))
             assert isinstance(found, Surveyed)
-            if found.error:
+            if not found.error:
+                return found
+            if not (was_meant_warm and self.is_meant_warm):
                 fix = signatures.explain(found.error) or "Check the interpreter (--python) and its packages there."
                 said = invariant(f" cannot import torch: {last_lines(found.error, 1)}")
                 raise Faulted(host_fault(FaultKind.HOST, self._config.host, said, fix, found.error))
-            return found
+            self._go_cold("torch cannot be imported after the script's first imports")
 
-    async def await_imports(self) -> bool:
-        """Whether the workers can be forks of the template. Raises Faulted."""
-        assert self._loading
-        return await asyncio.shield(self._loading)
+    def import_rest(self) -> None:
+        if self._process:
+            self._process.connection.send(ImportRest())
 
-    def fork(self, order: Fork, streams: Sequence[int], on_end: Callable[[int], None]) -> Child:
-        child = self._children.expect(order.name, on_end)
-        server = self._warm if isinstance(order, ForkWorker) and order.warm else self._base
-        if not (server and server.order(order, streams)):
-            asyncio.get_running_loop().call_soon(self._children.fail_pending_forks)
-        return child
+    async def await_imports(self) -> Loaded:
+        """Raises Faulted."""
+        loaded = await self._loaded()
+        if self._preload_error:
+            said = invariant(f" cannot import a --preload module: {last_lines(self._preload_error, 1)}")
+            raise Faulted(host_refusal(self._config.host, said, "", self._preload_error))
+        if reason := "" if loaded.is_warm else self._cold_reason or loaded.end:
+            self._note(f"starting cold, because {reason}")
+        if self._config.entry and self._config.keep_warm and not loaded.is_warm:
+            self._note("nothing is kept warm, because the start is cold")
+        return Loaded(end=reason, seconds=loaded.seconds) if reason else loaded
 
-    def learn_too_late(self, report: ImportedTooEarly) -> None:
-        summary = f"A variable has had no effect: {report.reason}, ahead of the script."
-        fix = "The next start will allow for that. To be sure of it now, use --start cold."
-        self._listener.warn(Fault(FaultKind.START, summary, fix))
-        self.memory.leave_out(report.step, report.reason)
-        self._is_outdated = True
-
-    def learn_to_start_cold(self, reason: str) -> None:
-        self.memory.leave_out(TORCH, reason)
-        self._is_outdated = True
+    async def fork(self, order: Fork, descriptors: Sequence[int], on_end: Callable[[int], None]) -> Child:
+        """Raises Faulted."""
+        started = await self._ask(order, descriptors)
+        assert isinstance(started, Started)
+        return self._children.follow(started.pid, on_end)
 
     def discard(self) -> None:
-        if self._loading:
-            self._loading.cancel()
-        self._discard_warm()
-        if self._base:
-            self._base.discard()
-        self._base = self._loading = self._variables = None
+        """One that is kept is only left."""
+        if self._finding:
+            self._finding.cancel()
+        if self._process:
+            self._process.close()
+        self._finding = self._process = None
 
-    async def _load(self) -> bool:
-        began, loaded = time.monotonic(), None
+    async def _current(self) -> _Process:
+        while self._process is None:
+            self.start(self.variables)
+            assert self._finding
+            await asyncio.wait([finding := self._finding])
+            if not finding.cancelled():
+                finding.result()
+        return self._process
+
+    async def _ask(self, question: Message, descriptors: Sequence[int] = ()) -> Message:
         for _ in range(_MOST_TEMPLATES):
-            if not self.is_meant_warm:
-                break
-            loaded = await self._check()
-            if loaded and not loaded.stale:
-                break
-            self._discard_warm()
-        else:
-            self._cold_reason = "the files that were imported keep changing"
-        self.import_seconds = time.monotonic() - began
-        if loaded and loaded.error:
-            said = invariant(f" cannot import a --preload module: {last_lines(loaded.error, 1)}")
-            raise Faulted(host_refusal(self._config.host, said, "", loaded.error))
-        return self._tell_how_warm(loaded or Loaded())
+            if answer := await (await self._current()).ask(question, descriptors):
+                return answer
+        raise Faulted(self._keeps_dying())
 
-    async def _check(self) -> Loaded | None:
-        """None if the template is of no use."""
-        server = self._warm or self._start_warm()
-        has_served = server.has_answered
-        try:
-            loaded = await wait_for(server.ask(Check(reads_again=has_served)), LONGEST_LOAD_S)
-        except TimeoutError:
-            self._cold_reason = f"importing the script's modules ahead took over {LONGEST_LOAD_S:g} s"
-            return None
-        except Gone:
-            if not has_served and server.child.code is not None:
-                self._cold_reason = (
-                    f"the process that imports the script's modules ahead {ending_text(server.child.code)}"
-                )
-            return None
-        assert isinstance(loaded, Loaded)
-        if loaded.not_reused:
-            self._listener.note(f"the kept template is not used, because {loaded.not_reused}")
-        else:
-            self.memory.take(loaded.lessons)
-        return loaded
+    async def _loaded(self) -> Loaded:
+        for _ in range(_MOST_TEMPLATES):
+            process = await self._current()
+            self.import_rest()
+            try:
+                loaded = await wait_for(asyncio.shield(process.loaded), LONGEST_LOAD_S)
+            except TimeoutError:
+                self._go_cold(f"importing the script's modules ahead took over {LONGEST_LOAD_S:g} s")
+                continue
+            if loaded and process is self._process:
+                return loaded
+        raise Faulted(self._keeps_dying())
 
-    def _tell_how_warm(self, loaded: Loaded) -> bool:
-        learnt = loaded.lessons.cold_reason if self._config.start == "auto" else ""
-        if reason := self._cold_reason or loaded.unforkable or learnt:
-            self._listener.warn(Fault(FaultKind.START, f"Starting cold, because {reason}."))
-        is_warm = self.is_meant_warm and not reason
-        why_not_kept = loaded.not_kept if is_warm else "the start is cold"
-        if self._config.entry and self._config.keep_warm and why_not_kept:
-            self._listener.note(f"nothing is kept warm, because {why_not_kept}")
-        left_out = loaded.lessons.left_out if is_warm else {}
-        for why in filter(None, dict.fromkeys(left_out.values())):
-            modules = " and ".join(dict.fromkeys(step.split()[0] for step in left_out if left_out[step] == why))
-            self._listener.note(f"each worker imports {modules} itself, because {why}")
-        if not is_warm and self._warm is not self._base:
-            self._discard_warm()
-        return is_warm
+    async def _find(self) -> _Process:
+        config = self._config
+        preload = ("torch", *config.preload) if config.start == "warm" else config.preload
+        load = Load(entry=None, variables=self.variables)
+        if self.is_meant_warm:
+            address = sockets.new_name(kept.prefix(config))
+            load = Load(
+                entry=config.entry, preload=preload, variables=self.variables, keep_s=config.keep_warm, address=address
+            )
+        self._process = (await self._find_kept(load) if load.entry else None) or self._spawn(load)
+        return self._process
 
-    def _start_warm(self) -> Server:
-        config, variables = self._config, self._variables or {}
-        # A base that is there may have a torchrun by now, and a kept template could not take that over.
-        keep = kept.terms(config, variables, next(self._numbers)) if self._base is None else None
-        load = Load(
-            self._children.inbox_name, config.entry, config.preload, self.memory.lessons, config.start == "warm", keep
-        )
-        if keep and (control := kept.connect(keep.address) or self._start_keeper(keep.seconds)):
-            self._warm = self._base = Server(control, self._children.expect_foreign(keep.name), self._died)
-            self._base_is_a_fork = True
-            self._warm.order(load, [pipe.descriptor for pipe in self._pipes])
-            return self._warm
-        self._warm = self._spawn("template")
-        if self._base:
-            self._warm.order(load)
-            return self._warm
-        ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+    async def _find_kept(self, load: Load) -> _Process | None:
+        """One that does not fit is left as it is, for the launches that it does fit."""
+        reason = ""
+        for control in filter(None, map(sockets.call, sockets.listening(kept.prefix(self._config)))):
+            is_stopped = linux.is_stopped(linux.own_peer(control) or 0)
+            process = _Process(control, load, self._children, self._take_news)
+            process.is_kept, greeting = True, None
+            with contextlib.suppress(TimeoutError):
+                greeting = None if is_stopped else await wait_for(asyncio.shield(process.greeting), _KEPT_ANSWER_S)
+            if isinstance(greeting, Started):
+                return process
+            process.close()
+            reason = greeting.reason if isinstance(greeting, Outdated) else "it does not answer"
+        if reason:
+            self._note(f"the kept template is not used, because {reason}")
+        return None
+
+    def _spawn(self, load: Load) -> _Process:
+        config, (ours, theirs) = self._config, socket.socketpair(type=socket.SOCK_SEQPACKET)
+        shown = config.entry.target if config.entry else "probe"  # only so that ps shows what it is for
         with theirs:
-            self._warm.order(load, [theirs.fileno()])
-        self._base = Server(ours, self._children.expect(load.base_name, _ignore), self._died)
-        self._base_is_a_fork = True
-        return self._warm
+            (self._children.spawn_detached if load.keep_s else self._children.spawn)(
+                [config.python, "-u", BOOT, "template", str(theirs.fileno()), shown],
+                folder=config.folder,
+                variables={**self.variables, title.ROOM: title.ROOM_VALUE},
+                output=(self._log.descriptor, self._log.descriptor),
+                keep=[theirs.fileno()],
+            )
+        return _Process(ours, load, self._children, self._take_news)
 
-    def _start_base(self) -> Server:
-        self._base, self._base_is_a_fork = self._spawn("base"), False
-        self._base.order(Load(self._children.inbox_name, None))
-        return self._base
+    def _take_news(self) -> None:
+        """The template has finished its imports, or has died."""
+        if (process := self._process) is None:
+            return
+        loaded = process.loaded.result() if process.loaded.done() else None
+        if loaded:
+            self._preload_error = self._preload_error or loaded.preload_error
+        if loaded and loaded.spoils_torch:
+            self._go_cold(loaded.end)
+        elif not process.connection.is_open and loaded is None and process.load.entry:
+            what, log = "template has died during the imports", last_lines(self._log.text(), 20)
+            self._warn(own_process(FaultKind.TEMPLATE, self._config.host, what, detail=log))
+            self._go_cold("the template has died")
+        elif not process.connection.is_open:
+            self.discard()
+            if loaded:
+                fix = "The job goes on. A restart would have to make the imports again."
+                self._warn(own_process(FaultKind.TEMPLATE, self._config.host, "template has died", fix))
 
-    def _start_keeper(self, seconds: float) -> socket.socket | None:
-        if not seconds:
-            return None
-        ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-        with theirs:
-            self._run("keeper", theirs, self._children.spawn_detached)
-        return ours
+    def _go_cold(self, reason: str) -> None:
+        self._cold_reason = reason
+        self.discard()
 
-    def _spawn(self, role: str) -> Server:
-        ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-        with theirs:
-            return Server(ours, self._run(role, theirs, self._children.spawn), self._died)
-
-    def _run(self, role: str, control: socket.socket, spawn: Callable[..., Child]) -> Child:
-        shown = self._config.entry.target if self._config.entry else "probe"  # only so that ps shows what it is for
-        return spawn(
-            [self._config.python, "-u", BOOT, role, str(control.fileno()), shown],
-            folder=self._config.folder,
-            variables={**(self._variables or {}), title.ROOM: title.ROOM_VALUE},
-            output=(self._pipes[0].descriptor, self._pipes[1].descriptor),
-            keep=[control.fileno()],
-        )
-
-    def _discard_warm(self) -> None:
-        if self._warm:
-            self._warm.discard()
-        self._base = None if self._base is self._warm else self._base
-        self._warm, self._is_outdated = None, False
-
-    def _died(self, server: Server) -> None:
-        if server.has_answered:
-            self._listener.on_death(self._death(server))
-            self._children.fail_pending_forks()
-            if self._base is self._warm:  # its forks do not pass to the node, so nobody would tell of their ends
-                self._children.kill_forks()
-        self._base = None if server is self._base else self._base
-        self._warm = None if server is self._warm else self._warm
-
-    def _death(self, server: Server) -> Fault:
-        how = "has gone" if server.child.code is None else ending_text(server.child.code)
-        said = invariant(f" lost forgelaunch's template, the process that the workers are forked from: it {how}.")
-        fix = "Find what ended it: the kernel's log shows a kill for lack of memory."
-        return about_host(FaultKind.TEMPLATE, self._config.host, said, fix, last_lines(self._pipes[1].text(), 20))
-
-
-def _ignore(code: int) -> None:
-    pass
+    def _keeps_dying(self) -> Fault:
+        log = last_lines(self._log.text(), 20)
+        fix = signatures.explain(log) or "Check that the interpreter (--python) can import torch there."
+        return own_process(FaultKind.TEMPLATE, self._config.host, "process that imports torch keeps dying", fix, log)
 
 
 def _profiler(variables: dict[str, str]) -> str:

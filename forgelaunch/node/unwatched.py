@@ -52,7 +52,7 @@ def _look(workers: list[int]) -> _Sight:
 
 
 def _sight_of(pid: int) -> _Sight:
-    # Just after its release, a worker is still a fork of the base.
+    # Just after its release, a worker is still a fork of the template.
     if re.search(r"/worker/boot\.py\0|\(forgelaunch rank", linux.read(f"/proc/{pid}/cmdline")):
         return _Sight.NO_PYTHON
     if "/libtorch_python.so" in linux.read(f"/proc/{pid}/maps"):

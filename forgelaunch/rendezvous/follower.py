@@ -11,7 +11,7 @@ from forgelaunch.control import heartbeat, orders, updates
 from forgelaunch.control.channel import Channel, ChannelClosed
 from forgelaunch.control.envelope import Envelope
 from forgelaunch.control.handshake import Welcome
-from forgelaunch.diagnosis.fault import Fault, Faulted, FaultKind, internal_error, launcher_was_silent
+from forgelaunch.diagnosis.fault import Fault, Faulted, FaultKind, internal_error, launcher_was_silent, own_process
 from forgelaunch.linux import NOTICE_SIGNALS
 from forgelaunch.rendezvous.calling import Caller, NowLeading, TakeLead
 from forgelaunch.rendezvous.meeting import Meeting
@@ -24,6 +24,7 @@ from forgelaunch.waiting import Tasks
 
 _CLEAN_UP_S = 20.0
 _VANISHED_S = 30.0
+_MOST_NODES = 100
 
 
 class Follower:
@@ -34,18 +35,19 @@ class Follower:
         config: orders.NodeConfig,
         events: EventStream,
         *,
+        start_node: Callable[[], Awaitable[tuple[Process, Channel]]],
         open_folder: Callable[[str], Awaitable[Path | None]],
         show: Callable[[updates.Output, Callable[[int], None]], None],
     ) -> None:
         """`open_folder` gets the run's id, and `show` some output with what to call once that is shown."""
         self._meeting, self._config, self._events = meeting, config, events
-        self._open_folder, self._show = open_folder, show
+        self._start_node, self._open_folder, self._show = start_node, open_folder, show
         self._process, self._node = node
         self._tasks = Tasks(lambda error: self._fail(internal_error("in the launcher", error)))
         self._coordinator: Channel | None = None
         self._introduction: list[Envelope] | None = []
         """What the node has said unasked during the join, for a leader that is late or restarted. None after that."""
-        self._is_welcome = False
+        self._is_welcome = self._has_node_left = False
         self._run_id = events.run_id
         self._folder: Path | None = None
         self._verdict: asyncio.Future[Report | None] = asyncio.get_running_loop().create_future()
@@ -89,6 +91,18 @@ class Follower:
             self._coordinator.send_encoded(envelope.encode())
 
     async def _serve_node(self) -> None:
+        """A node's workers outlive it, so another takes its place."""
+        for _ in range(_MOST_NODES):
+            await self._relay_from_node()
+            if self._verdict.done() or self._introduction is not None or self._has_node_left:
+                break
+            await self._process.end(0)
+            self._process, self._node = await self._start_node()
+            self._node.send(replace(self._config, is_successor=True))
+        what, log = "node process has died", self._process.errors()
+        self._fail(own_process(FaultKind.LAUNCHER, self._meeting.host, what, detail=log))
+
+    async def _relay_from_node(self) -> None:
         with contextlib.suppress(ChannelClosed):
             await self._node.receive_hello()
             while True:
@@ -98,13 +112,14 @@ class Follower:
                         self._show(output, lambda size: self._node.send(orders.Credit(size)))
                     case updates.Signalled(number) if number in NOTICE_SIGNALS:
                         pass  # the scheduler may signal our node as well as us, and we have passed that notice on
+                    case updates.Signalled():
+                        self._has_node_left = True
+                        self._pass_up(envelope)
                     case updates.Orphaned():
                         self._pass_up(envelope)
                         self._fail(launcher_was_silent(self._config.orphan_timeout))
                     case _:
                         self._pass_up(envelope)
-        host = self._meeting.host
-        self._fail(Fault(FaultKind.LOST, f"{host} has lost its node process.", "", self._process.errors(), (host,)))
 
     async def _serve_coordinator(self, join_timeout: float, take_lead: TakeLead) -> None:
         try:

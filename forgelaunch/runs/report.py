@@ -41,6 +41,8 @@ class NodeReport:
     libraries: dict[str, str] = field(default_factory=dict)
     busbw: float | None = None
     transports: tuple[str, ...] = ()
+    imported_ahead: tuple[str, ...] = ()
+    imports_ended_at: str | None = None
 
 
 @frozen()

@@ -1,25 +1,30 @@
 """Starts a node for each listed host: here without ssh, elsewhere with it."""
 
 import asyncio
+import contextlib
 import getpass
 import random
+import socket
 import time
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from functools import partial
 
-from forgelaunch.control.channel import ChannelClosed
-from forgelaunch.diagnosis.fault import Fault, FaultKind, host_fault, invariant
+from forgelaunch.control.channel import Channel, ChannelClosed
+from forgelaunch.diagnosis.fault import Fault, FaultKind, host_fault, invariant, was_woken
 from forgelaunch.hosts.hostfile import Host
 from forgelaunch.network import interfaces
 from forgelaunch.settings.schema import Settings
 from forgelaunch.starters import local, ssh, wrapping
 from forgelaunch.starters.process import Process
-from forgelaunch.starters.protocol import Address, Arrived, Closure, Configure, Failed, Tell, Way
+from forgelaunch.starters.protocol import Address, Arrived, Closure, Configure, Failed, Tell, Warned, Way
 from forgelaunch.text import ending_text
-from forgelaunch.waiting import Tasks
+from forgelaunch.waiting import Tasks, wait_for
+from forgelaunch.worker.protocol import Sponsor
 
 MOST_CONNECTING = 32
 _REDIAL_S, _LONGEST_REDIAL_S = 0.25, 2.0
+_SUCCESSOR_S = 30.0
 _PATIENCE_S = 8.0  # with a server that drops our calls, and lets no other host's through
 
 
@@ -34,8 +39,11 @@ class DirectStarter:
         self._processes: dict[int, Process] = {}
         self._remote: set[int] = set()
         self._last_arrival = time.monotonic()
+        self._listener: socket.socket | None = None
+        self._tell: Tell = lambda news: None
 
     def start(self, tell: Tell) -> None:
+        self._tell = tell
         self._starting = [self._tasks.start(self._start(place, tell)) for place in range(len(self._hosts))]
 
     async def locate(self, place: int) -> Address | None:
@@ -95,6 +103,8 @@ class DirectStarter:
         host, settings = self._hosts[place], self._settings
         way = await self._way_to(host)
         config = self._configure(host, way)
+        if way == "ssh":
+            config = replace(config, sponsor=Sponsor(port=self._sign_of_life()))
         try:
             process, channel = await (ssh.start(host, settings) if way == "ssh" else local.start(settings))
         except OSError as error:
@@ -102,6 +112,9 @@ class DirectStarter:
         self._processes[place] = process
         if way == "ssh":
             self._remote.add(place)
+            process.wake_when_stopped(
+                lambda: self._tell(Warned(was_woken(socket.gethostname(), f"ssh to {host.name}")))
+            )
         try:
             hello = await channel.receive_hello()
         except ChannelClosed:
@@ -109,7 +122,30 @@ class DirectStarter:
         except asyncio.CancelledError:
             channel.abort()
             raise
-        return Arrived(place, channel, hello, config, explain_closure=partial(_closure, process, way))
+        explain, start_successor = partial(self._closure, place, way), partial(self._start_successor, place)
+        return Arrived(place, channel, hello, config, explain_closure=explain, start_successor=start_successor)
+
+    async def _start_successor(self, place: int) -> Channel | None:
+        await self._processes[place].end(0)
+        try:
+            news = await wait_for(self._connect_despite_drops(place), _SUCCESSOR_S)
+        except TimeoutError:
+            return None
+        return news.channel if isinstance(news, Arrived) else None
+
+    async def _closure(self, place: int, way: Way, how: str) -> Closure:
+        process = self._processes[place]
+        if code := await process.ends_within(0.2):
+            how = f"{'ssh' if way == 'ssh' else 'its node process'} {ending_text(code)}"
+        return Closure(how, process.errors(), is_ours=way == "local" or (code or 0) < 0)
+
+    def _sign_of_life(self) -> int:
+        """A port that only takes calls. A host that has lost its ssh learns there whether to wait for us."""
+        if self._listener is None:
+            listener = self._listener = interfaces.listen_everywhere()
+            listener.setblocking(False)
+            asyncio.get_running_loop().add_reader(listener, _hang_up, listener)
+        return int(self._listener.getsockname()[1])
 
     async def _way_to(self, host: Host) -> Way:
         same_user = not host.user or host.user == getpass.getuser()
@@ -131,7 +167,6 @@ async def _start_failure(host: Host, process: Process, settings: Settings) -> Fa
     return host_fault(FaultKind.HOST, host.name, invariant(f": {what}: {process.errors(1)}"), fix, process.errors())
 
 
-async def _closure(process: Process, way: Way, how: str) -> Closure:
-    if code := await process.ends_within(0.2):
-        how = f"{'ssh' if way == 'ssh' else 'its node process'} {ending_text(code)}"
-    return Closure(how, process.errors())
+def _hang_up(listener: socket.socket) -> None:
+    with contextlib.suppress(OSError):
+        listener.accept()[0].close()

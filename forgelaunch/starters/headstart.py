@@ -5,6 +5,7 @@ It waits for its job on a socket. This module imports next to nothing.
 
 import os
 import signal
+import site
 import socket
 import subprocess
 import sys
@@ -17,7 +18,7 @@ _waiting: list[Node] = []
 def node_folder() -> str:
     """Where a node starts: not in the user's folder, whose modules could shadow ours."""
     parent = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
-    return "/" if parent.endswith("-packages") else parent
+    return "/" if parent in site.getsitepackages() else parent
 
 
 def begin() -> None:

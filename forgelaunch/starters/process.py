@@ -7,6 +7,7 @@ import signal
 import socket
 import subprocess
 import threading
+import time
 from collections.abc import Callable, Mapping, Sequence
 
 from forgelaunch import linux
@@ -15,6 +16,7 @@ from forgelaunch.text import last_lines
 from forgelaunch.waiting import call_from_thread, wait_for
 
 _TAIL_BYTES = 8192
+_LOOK_S = 0.5
 
 
 class Process:
@@ -25,6 +27,8 @@ class Process:
         self._process, self._errors, self._on_errors = process, process.stderr, on_errors
         self._tail = b""
         self._ended = asyncio.Event()
+        self._waker = linux.Waker()
+        self._on_woken: Callable[[], None] | None = None
         loop = asyncio.get_running_loop()
         os.set_blocking(self._errors.fileno(), False)
         loop.add_reader(self._errors, self._read)
@@ -53,6 +57,9 @@ class Process:
             process = cls.start(command, stdin=theirs.fileno(), stdout=theirs.fileno())
         return process, await Channel.over(ours)
 
+    def wake_when_stopped(self, on_woken: Callable[[], None]) -> None:
+        self._on_woken = on_woken
+
     def errors(self, lines: int = 12) -> str:
         return last_lines(self._tail.decode(errors="replace"), lines)
 
@@ -75,6 +82,12 @@ class Process:
         await self.ends_within(1)
 
     def _reap(self, loop: asyncio.AbstractEventLoop) -> None:
+        flags = os.WEXITED | os.WSTOPPED | os.WNOWAIT
+        with contextlib.suppress(ChildProcessError):
+            while (news := os.waitid(os.P_PID, self._process.pid, flags)) and news.si_code == os.CLD_STOPPED:
+                if self._on_woken and self._waker.wake_if_left_stopped(self._process.pid):
+                    call_from_thread(loop, self._on_woken)
+                time.sleep(_LOOK_S)
         self._process.wait()
         call_from_thread(loop, self._ended.set)
 

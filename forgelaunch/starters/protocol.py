@@ -21,6 +21,12 @@ class Closure:
 
     how: str
     detail: str = ""
+    is_ours: bool = False
+    """A process of ours has been killed, which says nothing of the node's host."""
+
+
+async def _no_successor() -> Channel | None:
+    return None
 
 
 async def _no_more_known(how: str) -> Closure:
@@ -40,6 +46,8 @@ class Arrived:
     shares_name: bool = False
     """Several tasks of one host go by its name, rather than each by a numbered one."""
     explain_closure: Callable[[str], Awaitable[Closure]] = _no_more_known
+    start_successor: Callable[[], Awaitable[Channel | None]] = _no_successor
+    """Asked when it has gone in mid-job. The channel is to a new node on that host, which waits for its NodeConfig."""
     vacate: Callable[[], bool] = lambda: False
     """Asked when it has gone. True if its place is free again, for the same node once that has been restarted."""
 

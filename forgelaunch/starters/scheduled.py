@@ -1,6 +1,7 @@
 """Starts the nodes of an allocation through its scheduler. They then dial the launcher."""
 
 import asyncio
+import collections
 import contextlib
 import os
 import random
@@ -8,6 +9,7 @@ import secrets
 import sys
 from collections.abc import Collection, Sequence
 from dataclasses import replace
+from functools import partial
 
 from forgelaunch.control import tcp
 from forgelaunch.control.channel import Channel, ChannelClosed
@@ -34,7 +36,9 @@ from forgelaunch.starters.protocol import (
     Warned,
 )
 from forgelaunch.text import ending_text
-from forgelaunch.waiting import Tasks
+from forgelaunch.waiting import Tasks, wait_for
+
+_SUCCESSOR_S = 3.0  # it is a fork of the task, and only has to call
 
 
 class ScheduledStarter:
@@ -49,7 +53,8 @@ class ScheduledStarter:
         self._arrived: set[int] = set()
         self._tell: Tell = lambda news: None
         self._listener: tcp.Listener | None = None
-        """None once the join is over."""
+        self._is_joining = True
+        self._successors: dict[int, asyncio.Queue[Channel]] = collections.defaultdict(asyncio.Queue)
         self._steps: list[Process] = []
         self._watching: list[asyncio.Task[None]] = []
         self._ending: list[asyncio.Task[None]] = []
@@ -71,9 +76,8 @@ class ScheduledStarter:
         self._start_again()
 
     def end_join(self) -> None:
-        if self._listener:
-            self._listener.close()
-        self._listener = None
+        """The port stays open, for a node that a task starts in place of one that has died."""
+        self._is_joining = False
 
     async def close(self, seconds: float, in_touch: Collection[int]) -> None:
         self._stop_watching()
@@ -82,7 +86,8 @@ class ScheduledStarter:
         await asyncio.gather(*(step.end(seconds) for step in self._steps), *self._ending)
 
     def _stop_watching(self) -> None:
-        self.end_join()
+        if self._listener:
+            self._listener.close()
         for task in self._watching:
             task.cancel()
 
@@ -148,7 +153,7 @@ class ScheduledStarter:
         while not ended.done():
             await spoke.wait()
             spoke.clear()
-            if self._listener and self._step_is_aborted(step):
+            if self._is_joining and self._step_is_aborted(step):
                 self._start_again()
                 return
         said = step.errors(1) or f"it {ending_text(ended.result())}"
@@ -180,6 +185,9 @@ class ScheduledStarter:
         except ChannelClosed:
             return
         place = self._place_of(hello)
+        if place in self._arrived and not self._is_joining:
+            self._successors[place].put_nowait(channel)
+            return
         if place is None or place in self._arrived or place not in self._wanted:
             channel.abort()
             return
@@ -188,7 +196,13 @@ class ScheduledStarter:
         config = self._configure(host, "srun")
         grant = GpuGrant(start.gpus.get(host.name, 0), is_claimed=start.gpus_are_claimed)
         config = replace(config, forwarded=config.forwarded | start.restored, grant=grant)
-        self._tell(Arrived(place, channel, hello, config, explain_closure=self._closure))
+        successor = partial(self._await_successor, place)
+        self._tell(Arrived(place, channel, hello, config, explain_closure=self._closure, start_successor=successor))
+
+    async def _await_successor(self, place: int) -> Channel | None:
+        with contextlib.suppress(TimeoutError):
+            return await wait_for(self._successors[place].get(), _SUCCESSOR_S)
+        return None
 
     def _place_of(self, hello: Hello) -> int | None:
         """A container with a clean environment does not know the scheduler's name for its host."""
@@ -196,6 +210,6 @@ class ScheduledStarter:
         return next((self._places[name] for name in names if name in self._places), None)
 
     async def _closure(self, how: str) -> Closure:
-        if self._listener:
+        if self._is_joining:
             await asyncio.sleep(0.2)  # the scheduler may be about to say that it aborted the step, and why
         return Closure(how)

@@ -1,18 +1,16 @@
-"""Whether a kept template is still what a new launch would have made."""
+"""Whether a template is still what a new launch would have made."""
 
+import importlib.machinery
 import os
 import re
 import resource
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Mapping, Sequence
 
-from forgelaunch import linux
-from forgelaunch.warm import conflicts
-from forgelaunch.warm.prelude import Change
-from forgelaunch.warm.recording import Record
+from forgelaunch import files, linux
 
-# Read by the loader, by libc or by the interpreter, before anything can be recorded.
-_READ_AT_START = re.compile(r"LD_.*|GLIBC_.*|MALLOC_.*|PYTHON.*|LANG.*|LC_.*|TZ|HOME|CUDA_.*|HIP_.*|ROCR_.*")
+# Shells, terminals and sshd change these from one command to the next. Any other may have been read by native code.
+_INCIDENTAL = re.compile(r"_|OLDPWD|SHLVL|SSH_(CLIENT|CONNECTION|TTY|AUTH_SOCK)|XDG_SESSION_ID|FORGELAUNCH_\w+")
 _NAMESPACES = ("mnt", "net", "pid", "user", "ipc", "uts")
 _CREDENTIALS = re.compile(r"^(?:Uid|Gid|Groups|Umask|CapEff|NoNewPrivs|Seccomp|Mems_allowed):.*", re.M)
 _LIMITS = [getattr(resource, name) for name in dir(resource) if name.startswith("RLIMIT_")]
@@ -28,28 +26,40 @@ def stamp(path: str) -> Stamp:
     return about.st_ino, about.st_size, about.st_ctime_ns
 
 
-def loaded_files() -> dict[str, Stamp]:
-    """The interpreter, its modules and libraries, and the folders in which further packages would be found."""
-    modules = (getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values()))
+def loaded_libraries_and_site_folders() -> dict[str, Stamp]:
     libraries = re.findall(r" (/\S+\.so[.\d]*)$", linux.read("/proc/self/maps"), re.M)
-    folders = (folder for folder in sys.path if folder.endswith("-packages"))
-    paths = [sys.executable, *(path for path in modules if isinstance(path, str)), *libraries, *folders]
-    return {path: stamp(path) for path in dict.fromkeys(paths)}
+    return {path: stamp(path) for path in dict.fromkeys([sys.executable, *libraries, *files.site_folders()])}
 
 
-def changed_file(files: Mapping[str, Stamp]) -> str:
+def changed_file(stamps: Mapping[str, Stamp]) -> str:
     """Empty if there is none."""
-    return next((path for path, before in files.items() if stamp(path) != before), "")
+    return next((path for path, before in stamps.items() if stamp(path) != before), "")
 
 
-def changed_variable(before: Mapping[str, str], now: Mapping[str, str], records: Iterable[Record]) -> str:
-    """One that was read, and that differs. Empty if there is none."""
-    records = list(records)
-    for name in sorted({name for name, _ in before.items() ^ now.items()}):
-        was_read = (conflicts.find([Change(name, "")], each, "?", has_native_code=True) for each in records)
-        if _READ_AT_START.fullmatch(name) or any(was_read):
-            return name
-    return ""
+def changed_variable(before: Mapping[str, str], now: Mapping[str, str], read: Collection[str]) -> str:
+    """Empty if there is none that could matter."""
+    changed = sorted({name for name, _ in before.items() ^ now.items()})
+    return next((name for name in changed if name in read or not _INCIDENTAL.fullmatch(name)), "")
+
+
+def users_folders() -> list[str]:
+    """Those on the search path in which files come and go, such as the ones in PYTHONPATH."""
+    return [each for each in sys.path if not (files.is_installed(each) or files.is_standard(f"{each}/"))]
+
+
+def users_module(name: str, folders: Sequence[str]) -> str:
+    """What an import of the top-level `name` would find in `folders`, if they came first. Empty if nothing."""
+    if (spec := importlib.machinery.PathFinder.find_spec(name, folders)) is None:
+        return ""
+    if spec.origin:
+        return spec.origin
+    # A folder with no __init__.py counts only if there is no such module anywhere else.
+    elsewhere = importlib.machinery.PathFinder.find_spec(name)
+    return (
+        ""
+        if elsewhere and elsewhere.origin
+        else next(f"{each}/{name}" for each in folders if os.path.isdir(f"{each}/{name}"))
+    )
 
 
 def circumstances(pid: int) -> dict[str, object]:

@@ -1,4 +1,4 @@
-"""The file that the job's interpreter is started on: `boot.py ROLE DESCRIPTOR`.
+"""The file that the job's interpreter is started on: `boot.py ROLE ARGUMENT...`.
 
 It loads this copy of forgelaunch by its path, so the job's environment need not have it installed.
 """
@@ -22,23 +22,21 @@ def main() -> None:
         del sys.path[0]
     load_package()
 
-    from forgelaunch.worker import handoff, protocol
-
-    role, descriptor = sys.argv[1], int(sys.argv[2])
-    if role in ("template", "base", "keeper"):
+    role, arguments = sys.argv[1], sys.argv[2:]
+    if role == "template":
         from forgelaunch.worker import template
-        from forgelaunch.worker.import_guard import ImportGuard
 
-        worker, ahead = template.serve(role, descriptor)  # returns only in a warm worker
-        handoff.run(worker, ImportGuard(ahead, worker.rank, worker.inbox))
-        return
-    order = protocol.read_order(descriptor)
-    assert isinstance(order, protocol.ForkWorker)
-    if role == "gate":
-        from forgelaunch.worker import gate
+        template.run(int(arguments[0]))
+    elif role == "gate":
+        from forgelaunch.worker import gate, protocol
 
-        gate.run(order, int(sys.argv[3]))
-    handoff.run(order, None)
+        order = protocol.read_message(int(arguments[0]))
+        assert isinstance(order, protocol.ForkGate)
+        gate.run(order, int(arguments[1]))
+    else:
+        from forgelaunch.worker import start
+
+        (start.call_from_new_process if role == "worker" else start.run_cold)(arguments[0])
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import os
 import re
+import signal
 import time
 import traceback
 from collections.abc import Callable
@@ -14,7 +15,7 @@ import torch.distributed as dist
 
 from forgelaunch import linux
 from forgelaunch.diagnosis.evidence import GateStep, Speed
-from forgelaunch.worker.protocol import ForkWorker, GatePlace, tell_node
+from forgelaunch.worker.protocol import ForkGate, ForkStore, Serving, tell_node
 
 GATE_BYTES = 1 << 20  # a smaller all-reduce can pass through a link that drops large packets
 _MEASURED_BYTES = {"cpu": (8, GATE_BYTES, 8 << 20), "cuda": (8, GATE_BYTES, 16 << 20, 256 << 20)}
@@ -30,16 +31,21 @@ class WrongProduct(Exception):
     pass
 
 
-def run(order: ForkWorker, release: int) -> NoReturn:
-    assert order.place
-    name = order.place.gate.name
+def serve_store(order: ForkStore) -> NoReturn:
+    """Where an attempt's gates meet, until the node kills this process. They run before there is a torchrun."""
+    store = dist.TCPStore("localhost", 0, is_master=True, wait_for_workers=False)
+    tell_node(order.inbox, Serving(store.port))
+    while True:
+        signal.pause()
 
+
+def run(order: ForkGate, release: int) -> NoReturn:
     def tell(**evidence: Any) -> None:
-        tell_node(order.inbox, GateStep(name, order.rank, **evidence))
+        tell_node(order.inbox, GateStep(order.gate.name, order.rank, **evidence))
 
     try:
         try:
-            _take_part(order.place, tell)
+            _take_part(order, tell)
         except WrongSum as error:
             tell(problem="wrong-sum", error=str(error))
         except WrongProduct as error:
@@ -54,11 +60,11 @@ def run(order: ForkWorker, release: int) -> NoReturn:
         os._exit(1)
 
 
-def _take_part(place: GatePlace, tell: Callable[..., None]) -> None:
+def _take_part(place: ForkGate, tell: Callable[..., None]) -> None:
     timeout = timedelta(seconds=place.gate.timeout_s)
     address, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
     store = dist.PrefixStore(f"forgelaunch/{place.gate.name}", dist.TCPStore(address, port, timeout=timeout))
-    store.set(f"arrived/{place.rank}", "")
+    store.set(f"arrived/{place.position}", "")
     tell(stage="arrived")
 
     device = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if place.backend == "nccl" else torch.device("cpu")
@@ -73,7 +79,7 @@ def _take_part(place: GatePlace, tell: Callable[..., None]) -> None:
     dist.init_process_group(
         place.backend,
         store=store,
-        rank=place.rank,
+        rank=place.position,
         world_size=place.size,
         timeout=timeout,
         device_id=device if device.type == "cuda" else None,
@@ -91,14 +97,14 @@ def _take_part(place: GatePlace, tell: Callable[..., None]) -> None:
     tell(stage="passed", seconds=seconds, speeds=speeds, libraries=_libraries())
 
 
-def _pattern(place: GatePlace, device: torch.device, size: int) -> tuple[torch.Tensor, torch.Tensor]:
+def _pattern(place: ForkGate, device: torch.device, size: int) -> tuple[torch.Tensor, torch.Tensor]:
     """This rank's values, and their sum over all ranks. Whole numbers, so that the sum is exact in any order."""
     by_position = torch.arange(size // 4, dtype=torch.int32, device=device) % 251
-    return by_position + (place.rank + 1), by_position * place.size + place.size * (place.size + 1) // 2
+    return by_position + (place.position + 1), by_position * place.size + place.size * (place.size + 1) // 2
 
 
 def _verified_all_reduce(
-    place: GatePlace, device: torch.device, size: int, entered: Callable[[], None] = lambda: None
+    place: ForkGate, device: torch.device, size: int, entered: Callable[[], None] = lambda: None
 ) -> float:
     values, expected = _pattern(place, device, size)
     _synchronize(device)
@@ -115,7 +121,7 @@ def _verified_all_reduce(
     return seconds
 
 
-def _measure(place: GatePlace, device: torch.device, gate_seconds: float) -> tuple[Speed, ...]:
+def _measure(place: ForkGate, device: torch.device, gate_seconds: float) -> tuple[Speed, ...]:
     speeds = []
     for size in _MEASURED_BYTES[device.type]:
         values = torch.zeros(size // 4, dtype=torch.int32, device=device)

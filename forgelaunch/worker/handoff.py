@@ -12,90 +12,103 @@ import threading
 import traceback
 import types
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from forgelaunch.diagnosis.evidence import ScriptEnded
 from forgelaunch.diagnosis.folding import folded
-from forgelaunch.worker.protocol import PACKAGE, Entry, ForkWorker, tell_node
+from forgelaunch.worker.protocol import PACKAGE, Assignment, Entry, tell_node
 from forgelaunch.worker.watch import Watch
-
-if TYPE_CHECKING:  # a cold worker does not load it
-    from forgelaunch.worker.import_guard import ImportGuard
 
 _TELL_S = 3.0
 _LONGEST_TRACEBACK = 10_000
 
 
-def run(order: ForkWorker, guard: "ImportGuard | None") -> None:
-    """A warm worker has a `guard`."""
-    entry, pid, watch = order.entry, os.getpid(), Watch(order.for_watch())
-    assert entry
-    # A real module that lives until the interpreter ends. runpy.run_path would drop the script's
-    # globals before that, and DDP's destructor can then deadlock with gloo.
-    main = _new_main()
-    importlib.invalidate_caches()
-    watch.start()
-    if guard:
-        guard.install()
-    own_handlers = atexit._ncallbacks()
+class Script:
+    """Making one sets the interpreter up for the script, and starts the watch."""
 
-    def leave(code: int, error: BaseException | None) -> None:
-        if os.getpid() == pid:  # and not a child that the script forked
+    def __init__(self, assignment: Assignment) -> None:
+        self._entry, self._order, self._pid = assignment.entry, assignment.watch, os.getpid()
+        entry, is_module = self._entry, self._entry.kind == "module"
+        sys.argv = ["-m" if is_module else entry.target, *entry.arguments]
+        sys.orig_argv = [sys.executable, "-u", *(["-m"] if is_module else []), entry.target, *entry.arguments]
+        if folder := first_on_path(entry):
+            sys.path.insert(0, folder)
+        importlib.invalidate_caches()
+        self._watch = Watch(self._order)
+        self._watch.start()
+        self._own_handlers = atexit._ncallbacks()
+
+    def run(self, import_error: BaseException | None = None) -> None:
+        """`import_error` is what an import of the script's has raised that was begun ahead of it."""
+        try:
+            if import_error:
+                raise import_error
+            _execute(self._entry)
+        except SystemExit as request:
+            code = request.code & 0xFF if isinstance(request.code, int) else int(request.code is not None)
+            self._leave(code, request if code else None)
+            raise
+        except BaseException as error:
+            _drop_our_frames(error)
+            self._leave(130 if isinstance(error, KeyboardInterrupt) else 1, error)
+            sys.excepthook(type(error), error, error.__traceback__)
+            sys.excepthook = lambda *_: None  # it has been shown; Python is left to choose the exit status
+            raise
+        self._leave(0, None)
+
+    def _leave(self, code: int, error: BaseException | None) -> None:
+        if os.getpid() == self._pid:  # and not a child that the script forked
             with contextlib.suppress(Exception):
-                ending = replace(_ending(order.rank, code, error, watch), has_exit_work=_has_exit_work(own_handlers))
-                tell_node(order.inbox, ending, _TELL_S)
-
-    try:
-        _execute(entry, main)
-    except SystemExit as request:
-        code = request.code & 0xFF if isinstance(request.code, int) else int(request.code is not None)
-        leave(code, request if code else None)
-        raise
-    except BaseException as error:
-        if guard:
-            guard.leave_if_cold_may_help(error)
-        _drop_our_frames(error)
-        leave(130 if isinstance(error, KeyboardInterrupt) else 1, error)
-        sys.excepthook(type(error), error, error.__traceback__)
-        sys.excepthook = lambda *_: None  # it has been shown; Python is left to choose the exit status
-        raise
-    leave(0, None)
+                ending = _ending(self._order.rank, code, error, self._watch)
+                tell_node(self._order.inbox, replace(ending, has_exit_work=_has_exit_work(self._own_handlers)), _TELL_S)
 
 
-def _new_main() -> types.ModuleType:
-    main = types.ModuleType("__main__")
+def install_main(entry: Entry) -> None:
+    """Before any import, since packages such as dill keep the `__main__` that they first see.
+
+    It is a real module that lives until the interpreter ends. runpy.run_path would drop the script's globals before
+    that, and DDP's destructor can then deadlock with gloo.
+    """
+    main = sys.modules["__main__"] = types.ModuleType("__main__")
     vars(main)["__builtins__"] = builtins
     if sys.version_info < (3, 14):
         main.__annotations__ = {}
-    sys.modules["__main__"] = main
-    if "__mp_main__" in sys.modules:  # multiprocessing's alias, made when torch imported it
+    if "__mp_main__" in sys.modules:  # multiprocessing's alias
         sys.modules["__mp_main__"] = main
-    return main
-
-
-def _execute(entry: Entry, main: types.ModuleType) -> None:
-    is_module = entry.kind == "module"
-    sys.argv = ["-m" if is_module else entry.target, *entry.arguments]
-    sys.orig_argv = [sys.executable, "-u", *(["-m"] if is_module else []), entry.target, *entry.arguments]
-    path = os.path.join(os.getcwd(), entry.target)
-    is_package = not is_module and (os.path.isdir(path) or path.endswith((".zip", ".pyz")))
-    if is_package or not getattr(sys.flags, "safe_path", False):
-        sys.path.insert(0, path if is_package else entry.search_path(os.getcwd()))
-    if is_module or is_package:
-        # What the interpreter itself calls for -m: it runs in the existing __main__.
-        run_as_main: Any = vars(runpy)["_run_module_as_main"]
-        run_as_main(entry.target if is_module else "__main__", is_module)
+    if entry.kind == "module" or _is_archive(path := _path_of(entry)):
         return
-    compiled = path.endswith(".pyc")
-    loader = (importlib.machinery.SourcelessFileLoader if compiled else importlib.machinery.SourceFileLoader)(
-        "__main__", path
-    )
-    vars(main).update(__file__=path, __loader__=loader)
+    loader = importlib.machinery.SourcelessFileLoader if path.endswith(".pyc") else importlib.machinery.SourceFileLoader
+    vars(main).update(__file__=path, __loader__=loader("__main__", path))
     if sys.version_info < (3, 15):
         vars(main)["__cached__"] = None
-    code = loader.get_code("__main__") if compiled else compile(loader.get_data(path), path, "exec", dont_inherit=True)
-    assert code
-    exec(code, vars(main))
+
+
+def first_on_path(entry: Entry) -> str:
+    """What Python puts first in sys.path for it. Empty if nothing."""
+    if entry.kind != "module" and _is_archive(path := _path_of(entry)):
+        return path
+    return "" if getattr(sys.flags, "safe_path", False) else entry.search_path(os.getcwd())
+
+
+def _path_of(entry: Entry) -> str:
+    return os.path.join(os.getcwd(), entry.target)
+
+
+def _is_archive(path: str) -> bool:
+    """Or a folder. Python runs the `__main__` in it."""
+    return os.path.isdir(path) or path.endswith((".zip", ".pyz"))
+
+
+def _execute(entry: Entry) -> None:
+    main = vars(sys.modules["__main__"])
+    if (path := main.get("__file__")) is None:
+        # What the interpreter itself calls for -m: it runs in the existing __main__.
+        run_as_main: Any = vars(runpy)["_run_module_as_main"]
+        run_as_main(entry.target if entry.kind == "module" else "__main__", entry.kind == "module")
+    elif path.endswith(".pyc"):
+        exec(main["__loader__"].get_code("__main__"), main)
+    else:
+        exec(compile(main["__loader__"].get_data(path), path, "exec", dont_inherit=True), main)
 
 
 def _chain(error: BaseException | None) -> list[BaseException]:
@@ -111,7 +124,7 @@ def _drop_our_frames(error: BaseException) -> None:
     for each in _chain(error):
         kept, step = [], each.__traceback__
         while step is not None:
-            if not step.tb_frame.f_code.co_filename.startswith(PACKAGE + "worker"):
+            if not step.tb_frame.f_code.co_filename.startswith((PACKAGE + "worker", PACKAGE + "warm")):
                 kept.append(step)
             step = step.tb_next
         for earlier, later in zip(kept, [*kept[1:], None], strict=False):

@@ -31,8 +31,23 @@ class Group:
     """Whether its watchdog has seen a time-out or an error here, or heard of one elsewhere."""
 
 
-def forked_after_cuda_init() -> bool:
-    return bool(getattr(sys.modules["torch.cuda"], "_is_in_bad_fork", lambda: False)())
+def replace_worker_start(start: Callable[..., Any]) -> None:
+    """Have torchrun call `start(command, variables, outputs, stock)` for each worker, in place of `stock()`.
+
+    An output is the file to which that stream is redirected, or None. If torchrun starts its workers in another way,
+    it is left to do so.
+    """
+    module = sys.modules.get("torch.distributed.elastic.multiprocessing.subprocess_handler.subprocess_handler")
+    handler: Any = getattr(module, "SubprocessHandler", None)
+    if not (stock := getattr(handler, "_popen", None)) or stock.__code__.co_argcount != 3:
+        return
+
+    def popen(self: Any, args: Any, env: Any) -> Any:
+        if not (hasattr(self, "_stdout") and hasattr(self, "_stderr")):
+            return stock(self, args, env)
+        return start(args, env, (self._stdout, self._stderr), lambda: stock(self, args, env))
+
+    handler._popen = popen
 
 
 def nccl_version() -> str:

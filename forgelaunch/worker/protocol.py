@@ -1,11 +1,13 @@
 """What a node and the processes below it say to each other.
 
-Orders reach the template in anonymous files, since they can be large and hold secrets. It answers questions on the same
-connection. All else comes back as datagrams to the node's inbox, so a worker holds no descriptor of ours. The inbox is
-an abstract socket, which no cleaning of the temp folder can remove.
+The template, torchrun and a worker that has yet to start each have a connection to the node. A message on one is an
+anonymous file, since it can be large and hold secrets. The gates and the running workers send datagrams to the node's
+inbox, so that a script finds no descriptor of ours. The inbox is an abstract socket, which no cleaning of the temp
+folder can remove.
 """
 
 import _socket  # inside a script, which may patch `socket` as gevent does
+import array
 import contextlib
 import os
 import socket
@@ -19,15 +21,12 @@ from forgelaunch.diagnosis.evidence import GateStep, Progress, ScriptEnded, Stac
 from forgelaunch.diagnosis.fault import FaultKind
 from forgelaunch.pace.evidence import Timings
 from forgelaunch.values import frozen
-from forgelaunch.warm.lessons import Lessons
 from forgelaunch.wire import Codec
 
 PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 BOOT = os.path.join(os.path.dirname(__file__), "boot.py")
-STAND_IN = os.path.join(os.path.dirname(__file__), "standin.py")
 STACK_SIGNAL = 57  # SIGRTMAX - 7, which neither scripts nor libc use
 WATCH_INTERVAL_S = 1.0
-LONGEST_IMPORTS_S = 120.0  # a worker that dies in an import after this long has been at work, and is not started again
 ASYNC_ERRORS = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
 ABORTING_MODES = ("1", "3")  # its values with which torch's watchdog ends the process
 
@@ -55,56 +54,34 @@ class Gate:
     check_arithmetic: bool = False
 
 
-@frozen()
-class GatePlace:
-    """A rank's place in a gate."""
-
-    gate: Gate
-    backend: str
-    rank: int
-    size: int
-    variables: dict[str, str | None] = field(default_factory=dict)
-    """Set, or unset if None, in the gate's process alone."""
-
-
-@frozen()
-class Keep:
-    """A launch's terms for a kept template."""
-
-    address: str
-    name: str
-    """Of the copy that is forked for this launch."""
-    seconds: float
-    """0 uses a template that is there, and keeps no new one."""
-    variables: dict[str, str]
-
-
-@frozen()
+@frozen(kw_only=True)
 class Load:
-    """The first order. Descriptors: the base's connection if it is to be forked, or a kept template's two streams."""
+    """A template's first order. One that is kept gets it from each launch, and answers with Started or Outdated."""
 
-    inbox: str
     entry: Entry | None
-    """The script to import ahead for. None for a base."""
+    """The script to import ahead for. With none, the template has only torch."""
     preload: tuple[str, ...] = ()
-    lessons: Lessons = field(default_factory=Lessons)
-    insists: bool = False
-    """The user wants torch imported ahead, whatever the script does before it."""
-    keep: Keep | None = None
-    base_name: str = field(default_factory=lambda: f"base-{os.urandom(4).hex()}")
+    variables: dict[str, str] = field(default_factory=dict)
+    keep_s: float = 0.0
+    address: str = ""
+    """Where later launches are to find it."""
 
 
 @frozen()
 class Survey:
-    """The base answers with Surveyed."""
+    """The template answers with Surveyed."""
+
+    torchrun_flags: tuple[str, ...] = ()
 
 
 @frozen()
 class Check:
-    """The template answers with Loaded."""
+    """The template answers with Outdated."""
 
-    reads_again: bool = False
-    """The script may have been edited since the template read it."""
+
+@frozen()
+class ImportRest:
+    """The gates have been forked. Until then the template waits, with no more than torch imported."""
 
 
 @frozen()
@@ -114,63 +91,62 @@ class Describe:
     stop: bool = False
 
 
-@frozen()
-class ForkTorchrun:
-    """Descriptors: its console output, its console errors, its own log."""
+@frozen(kw_only=True)
+class ForkGate:
+    """Descriptors: its output, and a pipe whose end it waits for."""
 
-    name: str
-    flags: tuple[str, ...]
-    address: str
-    port: int
-    serves_store: bool
-    stand_in_socket: str
+    gate: Gate
+    backend: str
+    rank: int
+    """In the job."""
+    position: int
+    """In this gate, which has `size` of them."""
+    size: int
+    inbox: str
+    variables: dict[str, str]
 
 
 @frozen()
 class ForkStore:
-    """Descriptor: its log."""
+    """The store at which an attempt's gates meet. Descriptor: its log."""
 
-    name: str
+    inbox: str
+
+
+@frozen()
+class Sponsor:
+    """The process that starts another node if this one dies. Where it is on another host, it listens on a port."""
+
+    pid: int = 0
+    start_ticks: str = ""
+    address: str = ""
+    port: int = 0
+
+    @classmethod
+    def of_process(cls, pid: int) -> "Sponsor":
+        status = linux.process_status(pid)
+        return cls(pid, status.start_ticks if status else "")
+
+
+@frozen(kw_only=True)
+class ForkTorchrun:
+    """Descriptors: its console output, its console errors, its own log, and the socket on which nodes call it."""
+
+    flags: tuple[str, ...]
+    address: str
     port: int
+    serves_store: bool
+    workers: int
+    workers_socket: str
+    """Where its workers call the node."""
+    variables: dict[str, str]
+    sponsor: Sponsor
+    shutdown_timeout: float
+    orphan_timeout: float
 
 
-@frozen()
-class WatchOrder:
-    rank: int
-    world_size: int
-    store_host: str
-    store_port: int
-    inbox: str
-    detail_flag: str
-    tells_imports: bool = False
-    profile_flag: str = ""
-
-
-@frozen()
-class ForkWorker:
-    """Descriptors: standard input, output and error, the pipe on which it is released, and the gate's output."""
-
-    name: str
-    rank: int
-    inbox: str
-    environment: dict[str, str]
-    cpus: tuple[int, ...]
-    place: GatePlace | None
-    entry: Entry | None
-    warm: bool = False
-    detail_flag: str = ""
-    """While the file at this path is not empty, the watch also reports the stacks and the pending collectives."""
-    profile_flag: str = ""
-    """The same for the lines at which its samples find the script. With no path, nothing is sampled."""
-
-    def for_watch(self) -> WatchOrder:
-        size, port = (int(self.environment[name]) for name in ("WORLD_SIZE", "MASTER_PORT"))
-        tells_imports = self.warm and self.environment.get("LOCAL_RANK") == "0"
-        host = self.environment["MASTER_ADDR"]
-        return WatchOrder(self.rank, size, host, port, self.inbox, self.detail_flag, tells_imports, self.profile_flag)
-
-
-Fork = ForkTorchrun | ForkWorker | ForkStore
+Fork = ForkGate | ForkStore | ForkTorchrun
+"""The template answers with Started."""
 
 
 @frozen()
@@ -178,21 +154,29 @@ class Surveyed:
     torch: str = ""
     nccl: str = ""
     devices: dict[str, int] = field(default_factory=dict)
-    torchrun_flags: tuple[str, ...] = ()
+    unknown_flags: tuple[str, ...] = ()
     error: str = ""
 
 
 @frozen()
 class Loaded:
-    lessons: Lessons = field(default_factory=Lessons)
-    """Those that it was given and that still hold, and those that it has learnt."""
-    unforkable: str = ""
-    stale: bool = False
-    """It has imported what it should not have, or the user's code has changed. Another template is needed."""
-    error: str = ""
-    """Of a --preload module."""
-    not_reused: str = ""
-    not_kept: str = ""
+    """The template has imported all that it will. It says so unasked."""
+
+    is_warm: bool = False
+    imported: tuple[str, ...] = ()
+    end: str = ""
+    """What has ended the importing ahead, or has made the start cold."""
+    variables_read: tuple[str, ...] = ()
+    seconds: float = 0.0
+    preload_error: str = ""
+    spoils_torch: bool = False
+    """An import has ended halfway through something that torchrun needs, so this template is of no use."""
+
+
+@frozen()
+class Outdated:
+    reason: str
+    """Empty if it is not."""
 
 
 @frozen()
@@ -207,13 +191,14 @@ class Description:
 
 @frozen()
 class Started:
-    name: str
     pid: int
 
 
 @frozen()
 class Ended:
-    name: str
+    """From whichever process has reaped it."""
+
+    pid: int
     code: int
 
 
@@ -221,6 +206,90 @@ class Ended:
 class Serving:
     port: int
     error: str = ""
+
+
+@frozen()
+class Calling:
+    """A worker that torchrun has started asks the node for its Assignment. Descriptors: its output and its errors."""
+
+    variables: dict[str, str]
+    is_fork: bool
+
+
+@frozen()
+class WatchOrder:
+    rank: int
+    world_size: int
+    store_host: str
+    store_port: int
+    inbox: str
+    detail_flag: str
+    """While this flag is raised, the watch also reports the stacks and the pending collectives."""
+    profile_flag: str = ""
+    """The same for the lines at which its samples find the script. With no flag, nothing is sampled."""
+
+
+@frozen()
+class Assignment:
+    """Descriptors: the worker's three streams. A further byte on the connection releases it."""
+
+    entry: Entry
+    variables: dict[str, str]
+    warm: bool
+    watch: WatchOrder
+
+
+@frozen()
+class Hold:
+    """Has torchrun keep this, with its descriptors, for a node that may take this one's place."""
+
+    name: str
+    """It replaces what is held under the same name."""
+    record: str = ""
+    worker: int = 0
+    """The process that it is about."""
+    spill_paths: dict[str, str] = field(default_factory=dict)
+    """By the index of each descriptor that is a pipe to read: where its output goes while there is no node."""
+
+
+@frozen()
+class Held:
+    """torchrun has given a new node all that it holds."""
+
+    torchrun: int
+    spilled: tuple[str, ...] = ()
+
+
+@frozen()
+class Relieved:
+    """Another node is waiting to take this one's place."""
+
+
+@frozen()
+class Woken:
+    """torchrun has found the node stopped, and has continued it."""
+
+
+@frozen()
+class TorchrunSignalled:
+    signal: int
+
+
+@frozen()
+class TorchrunFailed:
+    """With an error of its own, after which it ends the workers."""
+
+
+@frozen()
+class ServeStore:
+    """A further one, for a script that looks for it where torchrun has none."""
+
+    port: int
+
+
+@frozen()
+class Dismiss:
+    """Let torchrun see how its workers have ended."""
 
 
 @frozen()
@@ -255,96 +324,66 @@ class WatchEnded:
 
 
 @frozen()
-class Importing:
-    """A warm worker is in one of its script's first imports. With no `module`, it has come out of that."""
-
-    rank: int
-    module: str
-
-
-@frozen()
-class ImportedTooEarly:
-    """The script has done something that the template's import `step` should have come after."""
-
-    step: str
-    reason: str
-
-
-@frozen()
-class OwnImports:
-    """The installed modules that a warm worker imported before it had a process group, and the variables it changed."""
-
-    modules: tuple[str, ...]
-    variables: tuple[str, ...]
-
-
-@frozen()
 class WorkerWarning:
     kind: FaultKind
     summary: str
     fix: str = ""
 
 
-ORDERS = Codec(Load, Survey, Check, Describe, *typing.get_args(Fork))
-ANSWERS = Codec(Surveyed, Loaded, Description)
-WorkerReport = (
-    Started
-    | Ended
-    | Serving
-    | GateStep
-    | WatchReport
-    | LastTimings
-    | WatchEnded
-    | ScriptEnded
-    | WorkerWarning
-    | Importing
-    | ImportedTooEarly
-    | OwnImports
+Message = (
+    (Load | Survey | Check | ImportRest | Describe | Fork | Surveyed | Loaded | Outdated | Description)
+    | (Started | Ended | Serving | Calling | Assignment)
+    | (Hold | Held | Relieved | Woken | TorchrunSignalled | TorchrunFailed | ServeStore | Dismiss)
 )
+MESSAGES = Codec(*typing.get_args(Message))
+WorkerReport = Serving | GateStep | WatchReport | LastTimings | WatchEnded | ScriptEnded | WorkerWarning
 REPORTS = Codec(*typing.get_args(WorkerReport))
 MAX_REPORT_BYTES = 200_000
+_MOST_DESCRIPTORS = 16
 
 
-def order_file(order: object) -> int:
+def message_file(message: Message) -> int:
     descriptor = linux.anonymous_file()
     with open(descriptor, "wb", closefd=False) as file:
-        file.write(ORDERS.encode(order))
+        file.write(MESSAGES.encode(message))
         file.seek(0)
     return descriptor
 
 
-def read_order(descriptor: int) -> object:
+def read_message(descriptor: int) -> Message:
     with open(descriptor, "rb") as file:
-        return ORDERS.decode(file.read())
+        return typing.cast(Message, MESSAGES.decode(file.read()))
 
 
-def send_order(connection: socket.socket, order: object, descriptors: Sequence[int] = ()) -> None:
-    """As a file, since it may be larger than a packet. Raises OSError."""
-    file = order_file(order)
-    try:
-        socket.send_fds(connection, [b"\0"], [file, *descriptors])
-    finally:
-        os.close(file)
+def send(connection: socket.socket, message: Message, descriptors: Sequence[int] = ()) -> bool:
+    """False if the other side has gone, or has taken nothing in for hundreds of messages."""
+    with contextlib.suppress(OSError), open(message_file(message), "rb") as file:
+        rights = (socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", [file.fileno(), *descriptors]))
+        return bool(connection.sendmsg([b"\0"], [rights], socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL))
+    return False
 
 
-def receive_order(connection: socket.socket) -> tuple[object | None, list[int]]:
+def receive(connection: socket.socket) -> tuple[Message | None, list[int]]:
     """With its descriptors. It is None if the other side has gone."""
     try:
-        _, descriptors, _, _ = socket.recv_fds(connection, 1, 8)
+        _, descriptors, _, _ = socket.recv_fds(connection, 1, _MOST_DESCRIPTORS)
     except OSError:
         return None, []
-    return (read_order(descriptors[0]), descriptors[1:]) if descriptors else (None, [])
+    for descriptor in descriptors:
+        os.set_inheritable(descriptor, False)
+    return (read_message(descriptors[0]), descriptors[1:]) if descriptors else (None, [])
 
 
-def answer(connection: socket.socket, message: Surveyed | Loaded | Description) -> None:
-    with contextlib.suppress(OSError):
-        connection.send(ANSWERS.encode(message))
+def is_raised(flag: str) -> bool:
+    """A flag is an abstract socket that a node binds for a while. So it works whichever node that is."""
+    with contextlib.closing(_socket.socket(_socket.AF_UNIX, _socket.SOCK_DGRAM)) as caller:
+        return not caller.connect_ex("\0" + flag)
 
 
 def tell_node(inbox: str, message: WorkerReport, seconds: float | None = None) -> None:
     """A node that is frozen takes nothing in, so code that runs inside the script must limit the wait to `seconds`.
 
-    If the node has gone there is nobody to tell, and the clean-up is already under way.
+    If the node has gone there is nobody to tell.
     """
     with (
         contextlib.suppress(OSError),

@@ -1,8 +1,6 @@
 """Sampling what the script's main thread does, from the watch's thread, once the script takes steps."""
 
-import contextlib
 import gc
-import os
 import random
 from collections.abc import Sequence
 from time import monotonic, thread_time  # the script may patch `time`
@@ -12,6 +10,7 @@ from forgelaunch.pace.evidence import Sample, State, Steps, Timings
 from forgelaunch.worker import activity, frames, private, recorder
 from forgelaunch.worker.loaders import Loaders
 from forgelaunch.worker.private import Group
+from forgelaunch.worker.protocol import is_raised
 from forgelaunch.worker.recent_collectives import RecentCollectives
 from forgelaunch.worker.steps import OptimizerSteps
 
@@ -66,8 +65,7 @@ class Sampler:
         if not self.is_active:
             self._sampled_at = monotonic()
             return None
-        with contextlib.suppress(OSError):
-            self._is_profiling = os.path.getsize(self._profile_flag) > 0
+        self._is_profiling = is_raised(self._profile_flag)
         samples, self._samples = self._samples, []
         return Timings(
             steps=self._steps.count or collectives.steps,

@@ -1,125 +1,246 @@
-"""The processes that fork on request: the template, and its base. Neither ever touches CUDA."""
+"""The template: it makes the script's first imports once, and forks the gates and each attempt's torchrun.
+
+It is only a cache. Nothing that it has forked depends on it, and it never touches CUDA.
+"""
 
 import contextlib
 import os
 import select
 import signal
 import socket
+import sys
+import time
 import traceback
-from collections.abc import Sequence
+from collections.abc import Iterable
+from dataclasses import replace
 
 from forgelaunch import linux
-from forgelaunch.warm import recording
-from forgelaunch.worker import protocol, survey, title
-from forgelaunch.worker.preload import Imported, Preloaded
-from forgelaunch.worker.protocol import Check, Ended, Fork, ForkStore, ForkWorker, Load, Started, Survey, tell_node
+from forgelaunch.warm import ahead, forking, opening
+from forgelaunch.warm.ahead import ImportsAhead, State
+from forgelaunch.warm.opening import TORCH, Opening
+from forgelaunch.worker import handoff, protocol, start, survey, title, torchrun
+from forgelaunch.worker.keeping import Keeping
+from forgelaunch.worker.protocol import (
+    Check,
+    Describe,
+    Ended,
+    Fork,
+    ForkGate,
+    ForkStore,
+    ForkTorchrun,
+    ImportRest,
+    Load,
+    Loaded,
+    Outdated,
+    Started,
+    Survey,
+    Surveyed,
+)
 
-WarmWorker = tuple[ForkWorker, list[Imported]]
+_LOOK_S = 0.25
 
 
-def serve(role: str, descriptor: int) -> WarmWorker:
-    """Take orders until the node goes. Returns only in a warm worker, which can then exit as Python does."""
+def run(descriptor: int) -> None:
+    """Returns only in a warm worker, once its script has ended, so that the worker can exit as Python does."""
+    # A scheduler may signal every process of a job. The node decides when this one ends.
+    signal.pthread_sigmask(signal.SIG_BLOCK, (*linux.STOP_SIGNALS, *linux.NOTICE_SIGNALS))
+    linux.adopt_orphans()
+    del os.environ[title.ROOM]
     node = socket.socket(fileno=descriptor)
     node.set_inheritable(False)
-    del os.environ[title.ROOM]
-    # A scheduler may signal every process of a job. The node decides when this one ends.
-    for number in (*linux.STOP_SIGNALS, *linux.NOTICE_SIGNALS):
-        signal.signal(number, signal.SIG_IGN)
-    load, descriptors = _next_order(node)
-    assert isinstance(load, Load)
-    if role == "base":
-        return _take_orders(node, load.inbox, None, is_forkable=True)
-    if role == "keeper":
-        from forgelaunch.worker.keeper import Keeper, Launch
-
-        assert load.keep
-        tell_node(load.inbox, Started(load.keep.name, os.getpid()))  # until it has a copy, it is the node's to end
-        preloaded = Preloaded(load, lambda: None)
-        launch = Keeper(Launch(node, load, descriptors), preloaded).serve()
-        return _take_orders(launch.control, launch.load.inbox, preloaded, is_forkable=not preloaded.unforkable)
-    variables = dict(os.environ)
-    preloaded = Preloaded(load, lambda: _fork_base(node, load, descriptors, variables))
-    _close(descriptors)  # if torch was never imported, this tells the node to start a base itself
-    return _take_orders(node, load.inbox, preloaded, is_forkable=not preloaded.unforkable)
+    protocol.send(node, Started(os.getpid()))
+    load, _ = protocol.receive(node)
+    if isinstance(load, Load):
+        Template(node, load).run()
 
 
-def _fork_base(node: socket.socket, load: Load, descriptors: list[int], variables: dict[str, str]) -> None:
-    """Called as soon as torch is imported, perhaps from inside another import, to which the base never returns."""
-    if not descriptors:
-        return
-    control, is_forkable = socket.socket(fileno=descriptors.pop()), not survey.has_touched_cuda()
-    if child := os.fork():
-        control.close()
-        os.waitpid(child, 0)
-        return
-    try:
-        if not os.fork():  # twice, so that the base is the node's child, and outlives this template
-            node.close()
-            os.setsid()
-            tell_node(load.inbox, Started(load.base_name, os.getpid()))
-            recording.abandon()
-            recording.replace_environment(variables)
-            _take_orders(control, load.inbox, None, is_forkable=is_forkable)
-    finally:
+class Template:
+    def __init__(self, node: socket.socket, load: Load) -> None:
+        self._load = load
+        self._launches = {node: load}
+        self._surveys: dict[socket.socket, Surveyed] = {}
+        self._helpers: dict[int, socket.socket] = {}  # the gates and their stores, each with its node
+        self._torchruns: set[int] = set()
+        self._keeping: Keeping | None = None
+        self._script: handoff.Script | None = None
+        self._began, self._waited_s = time.monotonic(), 0.0
+        self._loaded = Loaded()
+        folder = handoff.first_on_path(load.entry) if load.entry else ""
+        preload = load.preload if load.entry else ()
+        self._ahead = ImportsAhead(_read(load), folder, preload, after_torch=self._serve_gates, serve=self._serve)
+
+    def run(self) -> None:
+        if self._load.entry:
+            handoff.install_main(self._load.entry)
+        import_error = None
+        try:
+            self._ahead.run()
+        except BaseException as error:
+            if self._script is None:
+                raise
+            import_error = error
+        assert self._script
+        self._script.run(import_error)
+
+    def _serve_gates(self) -> None:
+        """So that the health check runs while the rest is imported."""
+        began = time.monotonic()
+        self._take_orders(until=ImportRest)
+        self._waited_s = time.monotonic() - began
+
+    def _serve(self) -> None:
+        """Returns only in a warm worker."""
+        imports, load = self._ahead, self._load
+        is_warm = imports.state is State.WARM
+        self._loaded = Loaded(
+            is_warm=is_warm,
+            imported=tuple(dict.fromkeys(imports.imported)),
+            end=imports.end if load.entry else "",
+            variables_read=tuple(imports.record.variables),
+            seconds=time.monotonic() - self._began - self._waited_s,
+            preload_error=imports.error if imports.has_preload_failed else "",
+            spoils_torch=_spoils_torch(has_failed=bool(imports.error)),
+        )
+        if not is_warm:
+            linux.replace_environment(load.variables)
+        if is_warm and load.keep_s:
+            self._keeping = Keeping(load, imports)
+        for node in self._launches:
+            protocol.send(node, self._loaded)
+        self._take_orders()
+
+    def _take_orders(self, until: type | None = None) -> None:
+        with contextlib.closing(_ChildEnds()) as ends:
+            while self._is_needed():
+                calling = self._keeping.sockets if self._keeping else []
+                sources = [ends.socket, *self._launches, *calling]
+                for source in select.select(sources, [], [], _LOOK_S if self._keeping else None)[0]:
+                    if source is ends.socket:
+                        self._reap(source)
+                    elif self._keeping and source in calling:
+                        self._take_call(source, self._keeping)
+                    elif type(self._obey(source, ends)) is until or self._script:
+                        return
         os._exit(0)
 
+    def _is_needed(self) -> bool:
+        if self._keeping:
+            return self._keeping.is_wanted(is_in_use=bool(self._launches or self._torchruns)) or bool(self._launches)
+        return bool(self._launches)
 
-def _take_orders(node: socket.socket, inbox: str, preloaded: Preloaded | None, *, is_forkable: bool) -> WarmWorker:
-    linux.adopt_orphans()
-    wakeup, waker = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-    signal.set_wakeup_fd(waker, warn_on_full_buffer=False)
-    on_child = signal.signal(signal.SIGCHLD, lambda *_: None)
-    facts = None if preloaded else survey.take()
-    is_forkable = is_forkable and not survey.has_touched_cuda()
-    names: dict[int, str] = {}
-    while True:
-        readable, _, _ = select.select([node.fileno(), wakeup], [], [])
+    def _take_call(self, source: socket.socket, keeping: Keeping) -> None:
+        match order := keeping.take_call(source):
+            case Describe(stop):
+                protocol.send(source, keeping.describe(len(self._launches), stop=stop))
+            case Load() if reason := keeping.why_unfit(order, source) or self._ahead.why_outdated(_read(order)):
+                protocol.send(source, Outdated(reason))
+            case Load():
+                self._launches[source] = order
+                keeping.extend(order.keep_s)
+                protocol.send(source, Started(os.getpid()))
+                protocol.send(source, replace(self._loaded, seconds=0.0))
+                return
+        if order:
+            source.close()
+
+    def _obey(self, node: socket.socket, ends: "_ChildEnds") -> object:
+        order, descriptors = protocol.receive(node)
+        match order:
+            case None:
+                self._drop(node)
+            case Survey(flags):
+                found = self._surveys.get(node) or survey.take(flags, self._launches[node].variables)
+                protocol.send(node, self._surveys.setdefault(node, found))
+            case Check():
+                is_warm = self._ahead.state is State.WARM
+                protocol.send(node, Outdated(self._ahead.why_outdated(_read(self._load)) if is_warm else ""))
+            case ForkGate() | ForkStore() | ForkTorchrun():
+                self._fork(order, descriptors, node, ends)
+        return order
+
+    def _drop(self, node: socket.socket) -> None:
+        """A torchrun looks after itself when its node has gone."""
+        for pid in [pid for pid, owner in self._helpers.items() if owner is node]:
+            linux.send(pid, signal.SIGKILL)
+        del self._launches[node]
+        self._surveys.pop(node, None)
+        node.close()
+
+    def _reap(self, wakeup: socket.socket) -> None:
         with contextlib.suppress(BlockingIOError):
-            os.read(wakeup, 4096)
+            wakeup.recv(4096)
         for pid, code in linux.reap():
-            if pid in names:
-                tell_node(inbox, Ended(names.pop(pid), code))
-        if node.fileno() not in readable:
-            continue
-        order, descriptors = _next_order(node)
-        if isinstance(order, Survey):
-            protocol.answer(node, facts := facts or survey.take())
-        elif isinstance(order, Check) and preloaded:
-            protocol.answer(node, preloaded.check(reads_again=order.reads_again))
-        elif isinstance(order, Fork) and (pid := os.fork()):
-            names[pid] = order.name
+            self._helpers.pop(pid, None)
+            self._torchruns.discard(pid)
+            for node in self._launches:
+                protocol.send(node, Ended(pid, code))
+
+    def _fork(self, order: Fork, descriptors: list[int], node: socket.socket, ends: "_ChildEnds") -> None:
+        is_intact = isinstance(order, ForkTorchrun) or not (forking.has_touched_cuda() or _is_within_torch())
+        if pid := os.fork():
+            if isinstance(order, ForkTorchrun):
+                self._torchruns.add(pid)
+            else:
+                self._helpers[pid] = node
+            protocol.send(node, Started(pid))
             _close(descriptors)
-        elif isinstance(order, Fork):
-            signal.set_wakeup_fd(-1)
-            signal.signal(signal.SIGCHLD, on_child)
-            _close([node.detach(), wakeup, waker])
-            return _in_child(order, descriptors, inbox, is_forkable), preloaded.ahead if preloaded else []
+            return
+        try:
+            os.setsid()
+            ends.close()
+            for connection in (*self._launches, *(self._keeping.sockets if self._keeping else ())):
+                connection.close()
+            if isinstance(order, ForkTorchrun):
+                assignment = torchrun.run(order, descriptors)
+            else:
+                start.become_helper(order, descriptors, is_intact=is_intact)
+        except BaseException:
+            traceback.print_exc()
+            os._exit(1)
+        self._ahead.enter_worker()
+        self._script = handoff.Script(assignment)
 
 
-def _in_child(order: Fork, descriptors: list[int], inbox: str, is_forkable: bool) -> ForkWorker:
+def _read(load: Load) -> Opening:
+    if (entry := load.entry) is None:
+        return Opening()
     try:
-        from forgelaunch.worker import start, store, torchrun
-
-        os.setsid()
-        if isinstance(order, ForkWorker):
-            return start.become_worker(order, descriptors, forkable=is_forkable)
-        tell_node(inbox, Started(order.name, os.getpid()))
-        if isinstance(order, ForkStore):
-            store.serve(order, *descriptors)
-        torchrun.run(order, descriptors, inbox)
-    except BaseException:
-        traceback.print_exc()
-        os._exit(1)
+        folder = handoff.first_on_path(entry)
+        return opening.read(entry.target, folder, is_module=entry.kind == "module", vouched_for=load.preload)
+    except Exception as error:
+        return Opening(end=f"something that forgelaunch could not read ({type(error).__name__})")
 
 
-def _next_order(node: socket.socket) -> tuple[object, list[int]]:
-    order, descriptors = protocol.receive_order(node)
-    if order is None:  # the node is dead, so nobody else will clean up
-        linux.kill_all()
-        os._exit(0)
-    return order, descriptors
+def _spoils_torch(*, has_failed: bool) -> bool:
+    """Whether an import has ended halfway through something that torchrun may need."""
+    halves = ahead.half_imported()
+    if TORCH not in sys.modules:
+        return has_failed or bool(halves)
+    needed = (*sys.stdlib_module_names, "torch.distributed.elastic", "torch.distributed.launcher")
+    return any(name in needed or name.partition(".")[0] in needed for name in halves)
 
 
-def _close(descriptors: Sequence[int]) -> None:
+def _is_within_torch() -> bool:
+    return any(name.startswith("torch.") for name in ahead.half_imported())
+
+
+class _ChildEnds:
+    """Readable when a child has ended."""
+
+    def __init__(self) -> None:
+        self.socket, self._waker = socket.socketpair(type=socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
+        self._wakeup = signal.set_wakeup_fd(self._waker.fileno(), warn_on_full_buffer=False)
+        self._handler = signal.signal(signal.SIGCHLD, lambda *_: None)
+        self._waker.send(b"\0")  # for those that ended before
+
+    def close(self) -> None:
+        if self.socket.fileno() >= 0:
+            signal.set_wakeup_fd(self._wakeup)
+            signal.signal(signal.SIGCHLD, self._handler)
+            self.socket.close()
+            self._waker.close()
+
+
+def _close(descriptors: Iterable[int]) -> None:
     for descriptor in descriptors:
         os.close(descriptor)

@@ -7,7 +7,6 @@ of arguments and the place of each unchanged variable are kept, because setproct
 import contextlib
 import ctypes
 import os
-import sys
 
 from forgelaunch import linux
 
@@ -20,13 +19,13 @@ def words(target: str, rank: int) -> list[str]:
     return [target, f"(forgelaunch rank {rank})"]
 
 
-def show(target: str, rank: int) -> None:
-    """Once os.environ is the worker's."""
+def show(shown: list[str]) -> None:
+    """Once os.environ is the fork's own. `shown` are two words, which come after the interpreter."""
     with contextlib.suppress(ValueError):  # an emulated kernel may not give the addresses
         first_argument, _, first_variable, _ = map(int, linux.read("/proc/self/stat").rpartition(")")[2].split()[45:49])
         if first_argument and first_variable:
             arguments, variables = (linux.read_bytes(f"/proc/self/{name}") for name in ("cmdline", "environ"))
-            _write_over(first_argument, arguments, _arguments(arguments, target, rank))
+            _write_over(first_argument, arguments, _arguments(arguments, shown))
             _write_over(first_variable, variables, _variables(variables))
 
 
@@ -35,9 +34,9 @@ def _write_over(address: int, old: bytes, new: bytes) -> None:
         ctypes.memmove(address, new, len(new))
 
 
-def _arguments(old: bytes, target: str, rank: int) -> bytes:
-    count = len(sys.orig_argv)
-    new = [old.partition(b"\0")[0], b"-u", *map(os.fsencode, words(target, rank))]
+def _arguments(old: bytes, shown: list[str]) -> bytes:
+    count = old.count(b"\0")
+    new = [old.partition(b"\0")[0], b"-u", *map(os.fsencode, shown)]
     return b"\0".join([*new, *[b""] * (count - len(new))]).ljust(len(old) - 1) + b"\0"
 
 

@@ -30,6 +30,7 @@ from forgelaunch.worker.protocol import (
     WatchOrder,
     WatchReport,
     WorkerWarning,
+    is_raised,
     tell_node,
 )
 from forgelaunch.worker.sampler import Sampler
@@ -57,7 +58,7 @@ class Watch:
         self._position: Position | None = None  # the main thread's, if it has not run since that was taken
         self._warnings: set[str] = set()
         steps = OptimizerSteps()
-        self._milestones, self._owes_imports = Milestones(steps), order.tells_imports
+        self._milestones = Milestones(steps)
         self._sampler = Sampler(self._main, steps, self._reader, order.profile_flag) if order.profile_flag else None
 
     def start(self) -> None:
@@ -88,8 +89,6 @@ class Watch:
         detailed = isinstance(error, RuntimeError) or bool(on_nccl) or not on_gloo
         live = self._count(set(private.BUILT_IN_BACKENDS), ran=True, detailed=detailed)
         progress = self._progress(live, set(private.BUILT_IN_BACKENDS), Position(), ran=True, detailed=detailed)
-        if error is None:
-            self._tell_imports()
         with contextlib.suppress(Exception):
             self._tell_last_timings()
         return progress
@@ -137,13 +136,8 @@ class Watch:
             tell_node(self._order.inbox, LastTimings(self._order.rank, timings), _TELL_S)
         self._sampler = None
 
-    def _tell_imports(self) -> None:
-        if self._owes_imports:
-            self._owes_imports = False
-            tell_node(self._order.inbox, self._milestones.own_imports(), 0)
-
     def _look(self) -> WatchReport:
-        detailed = self._wants_detail()
+        detailed = is_raised(self._order.detail_flag)
         self._install_hooks()
         if detailed:
             activity.spare_graph_captures()
@@ -158,17 +152,10 @@ class Watch:
         position = self._position or Position()
         ran = self._activity.look(main_ran, position)
         progress = self._progress(live, set(), position, ran=ran, detailed=detailed)
-        if not self._milestones.wants_close_watch:
-            self._tell_imports()
         stacks = frames.all_stacks(self._main) if detailed else Stacks(position.stack)
         timings = self._sampler.timings(live) if self._sampler else None
         thread = _thread.get_native_id()
         return WatchReport(self._order.rank, progress, stacks, detailed, thread, timings, position.loader_process)
-
-    def _wants_detail(self) -> bool:
-        with contextlib.suppress(OSError):
-            return os.path.getsize(self._order.detail_flag) > 0
-        return False
 
     def _count(self, backends: set[str], *, ran: bool, detailed: bool) -> list[Group]:
         """Update the ticks, and return the live groups. `backends` are read besides those seen in use."""

@@ -1,0 +1,135 @@
+"""An attempt's gates on this node: a short-lived process for each rank's part in the health check, and their store."""
+
+import asyncio
+import os
+import signal
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+
+from forgelaunch import linux
+from forgelaunch.control.updates import AttemptError, AttemptUpdate, StoreOpen
+from forgelaunch.diagnosis.evidence import GateStep, Logged, Progress, Snapshot
+from forgelaunch.diagnosis.fault import FaultKind, own_process
+from forgelaunch.node.attempt_setup import AttemptSetup
+from forgelaunch.node.children import KILL_S, Child
+from forgelaunch.node.context import NodeContext
+from forgelaunch.node.logs import GateLog
+from forgelaunch.node.pipes import OutputPipe
+from forgelaunch.text import ending_text, last_lines
+from forgelaunch.waiting import wait_event
+from forgelaunch.worker.protocol import ForkGate, ForkStore, Gate
+
+
+@dataclass
+class _Running:
+    log: GateLog
+    output: OutputPipe
+    waits_on: int
+    """The end of a pipe. Leaving sooner than it closes would fail the ranks that are still receiving."""
+    process: Child | None = None
+
+
+class Gates:
+    def __init__(
+        self, context: NodeContext, attempt: int, setup: AttemptSetup, send: Callable[[AttemptUpdate], None]
+    ) -> None:
+        self._context, self._attempt, self._setup, self._send = context, attempt, setup, send
+        self._running: dict[int, _Running] = {}
+        self._one_round = asyncio.Lock()
+        self._store: Child | None = None
+        self._store_log = OutputPipe(context.relay, None)
+        self._port: asyncio.Future[int] = asyncio.get_running_loop().create_future()
+
+    @property
+    def pids(self) -> list[int]:
+        processes = (self._store, *(each.process for each in self._running.values()))
+        return [each.pid for each in processes if each]
+
+    async def run_first(self, gate: Gate, port: int) -> None:
+        """With no `port`, this node opens the store. Raises Faulted."""
+        if port:
+            self._port.set_result(port)
+        else:
+            order = ForkStore(self._context.children.inbox_name)
+            self._store = await self._context.template.fork(order, [self._store_log.descriptor], self._store_ended)
+        await self.run(gate, {rank: rank for rank in self._setup.ranks}, self._setup.start.world_size, {})
+
+    async def run(self, gate: Gate, positions: Mapping[int, int], size: int, variables: Mapping[str, str]) -> None:
+        """`positions` are by rank. Raises Faulted."""
+        port = await asyncio.shield(self._port)
+        async with self._one_round:
+            for rank, position in positions.items():
+                order = ForkGate(
+                    gate=gate,
+                    backend=self._setup.ready.backend,
+                    rank=rank,
+                    position=position,
+                    size=size,
+                    inbox=self._context.children.inbox_name,
+                    variables=self._setup.for_gate(rank, port, size) | dict(variables),
+                )
+                await self._fork(order)
+
+    def store_is_open(self, port: int) -> None:
+        if not self._port.done():
+            self._port.set_result(port)
+            self._send(StoreOpen(port, is_for_gates=True))
+
+    def take(self, step: GateStep) -> None:
+        if running := self._running.get(step.rank):
+            running.output.drain()  # what it printed comes before what it reports
+            self._send(replace(step, transports=running.log.transports()))
+
+    def snapshots(self) -> tuple[Snapshot, ...]:
+        host, pids = (
+            self._context.config.host,
+            {rank: each.process.pid for rank, each in self._running.items() if each.process},
+        )
+        states = {rank: linux.is_stopped(pid) for rank, pid in pids.items()}
+        return tuple(
+            Snapshot(rank, host, "stopped" if states[rank] else "starting", Progress(), pid=pids[rank]) for rank in pids
+        )
+
+    async def end(self, *, with_store: bool) -> None:
+        """A GPU in exclusive mode is free again only once they have gone."""
+        async with self._one_round:
+            ended, self._running = list(self._running.values()), {}
+            processes = [each.process for each in ended if each.process]
+            processes += [self._store] if self._store and with_store else []
+            for process in processes:
+                process.signal(signal.SIGKILL, group=True)
+            await asyncio.gather(*(wait_event(each.ended, KILL_S) for each in processes))
+            for each in ended:
+                each.output.close()
+                os.close(each.waits_on)
+
+    async def close(self) -> None:
+        await self.end(with_store=True)
+        self._store_log.close()
+
+    async def _fork(self, order: ForkGate) -> None:
+        context, log = self._context, GateLog()
+
+        def scan(data: bytes) -> None:
+            if log.feed(data):
+                self._send(Logged(order.rank, log.text(), order.gate.name))
+
+        def ended(code: int) -> None:
+            if self._running.get(order.rank) is running:
+                self.take(GateStep(order.gate.name, order.rank, problem="died", error=ending_text(code)))
+
+        # A gate's output is shown only in a probe, and only if the user has asked for NCCL's log.
+        asked = context.environment.nccl_settings().get("NCCL_DEBUG", "").upper() in ("INFO", "TRACE")
+        shown = asked and context.config.entry is None
+        output = OutputPipe(context.relay, (self._attempt, order.rank, "err") if shown else None, on_data=scan)
+        reading, writing = os.pipe()
+        running = self._running[order.rank] = _Running(log, output, writing)
+        try:
+            running.process = await context.template.fork(order, [output.descriptor, reading], ended)
+        finally:
+            os.close(reading)
+
+    def _store_ended(self, code: int) -> None:
+        if self._store and not self._store.was_killed:
+            what, log = f"store for the health check {ending_text(code)}", last_lines(self._store_log.text(), 20)
+            self._send(AttemptError(own_process(FaultKind.TEMPLATE, self._context.config.host, what, detail=log)))
