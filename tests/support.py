@@ -22,7 +22,7 @@ BIN = Path(sys.executable).parent
 QUICK_PROBE = "forgelaunch probe --quick --report=r.json"  # it counts the workers, and imports no torch
 FORGELAUNCH = str(BIN / "forgelaunch")
 EXAMPLE = str(ROOT / "scripts/train_example.py")
-PATIENCE_S = 150
+PATIENCE_S = 70
 
 # Every test script starts with this. `note` leaves a file that the test can read, even from a silenced rank.
 PRELUDE = """\
@@ -56,6 +56,19 @@ for number in range(10**9):
     dist.all_reduce(go)
     if go:
         break
+"""
+TRAINER = """
+import torch
+from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments, set_seed
+set_seed(0)
+model = GPT2LMHeadModel(GPT2Config(vocab_size=32, n_embd=16, n_layer=1, n_head=2))
+data = [{"input_ids": torch.arange(i, i + 8), "labels": torch.arange(i, i + 8)} for i in range(16)]
+place = {} if "gpu" in sys.argv else {"use_cpu": True, "ddp_backend": "gloo"}
+arguments = TrainingArguments("out", max_steps=3, per_device_train_batch_size=2, report_to=[], **place)
+Trainer(model, arguments, train_dataset=data).train()
+note("result", [arguments.world_size, sum(each.sum().item() for each in model.parameters())])
+torch.distributed.barrier()
+torch.distributed.destroy_process_group()
 """
 # Spoils one function of torch.distributed in every fork of the template, which is where the gate runs.
 SABOTAGE = """\
@@ -170,6 +183,15 @@ class Workspace:
     def script(self, body, name="train.py", *, join=False):
         return self.write(name, PRELUDE + (JOIN if join else "") + textwrap.dedent(body))
 
+    def add_site_folder(self, name):
+        """What is written to this folder counts as installed, and comes before the environment's own packages."""
+        prefix = self.path / "prefix"
+        folder = prefix / f"lib/python{sys.version_info[0]}.{sys.version_info[1]}/site-packages"
+        folder.mkdir(parents=True)
+        (self.path / name).symlink_to(folder)
+        self.write("site/sitecustomize.py", f"import site\nsite.PREFIXES.append({str(prefix)!r})")
+        self.environ["PYTHONPATH"] += f":{folder}"
+
     def sabotage(self, when, action, function="all_reduce"):
         self.write("site/sitecustomize.py", SABOTAGE.format(when=when, action=action, function=function))
 
@@ -201,6 +223,18 @@ class Workspace:
         start = self.notes("step").get(0, 0)
         launch.until(lambda: self.notes("step").get(0, 0) >= start + more)
 
+    def finishes(self, launch, code=0, *, warnings=1):
+        """Ends a script with TRAINS_UNTIL_GO, of which no line may be missing, and for which no host may be blamed."""
+        self.write("go", "")
+        report = launch.ends(code).report
+        for tag in ("", r"\[\S+ rank 1\] "):
+            steps = re.findall(rf"^{tag}step (\d+) x{{100}}$", launch.out, re.M)
+            assert steps == [str(number) for number in range(self.notes("step")[0] + 1)]
+        assert (len(report["attempts"]), len(report["warnings"])) == (1, warnings), launch.err
+        assert [each for each in (*report["warnings"], *report["faults"]) if each["hosts"]] == []
+        assert not list(self.path.glob("home/.local/state/forgelaunch/history/*fault*"))
+        self.await_no_process()
+
     def processes(self, word=""):
         found = []
         for process in psutil.process_iter():
@@ -220,6 +254,19 @@ class Workspace:
         for launch in self._launches:
             launch.process.kill()
             launch.process.wait()
+
+
+def own_processes(work, rank):
+    """forgelaunch's on the host of `rank`, by their parts."""
+    (worker,) = work.processes(f"(forgelaunch rank {rank})")
+    network = os.readlink(f"/proc/{worker.pid}/ns/net")
+
+    def on_its_host(word):
+        found = [each for each in work.processes(word) if os.readlink(f"/proc/{each.pid}/ns/net") == network]
+        return max((each for each in found if each.name() != "ssh"), key=lambda each: each.num_fds(), default=None)
+
+    own = {"node": on_its_host("forgelaunch.node"), "template": on_its_host(" template "), "torchrun": worker.parent()}
+    return {name: process for name, process in own.items() if process}
 
 
 def read_event(line):

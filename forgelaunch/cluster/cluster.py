@@ -17,7 +17,16 @@ from forgelaunch.control.envelope import Envelope
 from forgelaunch.diagnosis.fault import Fault, FaultKind, Scope, launcher_was_silent, lost
 from forgelaunch.runs.stream import EventStream
 from forgelaunch.settings.schema import Settings
-from forgelaunch.starters.protocol import Arrived, Closure, Failed, News, NoticeReceived, StartingAgain, Warned
+from forgelaunch.starters.protocol import (
+    Arrived,
+    Closure,
+    Failed,
+    News,
+    NoticeReceived,
+    StartingAgain,
+    StepCancelled,
+    Warned,
+)
 from forgelaunch.text import signal_name
 from forgelaunch.waiting import Changes, Tasks
 
@@ -68,6 +77,8 @@ class Cluster:
                 for node in self.roster.nodes:
                     self.connections.disconnect(node)
                     self.roster.mark_expected(node)
+            case StepCancelled(places):
+                self.connections.send((self.roster.nodes[place] for place in places), orders.Quit(signal.SIGKILL))
             case NoticeReceived(number):
                 self.notice(number, None)
 
@@ -142,7 +153,7 @@ class Cluster:
             is_open = self.connections.is_attached(node, arrived.channel) and not self.has_ended
             return is_open and node.is_usable and bool(node.route) and self._successors[node] < _MOST_SUCCESSORS
 
-        while is_wanted():
+        while arrived.start_successor and is_wanted():
             successor = await arrived.start_successor()
             if successor and is_wanted():
                 return successor

@@ -279,7 +279,7 @@ class Close(Request[Done]):
 
 @frozen()
 class Quit:
-    """From a follower to its own node: leave, as on `signal`."""
+    """Leave, as on `signal`."""
 
     signal: int
 

@@ -93,7 +93,7 @@ class Supervisor:
                 await self._close_attempt(spare_leftovers=False)
         finally:
             if self._context:
-                self._context.template.discard()
+                self._context.template.close()
             if not self._spares_leftovers:
                 linux.kill_all()
             with contextlib.suppress(TimeoutError):
@@ -230,7 +230,7 @@ class Supervisor:
     def _leave_to_next_node(self) -> None:
         """It cleans up nothing that the workers need. Returns only if there is no torchrun to look after them."""
         if self._attempt and self._context and self._attempt.leave_to_next_node():
-            self._context.template.discard()
+            self._context.template.close()
             os._exit(0)
 
     async def _keep_heartbeat(self) -> None:

@@ -109,6 +109,7 @@ class Template:
         self._finding: asyncio.Task[_Process] | None = None
         self._process: _Process | None = None
         self._cold_reason = self._preload_error = ""
+        self._is_closed = False
 
     @property
     def pid(self) -> int:
@@ -126,7 +127,7 @@ class Template:
             self.discard()
             self.variables = variables
             self._cold_reason = _profiler(variables) if self._config.start == "auto" else ""
-        if self._finding is None:
+        if self._finding is None and not self._is_closed:
             self._finding = asyncio.create_task(self._find())
 
     async def replace_if_outdated(self) -> None:
@@ -178,8 +179,15 @@ class Template:
             self._process.close()
         self._finding = self._process = None
 
+    def close(self) -> None:
+        """The node is leaving, so no other is to be started."""
+        self._is_closed = True
+        self.discard()
+
     async def _current(self) -> _Process:
         while self._process is None:
+            if self._is_closed:
+                raise asyncio.CancelledError
             self.start(self.variables)
             assert self._finding
             await asyncio.wait([finding := self._finding])

@@ -25,10 +25,6 @@ class Closure:
     """A process of ours has been killed, which says nothing of the node's host."""
 
 
-async def _no_successor() -> Channel | None:
-    return None
-
-
 async def _no_more_known(how: str) -> Closure:
     return Closure(how)
 
@@ -46,7 +42,7 @@ class Arrived:
     shares_name: bool = False
     """Several tasks of one host go by its name, rather than each by a numbered one."""
     explain_closure: Callable[[str], Awaitable[Closure]] = _no_more_known
-    start_successor: Callable[[], Awaitable[Channel | None]] = _no_successor
+    start_successor: Callable[[], Awaitable[Channel | None]] | None = None
     """Asked when it has gone in mid-job. The channel is to a new node on that host, which waits for its NodeConfig."""
     vacate: Callable[[], bool] = lambda: False
     """Asked when it has gone. True if its place is free again, for the same node once that has been restarted."""
@@ -72,11 +68,18 @@ class NoticeReceived:
 
 
 @frozen()
+class StepCancelled:
+    """The scheduler has killed the tasks of these nodes. Without cgroups, it has missed the nodes themselves."""
+
+    places: tuple[int, ...]
+
+
+@frozen()
 class Warned:
     warning: Fault
 
 
-News = Arrived | Failed | Warned | StartingAgain | NoticeReceived
+News = Arrived | Failed | Warned | StartingAgain | NoticeReceived | StepCancelled
 Tell = Callable[[News], None]
 
 

@@ -32,6 +32,7 @@ from forgelaunch.starters.protocol import (
     Failed,
     NoticeReceived,
     StartingAgain,
+    StepCancelled,
     Tell,
     Warned,
 )
@@ -156,6 +157,8 @@ class ScheduledStarter:
             if self._is_joining and self._step_is_aborted(step):
                 self._start_again()
                 return
+        if not self._is_joining and ended.result() > 0:  # it was not killed itself, but has seen all its tasks end
+            self._tell(StepCancelled(tuple(self._places[host] for host in hosts)))
         said = step.errors(1) or f"it {ending_text(ended.result())}"
         summary = f"{self._scheduler.start_program} did not start the nodes: {said}"
         fault = Fault(FaultKind.LAUNCHER, summary, wrapping.FIX if self._is_wrapped else "", step.errors())

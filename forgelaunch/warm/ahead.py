@@ -100,11 +100,11 @@ class ImportsAhead:
 
     def _steps(self) -> Iterator[Step]:
         yield from (step for step in self._opening.steps if not step.is_early)
-        for name in self._preload:
-            if name == TORCH or TORCH in sys.modules or self._opening.has_every_import:
-                yield Step(f"import {name}", name, is_vouched_for=True)
         if self._preload and self._opening.has_every_import:  # the script has no use for torch, and cannot mind it
             yield Step(f"import {TORCH}", TORCH)
+        for name in self._preload:
+            if name == TORCH or TORCH in sys.modules:
+                yield Step(f"import {name}", name, is_vouched_for=True)
         yield from (step for step in self._opening.steps if step.is_early and TORCH in sys.modules)
 
     def _run(self, step: Step) -> None:
@@ -118,7 +118,7 @@ class ImportsAhead:
             with self._patches as patches:
                 patches.enter_context(quick_frame_lookup())
                 patches.enter_context(self._output.capturing())
-                patches.enter_context(_on_path(self._script_folder, only_if=step.is_vouched_for))
+                patches.enter_context(_on_path(self._script_folder))
                 patches.enter_context(self._observer.observing(is_vouched_for=step.is_vouched_for))
                 _execute(step)
         except BaseException:
@@ -149,6 +149,7 @@ class ImportsAhead:
 
     def _finish(self) -> None:
         self._observer.close()
+        allowed.tidy()
         if self.state is State.IMPORTING and (reason := self._why_cold()):
             self._go_cold(reason)
         if self.state is State.IMPORTING:
@@ -234,8 +235,9 @@ def quick_frame_lookup() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _on_path(folder: str, *, only_if: bool) -> Iterator[None]:
-    added = [folder] if only_if else []
+def _on_path(folder: str) -> Iterator[None]:
+    """Only during a step, since torchrun and the gates must not find the user's files."""
+    added = [folder] if folder else []
     sys.path[:0] = added
     try:
         yield

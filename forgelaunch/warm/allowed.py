@@ -26,12 +26,14 @@ PACKAGES = frozenset(
         # What torch and its compiler import, or do if it is installed.
         *("torchgen", "functorch", "typing_extensions", "sympy", "mpmath", "networkx", "jinja2", "markupsafe"),
         *("dill", "tqdm", "pynvml", "optree", "opt_einsum", "tabulate", "colorama", "triton", "cuda", "nvidia"),
+        *("setuptools", "_distutils_hack", "pkg_resources"),
         # What Hugging Face's libraries do.
         *("huggingface_hub", "tokenizers", "safetensors", "kernels", "filelock", "fsspec", "packaging", "regex"),
         *("yaml", "psutil", "scipy", "sklearn", "joblib", "threadpoolctl", "narwhals", "pandas", "pyarrow", "dateutil"),
         *("pytz", "six", "xxhash", "multiprocess", "_multiprocess", "cloudpickle", "PIL", "sentencepiece"),
         *("httpx", "httpcore", "httpx2", "httpcore2", "h11", "anyio", "sniffio", "idna", "truststore", "certifi"),
         *("requests", "urllib3", "charset_normalizer", "click", "rich", "pygments", "attr"),
+        *("aiohttp", "aiohappyeyeballs", "aiosignal", "frozenlist", "multidict", "propcache", "yarl"),
         # What Hydra does.
         *("omegaconf", "antlr4"),
     }
@@ -42,6 +44,9 @@ PACKAGES = frozenset(
 ENTROPY, GENERATOR, PID = "draws entropy", "makes an unseeded generator", "reads the process's id"
 ARGUMENTS, ALL_VARIABLES = "reads the arguments", "reads all variables"
 READS, WRITES, DRAWS = "reads a file", "writes a file", "uses a global random generator"
+
+# In older versions of torch it makes a temp folder, and writes a module there.
+_INSTANTIATOR, GENERATED_MODULE = "torch.distributed.nn.jit.instantiator", "_remote_module_non_scriptable.py"
 
 HARMLESS_EVENTS = (
     *("builtins.id", "compile", "marshal.", "code.", "function.", "object.", "array.", "pickle.find_class"),
@@ -56,9 +61,12 @@ KNOWN_ACTIONS: dict[str, tuple[str, ...]] = {
     "sympy.core.random": (GENERATOR,),
     "sympy.core.symbol": (GENERATOR,),
     "datasets.fingerprint": (GENERATOR,),
+    "more_itertools.recipes": (GENERATOR,),
+    "aiohttp._websocket.writer": (GENERATOR,),
     "multiprocessing.process": (ENTROPY,),
     "multiprocess.process": (ENTROPY,),
     "transformers.utils.hub": (ENTROPY,),
+    _INSTANTIATOR: (PID, GENERATOR, "tempfile.mkdtemp", "os.mkdir", READS, WRITES),
     # These notice a fork by themselves.
     "filelock.*": (PID, READS),
     "fsspec.spec": (PID,),
@@ -76,6 +84,7 @@ KNOWN_ACTIONS: dict[str, tuple[str, ...]] = {
     "torch": (READS,),
     "psutil._pslinux": (PID,),
     "psutil._common": (READS,),
+    "numpy.testing._private.utils": (PID, "subprocess.Popen"),
     "dateutil.tz.*": (READS,),
     "dill._dill": (READS, WRITES),
     "urllib3.util.connection": ("socket.__new__", "socket.bind"),
@@ -106,6 +115,12 @@ def may_draw(module: str) -> bool:
     return any(DRAWS in actions and name.partition(".")[0] == package for name, actions in KNOWN_ACTIONS.items())
 
 
+def tidy() -> None:
+    """In the template, once it has made its imports. It will not exit as Python does."""
+    if folder := getattr(sys.modules.get(_INSTANTIATOR), "_TEMP_DIR", None):
+        folder.cleanup()
+
+
 def renew() -> None:
     """In a fork, once the generators of the `random` module are seeded anew: make what each process has of its own."""
     modules: dict[str, Any] = sys.modules
@@ -120,6 +135,10 @@ def renew() -> None:
             process.authkey = os.urandom(32)
     if hasattr(hub := modules.get("transformers.utils.hub"), "SESSION_ID"):
         vars(hub)["SESSION_ID"] = modules["uuid"].uuid4().hex
+    if old := getattr(modules.get(_INSTANTIATOR), "_TEMP_DIR", None):
+        new = modules[_INSTANTIATOR]._TEMP_DIR = type(old)()
+        modules[_INSTANTIATOR].INSTANTIATED_TEMPLATE_DIR_PATH = new.name
+        sys.path[:] = [new.name if each == old.name else each for each in sys.path]
     if logging := modules.get("logging"):  # what %(relativeCreated)d counts from
         logging._startTime = time.time_ns() if isinstance(logging._startTime, int) else time.time()
     if threading := modules.get("threading"):

@@ -85,7 +85,7 @@ class Observer:
         self._redirect(slice)
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> None:
-        """As a finder, it finds nothing. The script's folder is on the search path only in a worker."""
+        """As a finder, it finds nothing. It stops an import before that looks at a file of the user's."""
         if not self._is_on:
             return
         self._check_generators()
@@ -177,6 +177,8 @@ class Observer:
     def _run_code(self, path: str) -> None:
         if not os.path.isabs(path) or sys._getframe(2).f_globals.get("__name__") == "forgelaunch.warm.ahead":
             return
+        if os.path.basename(path) == allowed.GENERATED_MODULE:
+            return
         if not (self._is_vouched_for or is_listed(path) or path.startswith(_OWN_FOLDER)):
             self._stop_before(f"{files.package_of(path) or path} is not known to be safe", is_module=True)
         else:
@@ -189,7 +191,9 @@ class Observer:
         if flags & (os.O_WRONLY | os.O_RDWR):
             self._act(allowed.WRITES)
             return
-        if not (files.is_installed(path) or files.is_standard(path) or path in sys.path):
+        if path in sys.path:  # what may be found there is checked by name
+            return
+        if not (files.is_installed(path) or files.is_standard(path)):
             self._act(allowed.READS)
         if self._is_on and not path.startswith(("/proc/", "/sys/", "/dev/")):
             self.record.files.setdefault(path, validity.stamp(path))

@@ -46,7 +46,7 @@ class Opening:
     end: str = field(default="", compare=False)
     """What came after the last step. Empty if the script was understood to its end."""
     has_every_import: bool = False
-    """No import statement comes after it."""
+    """Nothing after it imports anything but the standard library and the modules that have been read."""
 
 
 class _NotUnderstood(Exception):
@@ -67,9 +67,7 @@ def read(target: str, search_path: str, *, is_module: bool, vouched_for: Sequenc
         reader.script, reader.sources, reader.followed, reader.is_accounted_for
     ):
         reader.steps.append(Step(f"import {compiler.MODULE}", compiler.MODULE, is_early=True))
-    nodes = (node for source in reader.sources for node in ast.walk(source))
-    imports = (node for node in nodes if isinstance(node, ast.Import | ast.ImportFrom))
-    return Opening(tuple(reader.steps), end, bool(reader.script) and reader.followed.issuperset(imports))
+    return Opening(tuple(reader.steps), end, reader.has_seen_every_package())
 
 
 def is_listed(path: str) -> bool:
@@ -105,6 +103,11 @@ class _Reader:
         """Whether the module `name` is listed or is among the `sources`, or `name` is defined in one of those."""
         is_definition = name.rpartition(".")[0] in self._names and self._find(name) is None
         return name in self._names or is_definition or self._is_listed(name)
+
+    def has_seen_every_package(self) -> bool:
+        nodes = (node for source in self.sources for node in ast.walk(source) if node not in self.followed)
+        later = {name for node in nodes for name in syntax.imported(node)} - self._names.keys()
+        return bool(self.script) and all(name.partition(".")[0] in sys.stdlib_module_names for name in later)
 
     def _follow(self, body: list[ast.stmt], module: str, package: str, path: str) -> None:
         names = self._names.setdefault(module, Names())

@@ -4,7 +4,7 @@ import signal
 
 import pytest
 import torch
-from support import EXAMPLE, ROOT, TRAINS_UNTIL_GO
+from support import EXAMPLE, ROOT, TRAINS_UNTIL_GO, own_processes
 
 WHERE = """
 hosts = open(os.environ["FORGELAUNCH_HOSTFILE"]).read()
@@ -12,15 +12,6 @@ note("where", [os.uname().nodename, step(), dict(os.environ), os.getcwd(), hosts
 """
 IDLE = 'note("up", os.getpid()); time.sleep(999)'
 COLD = "--start=cold"
-
-
-def node_process(work, lab, host):
-    on_host = set(lab.pids(host))
-    return next(
-        process
-        for process in work.processes("forgelaunch.node")
-        if process.pid in on_host and "ssh" not in process.name()
-    )
 
 
 @pytest.mark.core
@@ -149,7 +140,7 @@ def test_the_first_failure_stops_every_node(work, make_lab):
 
 
 @pytest.mark.long
-def test_a_pause_is_no_death_but_a_killed_node_is_lost(work, make_lab):
+def test_a_pause_is_no_death_but_a_crashed_host_is_lost(work, make_lab):
     lab = make_lab(2)
     flags = ["--hosts=node01,node02", "--heartbeat-timeout=3"]
     launch = work.forgelaunch("run", *flags, work.script(TRAINS_UNTIL_GO, join=True), on=lab.on("login"))
@@ -157,12 +148,14 @@ def test_a_pause_is_no_death_but_a_killed_node_is_lost(work, make_lab):
     launch.send(signal.SIGSTOP)
     work.await_steps(launch, 140)
     launch.send(signal.SIGCONT)
-    node = node_process(work, lab, "node02")
-    node.suspend()
+    own = own_processes(work, 1).values()
+    for process in own:
+        process.suspend()
     launch.sees("no word from node02")
-    node.resume()
+    for process in own:
+        process.resume()
     work.await_steps(launch, 40)
-    node.kill()
+    lab.crash("node02")
     assert launch.ends(69).blamed == ("lost", ["node02"], [])
     work.await_no_process()
 

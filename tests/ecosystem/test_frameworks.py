@@ -1,7 +1,7 @@
 """Other people's training code runs unchanged, warm, and ends as it does under torchrun."""
 
 import pytest
-from support import BIN, FORGELAUNCH
+from support import BIN, FORGELAUNCH, TRAINER
 
 pytestmark = pytest.mark.ecosystem
 
@@ -19,20 +19,6 @@ for step in range(3):
 note("result", [list(model.weight.to_local().shape), model.weight.full_tensor().sum().item()])
 dist.barrier()
 dist.destroy_process_group()
-"""
-TRAINER = """
-import torch, transformers
-transformers.set_seed(0)
-model = transformers.GPT2LMHeadModel(transformers.GPT2Config(vocab_size=32, n_embd=16, n_layer=1, n_head=2))
-data = [{"input_ids": torch.arange(i, i + 8), "labels": torch.arange(i, i + 8)} for i in range(16)]
-arguments = transformers.TrainingArguments(
-    "out", use_cpu=True, max_steps=3, per_device_train_batch_size=2, ddp_backend="gloo", report_to=[]
-)
-trainer = transformers.Trainer(model, arguments, train_dataset=data)
-trainer.train()
-note("result", [arguments.world_size, sum(each.sum().item() for each in model.parameters())])
-torch.distributed.barrier()
-torch.distributed.destroy_process_group()
 """
 LIGHTNING = """
 import lightning, torch

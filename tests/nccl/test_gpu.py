@@ -3,7 +3,7 @@
 import textwrap
 
 import pytest
-from support import EXAMPLE
+from support import EXAMPLE, TRAINER
 
 pytestmark = pytest.mark.gpu
 
@@ -28,6 +28,12 @@ def test_the_example_trains_behind_an_nccl_gate(gpus):
     assert launch.report["nodes"][0]["transports"]
     first, *_, last = (float(line.split()[-1]) for line in launch.out.splitlines() if " loss " in line)
     assert last < first / 4
+
+
+def test_a_trainer_trains_warm(work, gpus):
+    report = gpus.run(2, work.script(TRAINER), "gpu").ends(0).report
+    assert (report["health"]["backend"], "transformers" in report["nodes"][0]["imported_ahead"]) == ("nccl", True)
+    assert work.notes("result")[0] == work.notes("result")[1]
 
 
 def test_a_probe_measures_and_names_the_libraries(gpus):

@@ -33,7 +33,10 @@ note(sys.argv[1], {name: value for name, value in os.environ.items() if name.sta
 
 def test_the_script_sees_what_accelerate_launch_gives_it(work):
     work.write("accelerate.py", "raise ImportError('the working folder is not for accelerate to import from')")
-    flags, script = ["--config_file", work.write("fsdp.yaml", FSDP), "--mixed_precision=bf16"], work.script(SEEN)
+    flags, script = (
+        ["--config_file", work.write("fsdp.yaml", FSDP), "--mixed_precision=bf16"],
+        work.script("import torch" + SEEN),
+    )
     with socket.create_server(("", 0)) as listener:
         port = f"--main_process_port={listener.getsockname()[1]}"
     work.spawn(BIN / "accelerate", "launch", *flags, port, script, "theirs").ends(0)

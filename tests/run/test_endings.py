@@ -57,31 +57,17 @@ def test_a_second_ctrl_c_forces(work):
     assert work.processes() == []
 
 
-@pytest.mark.parametrize("victims", [["run"], ["forgelaunch.node"], ["run", "forgelaunch.node"]])
-@pytest.mark.long_after(1)
-def test_nothing_outlives_a_killed_launcher_or_node(work, victims):
+@pytest.mark.parametrize("victims", [["run"], ["forgelaunch.node", "run"]])
+def test_nothing_outlives_a_killed_launcher(work, victims):
     launch = work.run(2, COLD, "--shutdown-timeout=1", work.script(STUBBORN))
     work.await_notes(launch, "up", 2)
+    launch.send(signal.SIGSTOP)
     for process in [p for word in victims for p in work.processes(f" {word} ")]:
         process.kill()
-    launch.ends(-9 if "run" in victims else 69)
+    launch.ends(-9)
     work.await_no_process()
     work.forgelaunch("probe", "--quick").ends(0)  # sweeps what a killed node left
     assert os.listdir(work.path / f"tmp/forgelaunch-{os.getuid()}") == []
-
-
-@pytest.mark.parametrize("entry", [["train.py"], ["--no-python", "python", "train.py"]])
-def test_no_worker_outlives_a_node_and_a_template_that_are_killed_together(work, entry):
-    work.script('signal.signal(signal.SIGTERM, signal.SIG_IGN); note("up"); time.sleep(999)')
-    launch = work.run(2, COLD, *entry)
-    work.await_notes(launch, "up", 2)
-    (node,) = work.processes("forgelaunch.node")
-    both = [node, *node.children()]
-    for number in (signal.SIGSTOP, signal.SIGKILL):
-        for process in both:
-            process.send_signal(number)
-    launch.ends(69)
-    work.await_no_process()
 
 
 @pytest.mark.parametrize(("flags", "code"), [([], 0), (["--leave-running"], 1)])

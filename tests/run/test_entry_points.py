@@ -19,7 +19,7 @@ step()
 
 
 def test_a_console_script_runs_warm_though_a_folder_has_its_name(work):
-    body = "import json, sys\nprint(json.dumps([sys.argv, 'torch' in sys.modules]))"
+    body = "import json, sys\nAHEAD = 'torch' in sys.modules\nimport torch\nprint(json.dumps([sys.argv, AHEAD]))"
     path = work.path / work.program("bin/lm_eval", f"#!{sys.executable}\n{body}")
     work.write("lm_eval/__init__.py", "")
     launch = work.run(1, "lm_eval", "--tasks", "a", env={"PATH": f"{path.parent}:{work.environ['PATH']}"}).ends(0)

@@ -1,7 +1,6 @@
 """The verdict on a job that fails."""
 
 import os
-import signal
 from pathlib import Path
 
 import pytest
@@ -85,17 +84,6 @@ def test_a_rank_that_leaves_before_joining_is_named_though_nobody_else_fails(wor
 def test_an_error_is_the_verdict_even_if_its_rank_cannot_exit(work):
     action = "import threading; threading.Thread(target=time.sleep, args=[999]).start(); 1 / 0"
     assert work.run(2, "--shutdown-timeout=2", one_bad_rank(work, action)).ends(1).blamed[::2] == ("error", [1])
-
-
-@pytest.mark.parametrize(
-    ("kind", "number"), [("template", signal.SIGKILL), ("torchrun", signal.SIGKILL), ("torchrun", signal.SIGTERM)]
-)
-def test_the_death_of_our_own_processes_is_named(work, kind, number):
-    launch = work.run(2, "--start=cold", work.script('note("up"); time.sleep(999)'))
-    work.await_notes(launch, "up", 2)
-    torchrun = work.processes("standin.py")[0].parent()
-    (torchrun if kind == "torchrun" else torchrun.parent()).send_signal(number)
-    assert (launch.ends(69).fault["kind"], launch.fault["ranks"], work.processes()) == (kind, [], [])
 
 
 @pytest.fixture

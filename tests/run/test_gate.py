@@ -29,11 +29,12 @@ def test_a_bad_rank_is_named_and_the_script_never_starts(work, function, action,
     assert (work.notes("ran"), work.processes()) == ({}, [])
 
 
-def test_the_death_of_the_base_during_the_gate_blames_no_rank(work):
-    work.sabotage("RANK == 1", "os.kill(os.getppid(), signal.SIGKILL); time.sleep(999)")
-    launch = work.run(2, *QUICK, work.script('note("ran")')).ends(69)
-    assert (launch.fault["kind"], launch.fault["ranks"]) == ("template", [])
-    assert (work.notes("ran"), work.processes()) == ({}, [])
+def test_the_death_of_the_template_during_the_gate_costs_a_warning(work):
+    kill = "os.mknod('struck'); os.kill(os.getppid(), signal.SIGKILL)"
+    work.sabotage("RANK == 1 and not os.path.exists('struck')", kill)
+    launch = work.run(2, work.script('import torch\nnote("ran")')).ends(0)
+    assert [each["kind"] for each in launch.report["warnings"]] == ["template"]
+    assert (len(work.notes("ran")), work.processes()) == (2, [])
 
 
 def test_a_rank_that_fails_only_with_others_is_found_in_pairs(work):
@@ -56,7 +57,7 @@ def test_a_torchrun_that_dies_during_a_trial_is_named_and_no_rank_is(work):
     work.sabotage("True", "args[0].add_(RANK) if SIZE > 1 else (open('alone', 'w'), time.sleep(999))")
     launch = work.run(2, "--start=cold", work.script(""))
     launch.until((work.path / "alone").exists)
-    work.processes("standin.py")[0].parent().kill()
+    launch.until(lambda: work.processes("(forgelaunch rank 0)") and work.processes("torchrun (forgelaunch)"))[0].kill()
     assert launch.ends(69).blamed[::2] == ("torchrun", [])
 
 

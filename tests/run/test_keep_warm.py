@@ -6,19 +6,20 @@ from support import wait_for
 
 MODULE = """
 import os
-PID, MODE, VERSION = os.getpid(), os.environ.get("KEPT_MODE"), {version}
+MODE, VERSION = os.environ.get("KEPT_MODE"), {version}
 """
 SCRIPT = """
-import kept, own
-note("seen", [kept.PID, kept.MODE, kept.VERSION, own.VALUE, os.environ.get("OTHER"), sys.argv[1:], os.umask(0)])
+import torch, sentencepiece as kept, own
+template = int(open(f"/proc/{os.getppid()}/stat").read().split()[3])
+note("seen", [template, kept.MODE, kept.VERSION, own.VALUE, os.environ.get("OLDPWD"), sys.argv[1:], os.umask(0)])
 print("said", RANK)
 """
 
 
 @pytest.fixture
 def launch(work):
-    work.environ["PYTHONPATH"] += f":{work.path}/site-packages"
-    work.write("site-packages/kept.py", MODULE.format(version=1))
+    work.add_site_folder("installed")
+    work.write("installed/sentencepiece.py", MODULE.format(version=1))
     work.write("own.py", "VALUE = 1")
     work.script(SCRIPT)
 
@@ -29,15 +30,15 @@ def launch(work):
 
 
 def keepers(work):
-    return work.processes("keeper")
+    return work.processes(" template ")
 
 
 def test_the_next_launch_gets_the_imports_and_all_else_afresh(work, launch):
     launch().ends(0)
     (keeper,) = keepers(work)
     work.write("own.py", "VALUE = 'edited'")
-    work.script(SCRIPT + "import subprocess; subprocess.Popen(['sleep', '999'], start_new_session=True)")
-    second = launch("an argument", env={"OTHER": "new"}).ends(0)
+    work.script(SCRIPT + "__import__('subprocess').Popen(['sleep', '999'], start_new_session=True)")
+    second = launch("an argument", env={"OLDPWD": "new"}).ends(0)
     assert work.notes("seen")[0][:6] == [keeper.pid, None, 1, "edited", "new", ["an argument"]]
     assert (second.out, [each["kind"] for each in second.report["warnings"]]) == ("said 0\n", ["leftover"])
 
@@ -48,18 +49,20 @@ def test_the_next_launch_gets_the_imports_and_all_else_afresh(work, launch):
 
 
 @pytest.mark.parametrize("change", ["variable", "file", "permissions"])
-@pytest.mark.long_after(1)
-def test_it_is_not_used_after_a_change_that_it_would_hide(work, launch, change):
+def test_it_is_not_used_after_a_change_that_it_would_hide_and_is_left_alone(work, launch, change):
     launch().ends(0)
     (keeper,) = keepers(work)
     if change == "file":
-        work.write("site-packages/kept.py", MODULE.format(version=22))
+        work.write("installed/sentencepiece.py", MODULE.format(version=22))
     options = {"variable": {"env": {"KEPT_MODE": "x"}}, "file": {}, "permissions": {"umask": 0o077}}[change]
     said = launch(seconds=2, **options).ends(0).err
     pid, mode, version, *_, umask = work.notes("seen")[0]
     assert (pid != keeper.pid, said.count("the kept template is not used")) == (True, 1)
     assert {"variable": mode == "x", "file": version == 22, "permissions": umask == 0o077}[change]
-    work.await_no_process()  # its successor ends once it is idle
+    wait_for(lambda: work.processes() == [keeper])  # the second one ends once it is idle
+    if change != "file":
+        launch().ends(0)
+        assert work.notes("seen")[0][0] == keeper.pid
 
 
 @pytest.mark.long

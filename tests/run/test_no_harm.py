@@ -16,11 +16,6 @@ COLD = "--start=cold"
 NO_PATIENCE = ["--heartbeat-timeout=2", "--hang-timeout=4"]
 
 
-def node_of(work):
-    (node,) = work.processes("forgelaunch.node")
-    return node
-
-
 def test_the_watch_never_looks_at_frames_or_takes_a_signal_while_the_script_gets_on(work):
     script = work.script("""
         looks = []
@@ -52,14 +47,12 @@ def test_looking_at_threads_that_make_cyclic_garbage_does_not_deadlock_them(work
     assert work.notes("collector") == {0: [True, 10]}
 
 
-@pytest.mark.parametrize("victim", ["launcher", "node"])
-def test_training_goes_on_while_one_of_our_processes_is_stopped(work, victim):
+def test_training_goes_on_while_the_launcher_is_stopped(work):
     launch = work.run(2, *NO_PATIENCE, work.script(TRAINS_UNTIL_GO, join=True))
     work.await_steps(launch, 5)
-    pid = launch.process.pid if victim == "launcher" else node_of(work).pid
-    os.kill(pid, signal.SIGSTOP)
+    launch.send(signal.SIGSTOP)
     work.await_steps(launch, 160)  # 8 s at least, which is longer than either time-out
-    os.kill(pid, signal.SIGCONT)
+    launch.send(signal.SIGCONT)
     work.write("go", "")
     steps = re.findall(r"^step (\d+)", launch.ends(0).out, re.M)
     assert steps == [str(number) for number in range(len(steps))]

@@ -2,12 +2,13 @@
 
 import signal
 
+import psutil
 import pytest
-from support import BIN
+from support import BIN, JOIN
 
 PROBE = """
 import atexit, multiprocessing, pickle, random, tempfile, threading
-import __main__
+import __main__, numpy, torch
 facts = {
     "main": [__name__, __file__, __package__, __spec__ and __spec__.name, type(__loader__).__name__],
     "names": sorted(name for name in globals() if name.startswith("__")),
@@ -25,7 +26,7 @@ facts = {
     "start_method": multiprocessing.get_start_method(allow_none=True),
     "env": {k: v for k, v in os.environ.items() if "RANK" in k or "SIZE" in k and "FR" not in k and "TRACE" not in k},
 }
-import gc, numpy, torch, torch.distributed as dist
+import gc, torch.distributed as dist
 from torch.utils.data import DataLoader
 
 class Items(torch.utils.data.Dataset):
@@ -59,8 +60,7 @@ def observe(work, launch):
 
 
 @pytest.mark.core
-@pytest.mark.parametrize(("entry", "starts"), [(["src/train.py"], ["warm", "cold"]), (["-m", "src.train"], ["warm"])])
-@pytest.mark.long_after(1)
+@pytest.mark.parametrize(("entry", "starts"), [(["src/train.py"], ["auto", "cold"]), (["-m", "src.train"], ["auto"])])
 def test_a_script_sees_what_it_sees_under_torchrun(work, entry, starts):
     work.script(PROBE, "src/train.py")
     expected = observe(work, work.spawn(BIN / "torchrun", "--standalone", "--nproc-per-node=2", *entry, "a", "b c"))
@@ -68,7 +68,7 @@ def test_a_script_sees_what_it_sees_under_torchrun(work, entry, starts):
     for start in starts:
         launch = work.run(2, f"--start={start}", *entry, "a", "b c")
         assert observe(work, launch) == expected
-        assert launch.report["nodes"][0]["start"] == start
+        assert launch.report["nodes"][0]["start"] == start.replace("auto", "warm")
 
 
 @pytest.mark.parametrize(
@@ -86,10 +86,9 @@ def test_a_script_ends_as_it_does_under_python(work, ending):
 @pytest.mark.parametrize(
     ("files", "flags", "reason"),
     [
-        ({"train.py": 'os.environ["OMP_NUM_THREADS"] = "2"'}, [], "sets OMP_NUM_THREADS"),
-        ({"train.py": "import quiet", "quiet.py": "import os\nos.environ['TQDM_DISABLE'] = '1'"}, [], "quiet.py sets"),
-        ({"train.py": "", "typing_extensions.py": "raise ImportError"}, [], "typing_extensions.py has the name"),
-        ({"train.py": ""}, ["--env=NSYS_PROFILING_SESSION_ID=1"], "shows a profiler"),
+        ({"train.py": "import noisy", "noisy.py": "print()\nimport torch"}, [], "line 1 of noisy.py comes before"),
+        ({"train.py": "import torch", "pynvml.py": ""}, [], "pynvml.py has the name"),
+        ({"train.py": "import torch"}, ["--env=NSYS_PROFILING_SESSION_ID=1"], "shows a profiler"),
         (
             {
                 "train.py": "",
@@ -100,11 +99,10 @@ def test_a_script_ends_as_it_does_under_python(work, ending):
         ),
     ],
 )
-@pytest.mark.long_after(2)
 def test_the_start_goes_cold_and_says_why(work, files, flags, reason):
     for name, text in files.items():
         work.write(name, text)
-    work.script(files["train.py"] + '\nnote("fresh", "torch" not in sys.modules)')
+    work.script('FRESH = "torch" not in sys.modules\n' + files["train.py"] + '\nnote("fresh", FRESH)')
     launch = work.run(1, *flags, "train.py").ends(0)
     assert reason in launch.err
     assert work.notes("fresh") == {0: True}
@@ -122,17 +120,89 @@ def test_a_preload_that_cannot_be_imported_is_bad_input(work):
     assert "No module named 'absent'" in work.run(1, "--preload", "absent", work.script("")).ends(2).err
 
 
-def test_a_worker_takes_over_its_stand_ins_cpus(work):
-    # What numactl does for --numa-binding, done to torchrun's fork, from which the stand-ins inherit it.
-    work.write(
-        "site/sitecustomize.py",
-        """
-        import os, sys
-        def bind(event, arguments):
-            if event == "subprocess.Popen" and "-IS" in arguments[1]:
-                os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
-        sys.addaudithook(bind)
-        """,
+def test_ps_shows_each_workers_rank_and_script_until_it_sets_a_title(work):
+    script = work.script("""
+        import torch, setproctitle
+        note("pid", os.getpid())
+        await_file("go")
+        setproctitle.setproctitle(f"trainer-{RANK}")
+        note("title", open("/proc/self/cmdline").read().strip("\\0 "))
+    """)
+    launch = work.run(2, "--no-health", script)
+    worker = psutil.Process(work.await_notes(launch, "pid", 2)[1])
+    assert "train.py (forgelaunch rank 1)" in " ".join(worker.cmdline())
+    assert worker.environ()["RANK"] == "1"
+    work.write("go", "")
+    assert launch.ends(0).report["nodes"][0]["start"] == "warm"
+    assert work.notes("title") == {0: "trainer-0", 1: "trainer-1"}
+
+
+def test_an_import_that_fails_in_the_worker_is_the_scripts_own_error(work):
+    work.add_site_folder("installed")
+    work.write("installed/sentencepiece.py", "open('effects', 'a').write('x')\nopen('missing.yaml')")
+    fault = work.run(1, work.write("train.py", "import torch\nimport sentencepiece")).ends(1).fault
+    assert ("FileNotFoundError" in fault["summary"], 'train.py", line 2' in fault["detail"]) == (True, True)
+    assert (work.path / "effects").read_text() == "x"
+
+
+@pytest.mark.parametrize("folder", ["robot-packages", "installed"])
+def test_a_restart_runs_the_code_that_is_then_on_disk(work, folder):
+    work.add_site_folder("installed")
+    work.environ["PYTHONPATH"] += f":{work.path}/robot-packages"
+    work.write(f"{folder}/sentencepiece.py", "VERSION = 1")
+    script = work.script("""
+        import torch, sentencepiece
+        note(f"version{ATTEMPT}", sentencepiece.VERSION)
+        open(sentencepiece.__file__, "w").write("VERSION = 22")
+        sys.exit(ATTEMPT == 0)
+    """)
+    work.run(1, "--max-restarts=1", script).ends(0)
+    assert (work.notes("version0"), work.notes("version1")) == ({0: 1}, {0: 22})
+
+
+@pytest.mark.parametrize("harm", ["import ctypes; ctypes.string_at(0)", "import posix; posix.pipe()"])
+def test_an_import_that_kills_the_template_or_spoils_it_unseen_makes_the_start_cold(work, harm):
+    work.add_site_folder("installed")
+    work.write("installed/sentencepiece.py", f"import posix\nif b'RANK' not in posix.environ: exec({harm!r})")
+    launch = work.run(2, work.script("import torch, sentencepiece\nnote('ran')")).ends(0)
+    assert (launch.report["nodes"][0]["start"], len(work.notes("ran"))) == ("cold", 2)
+
+
+def test_the_gate_passes_while_the_template_imports_and_the_report_says_where_the_start_went(work):
+    work.write("slow.py", "import os, time\nwhile not os.path.exists('go'): time.sleep(0.02)")
+    script = work.script(f"""{JOIN}
+time.sleep(1)
+torch.optim.SGD([torch.ones(1, requires_grad=True)]).step()
+""")
+    launch = work.run(2, "--preload=slow", script)
+    launch.sees("healthy:")
+    work.write("go", "")
+    performance = launch.ends(0).report["performance"]
+    assert (
+        list(performance["phases"])
+        == list(performance["slowest_hosts"])
+        == ["join", "imports", "gate", "script", "first_step"]
     )
-    work.run(1, "--start=cold", work.script('note("cpus", len(os.sched_getaffinity(0)))')).ends(0)
-    assert work.notes("cpus") == {0: 1}
+    assert performance["phases"]["first_step"] > 0
+    assert launch.report["nodes"][0]["start"] == "warm"
+
+
+@pytest.mark.long
+def test_the_first_step_is_timed_with_no_break_in_a_compiled_optimizer(work):
+    script = work.script("""
+        import torch
+        from torch._dynamo.utils import counters
+        from torch.optim.optimizer import _global_optimizer_post_hooks as hooks
+        weight = torch.ones(1, requires_grad=True)
+        weight.grad, optimizer = torch.ones(1), torch.optim.SGD([weight])
+        def breaks():
+            torch.compiler.reset(), counters.clear()
+            torch.compile(lambda: optimizer.step(), backend="eager")()
+            return [sum(counters["graph_break"].values()), len(hooks)]
+        with_ours = breaks()
+        hooks.clear()
+        note("breaks", [with_ours, breaks()])
+    """)
+    work.run(1, "--no-health", script).ends(0)
+    (with_ours, hooks), (without, _) = work.notes("breaks")[0]
+    assert (with_ours, hooks) == (without, 1)
