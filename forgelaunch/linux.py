@@ -95,6 +95,12 @@ def own_peer(connection: socket.socket) -> int | None:
     return int(pid) if uid == os.geteuid() else None
 
 
+def discard_output() -> None:
+    with open(os.devnull, "wb") as nowhere:
+        for descriptor in (1, 2):
+            os.dup2(nowhere.fileno(), descriptor)
+
+
 def is_hung_up(descriptor: int) -> bool:
     """Whether the other end of a pipe or a socket has been closed."""
     waiting = select.poll()

@@ -4,6 +4,7 @@ The launchers take turns, so that a change in the machine's load falls on all of
 """
 
 import argparse
+import json
 import os
 import statistics
 import sys
@@ -12,6 +13,7 @@ import time
 from pathlib import Path
 
 import labkit
+import openings
 import psutil
 from benchkit import FORGELAUNCH, TORCHRUN, family, heading, kill, row, spread, stamps, start, workspace
 from gpukit import free_port
@@ -80,6 +82,8 @@ def launchers(workers: int, gpu: bool, peers: Path | None) -> dict[str, list[str
         KEPT: [FORGELAUNCH, "run", "--keep-warm=600", size, *["--backend=gloo"] * (not gpu), "kept.py", *job[1:]],
         "torchrun": [TORCHRUN, "--standalone", size, *job],
     }
+    if peers and (peers / "ft_launcher").exists():
+        commands["ft_launcher"] = [*ft_launcher(peers), size, *job]
     if peers and (peers / "accelerate").exists() and workers > 1:
         flags = ["--multi_gpu", f"--num_processes={workers}", f"--main_process_port={free_port()}"]
         commands["accelerate launch"] = [str(peers / "accelerate"), "launch", *flags, *job]
@@ -88,6 +92,11 @@ def launchers(workers: int, gpu: bool, peers: Path | None) -> dict[str, list[str
         flags = ["--hostfile=hostfile", "--no_ssh_check", "--master_addr=127.0.0.1", f"--master_port={free_port()}"]
         commands["deepspeed"] = [str(peers / "deepspeed"), *flags, *job]
     return commands
+
+
+def ft_launcher(peers: Path) -> list[str]:
+    meeting = ["--nnodes=1", "--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{free_port()}"]
+    return [str(peers / "ft_launcher"), "--ignore-missing-fault-tol-cfg", *meeting]
 
 
 def first_step(commands: list[list[str]], workers: int) -> tuple[float, float]:
@@ -99,7 +108,7 @@ def first_step(commands: list[list[str]], workers: int) -> tuple[float, float]:
     finally:
         for process in processes:
             kill(process)
-        time.sleep(0.3)  # a kept template's copy ends its workers by itself
+        time.sleep(0.3)  # a torchrun that a kept template has forked ends its workers by itself
 
 
 def one_node(options: argparse.Namespace) -> None:
@@ -123,7 +132,7 @@ def one_node(options: argparse.Namespace) -> None:
 def end_kept_template() -> None:
     """Only this benchmark's, which is known by its folder."""
     for process in psutil.process_iter(["cwd", "cmdline"]):
-        if process.info["cwd"] == os.getcwd() and "keeper" in process.info["cmdline"]:
+        if process.info["cwd"] == os.getcwd() and "template" in process.info["cmdline"]:
             process.kill()
 
 
@@ -153,21 +162,40 @@ def compile_cache(options: argparse.Namespace) -> None:
 
 
 def restart(options: argparse.Namespace) -> None:
-    flags = ["--standalone", "--nproc-per-node=4", "--max-restarts=1", "job.py", "crash"]
-    results: dict[str, list[float]] = {"forgelaunch": [], "torchrun": []}
+    flags = ["--nproc-per-node=4", "--max-restarts=1", "job.py", "crash"]
+    commands = {"forgelaunch": [FORGELAUNCH, "run", "--backend=gloo"]}
+    # Without this variable, torchrun's second attempt fails on the first one's keys.
+    commands["torchrun"] = ["env", "TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1", TORCHRUN, "--standalone"]
+    if options.peers and (options.peers / "ft_launcher").exists():
+        commands["ft_launcher"] = ft_launcher(options.peers)
+    results: dict[str, list[float]] = {name: [] for name in commands}
     for _ in range(options.repeats):
         for name, times in results.items():
-            # Without this variable, torchrun's second attempt fails on the first one's keys.
-            theirs = [TORCHRUN, *flags], os.environ | {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
-            command, environ = (
-                ([FORGELAUNCH, "run", "--backend=gloo", *flags], None) if name == "forgelaunch" else theirs
-            )
-            process = start(*command, env=environ)
+            process = start(*commands[name], *flags)
             try:
                 times.append(max(stamps("stepped", 4, [process])) - stamps("crashed", 1, [process])[0])
             finally:
                 kill(process)
     compare("seconds from crash to next step", results)
+
+
+def programs(options: argparse.Namespace) -> None:
+    """The openings of real programs, with two workers."""
+    heading("program", "forgelaunch, s", "torchrun, s", "times sooner", "imported ahead", "ended by")
+    for name, (files, entry) in openings.PROGRAMS.items():
+        for path, text in files.items():
+            Path(path).parent.mkdir(exist_ok=True)
+            Path(path).write_text(text)
+        ours = [FORGELAUNCH, "run", "--backend=gloo", "--report=report.json", "--nproc-per-node=2", *entry]
+        theirs = [TORCHRUN, "--standalone", "--nproc-per-node=2", *entry]
+        _, *turns = [[first_step([each], 2)[0] for each in (ours, theirs)] for _ in range(options.repeats + 1)]
+        own_s, their_s = zip(*turns, strict=True)
+        node = json.loads(Path("report.json").read_text())["nodes"][0]
+        ahead = ", ".join(
+            dict.fromkeys(".".join(each.split(".")[: 1 + ("._" in each)]) for each in node["imported_ahead"])
+        )
+        ratio = statistics.median(their_s) / statistics.median(own_s)
+        row(name, spread(own_s), spread(their_s), f"{ratio:.1f}", ahead or "nothing", node["imports_ended_at"])
 
 
 def three_hosts(options: argparse.Namespace) -> None:
@@ -193,6 +221,7 @@ def compare(what: str, results: dict[str, list[float]]) -> None:
 
 def main() -> None:
     parts = {"start": one_node, "restart": restart, "hosts": three_hosts, "gate": gate, "compile": compile_cache}
+    parts["programs"] = programs
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=parts, nargs="?", default="start", help="hosts needs root, for the lab")
     parser.add_argument("--script", choices=SCRIPTS, default="small", help="trainer needs transformers and accelerate")
@@ -202,7 +231,7 @@ def main() -> None:
     parser.add_argument(
         "--peers",
         type=lambda text: Path(text).absolute(),
-        help="a bin folder with accelerate and deepspeed",
+        help="a bin folder with ft_launcher, accelerate or deepspeed",
     )
     options = parser.parse_args()
     with workspace():

@@ -46,6 +46,7 @@ class SignalPipe:
                         number = self._next_signal()
             if number == signal.SIGKILL:
                 loop.remove_reader(self._connection)
+                linux.discard_output()  # SLURM tells of a task's end only once its streams have closed
                 on_task_killed()
             elif number != signal.SIGCONT:
                 on_signal(number)

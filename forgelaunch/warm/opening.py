@@ -106,7 +106,7 @@ class _Reader:
 
     def has_seen_every_package(self) -> bool:
         nodes = (node for source in self.sources for node in ast.walk(source) if node not in self.followed)
-        later = {name for node in nodes for name in syntax.imported(node)} - self._names.keys()
+        later = {name for node in nodes for name in syntax.imported(node)} - {*self._names, *self._vouched_for}
         return bool(self.script) and all(name.partition(".")[0] in sys.stdlib_module_names for name in later)
 
     def _follow(self, body: list[ast.stmt], module: str, package: str, path: str) -> None:

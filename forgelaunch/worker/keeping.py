@@ -28,9 +28,7 @@ class Keeping:
         self._listener.bind("\0" + load.address)
         self._listener.listen()
         self._is_retired = False
-        with open(os.devnull, "wb") as nowhere:  # its streams are the first launch's
-            for descriptor in (1, 2):
-                os.dup2(nowhere.fileno(), descriptor)
+        linux.discard_output()  # its streams are the first launch's
 
     @property
     def sockets(self) -> list[socket.socket]:
