@@ -29,8 +29,8 @@ class AttemptSetup:
         """Added to those that torchrun gives each worker."""
         self._gates_own = {**{name: network[name] for name in withheld}, **script.constants}
 
-    def for_gate(self, rank: int, port: int, size: int) -> dict[str, str]:
-        """All the variables of a gate that has `size` ranks, and whose store is at `port`."""
+    def for_gate(self, rank: int, size: int) -> dict[str, str]:
+        """All the variables of a gate that has `size` ranks."""
         start = self.start
         place = {"RANK": rank, "LOCAL_RANK": rank - start.first_rank, "WORLD_SIZE": start.world_size}
         variables = {
@@ -40,7 +40,6 @@ class AttemptSetup:
             **self._gates_own,
             **self._environment.for_gate(whole_job=size == start.world_size),
             "MASTER_ADDR": start.address,
-            "MASTER_PORT": str(port),
         }
         return {name: value for name, value in variables.items() if value is not None}
 

@@ -1,6 +1,7 @@
 """An attempt's gates on this node: a short-lived process for each rank's part in the health check, and their store."""
 
 import asyncio
+import contextlib
 import os
 import signal
 from collections.abc import Callable, Mapping
@@ -24,8 +25,8 @@ from forgelaunch.worker.protocol import ForkGate, ForkStore, Gate
 class _Running:
     log: GateLog
     output: OutputPipe
-    waits_on: int
-    """The end of a pipe. Leaving sooner than it closes would fail the ranks that are still receiving."""
+    pipe: int
+    """On which it gets the store's port. It then waits for the pipe to close."""
     process: Child | None = None
 
 
@@ -38,7 +39,7 @@ class Gates:
         self._one_round = asyncio.Lock()
         self._store: Child | None = None
         self._store_log = OutputPipe(context.relay, None)
-        self._port: asyncio.Future[int] = asyncio.get_running_loop().create_future()
+        self._port = 0
 
     @property
     def pids(self) -> list[int]:
@@ -47,32 +48,33 @@ class Gates:
 
     async def run_first(self, gate: Gate, port: int) -> None:
         """With no `port`, this node opens the store. Raises Faulted."""
+        ranks, size = {rank: rank for rank in self._setup.ranks}, self._setup.start.world_size
         if port:
-            self._port.set_result(port)
-        else:
-            order = ForkStore(self._context.children.inbox_name)
-            self._store = await self._context.template.fork(order, [self._store_log.descriptor], self._store_ended)
-        await self.run(gate, {rank: rank for rank in self._setup.ranks}, self._setup.start.world_size, {})
+            self._port = port
+        await asyncio.gather(*([] if port else [self._fork_store()]), self.run(gate, ranks, size, {}))
 
     async def run(self, gate: Gate, positions: Mapping[int, int], size: int, variables: Mapping[str, str]) -> None:
         """`positions` are by rank. Raises Faulted."""
-        port = await asyncio.shield(self._port)
+
+        def order(rank: int) -> ForkGate:
+            return ForkGate(
+                gate=gate,
+                backend=self._setup.ready.backend,
+                rank=rank,
+                position=positions[rank],
+                size=size,
+                inbox=self._context.children.inbox_name,
+                variables=self._setup.for_gate(rank, size) | dict(variables),
+            )
+
         async with self._one_round:
-            for rank, position in positions.items():
-                order = ForkGate(
-                    gate=gate,
-                    backend=self._setup.ready.backend,
-                    rank=rank,
-                    position=position,
-                    size=size,
-                    inbox=self._context.children.inbox_name,
-                    variables=self._setup.for_gate(rank, port, size) | dict(variables),
-                )
-                await self._fork(order)
+            await asyncio.gather(*(self._fork(order(rank)) for rank in positions))
 
     def store_is_open(self, port: int) -> None:
-        if not self._port.done():
-            self._port.set_result(port)
+        if not self._port:
+            self._port = port
+            for running in self._running.values():
+                self._tell_port(running)
             self._send(StoreOpen(port, is_for_gates=True))
 
     def take(self, step: GateStep) -> None:
@@ -101,7 +103,7 @@ class Gates:
             await asyncio.gather(*(wait_event(each.ended, KILL_S) for each in processes))
             for each in ended:
                 each.output.close()
-                os.close(each.waits_on)
+                os.close(each.pipe)
 
     async def close(self) -> None:
         await self.end(with_store=True)
@@ -124,10 +126,20 @@ class Gates:
         output = OutputPipe(context.relay, (self._attempt, order.rank, "err") if shown else None, on_data=scan)
         reading, writing = os.pipe()
         running = self._running[order.rank] = _Running(log, output, writing)
+        if self._port:
+            self._tell_port(running)
         try:
             running.process = await context.template.fork(order, [output.descriptor, reading], ended)
         finally:
             os.close(reading)
+
+    def _tell_port(self, running: _Running) -> None:
+        with contextlib.suppress(BrokenPipeError):
+            os.write(running.pipe, str(self._port).encode())
+
+    async def _fork_store(self) -> None:
+        order = ForkStore(self._context.children.inbox_name)
+        self._store = await self._context.template.fork(order, [self._store_log.descriptor], self._store_ended)
 
     def _store_ended(self, code: int) -> None:
         if self._store and not self._store.was_killed:

@@ -1,7 +1,9 @@
 """Running a script's opening in the template, and carrying its effects over into a worker."""
 
 import contextlib
+import dataclasses
 import enum
+import functools
 import gc
 import importlib
 import inspect
@@ -116,7 +118,7 @@ class ImportsAhead:
         self._before_step = dict(os.environ)
         try:
             with self._patches as patches:
-                patches.enter_context(quick_frame_lookup())
+                patches.enter_context(shortcuts())
                 patches.enter_context(self._output.capturing())
                 patches.enter_context(_on_path(self._script_folder))
                 patches.enter_context(self._observer.observing(is_vouched_for=step.is_vouched_for))
@@ -219,19 +221,25 @@ def freeze() -> None:
 
 
 @contextlib.contextmanager
-def quick_frame_lookup() -> Iterator[None]:
-    """torch asks for the module of each frame that registers an operator, and inspect searches them all for it."""
-    search = inspect.getmodule
+def shortcuts() -> Iterator[None]:
+    """Two ways to speed torch's import up, which give the same results.
+
+    torch asks for the module of each frame that registers an operator, and inspect searches them all for it. It also
+    defines the same dataclass for each operator, whose methods would be compiled each time.
+    """
+    search, compiled = inspect.getmodule, functools.cache(lambda text: compile(text, "<string>", "exec"))
 
     def getmodule(object: object, _filename: str | None = None) -> ModuleType | None:
         named = sys.modules.get(object.f_globals.get("__name__", "")) if inspect.isframe(object) else None
         return named or search(object, _filename)
 
     inspect.getmodule = getmodule
+    vars(dataclasses)["exec"] = lambda text, *namespaces: exec(compiled(text), *namespaces)
     try:
         yield
     finally:
         inspect.getmodule = search
+        del vars(dataclasses)["exec"]
 
 
 @contextlib.contextmanager

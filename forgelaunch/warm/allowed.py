@@ -109,9 +109,8 @@ def _any_in(module: str) -> str:
     return next((each for each in KNOWN_ACTIONS if each.endswith("*") and f"{module}.".startswith(each[:-1])), "")
 
 
-def may_draw(module: str) -> bool:
-    """A draw is noticed only at the next import, so it is known only which package was being imported."""
-    package = module.partition(".")[0]
+def may_draw(package: str) -> bool:
+    """A draw is noticed only afterwards, when it is known no more than which package was being imported."""
     return any(DRAWS in actions and name.partition(".")[0] == package for name, actions in KNOWN_ACTIONS.items())
 
 

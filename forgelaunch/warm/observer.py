@@ -46,7 +46,7 @@ class Record:
     generators: list[random.Random] = field(default_factory=list)
     """Those that nobody has seeded."""
     unknown_draw: str = ""
-    """The module that was being imported when a global generator was used. That shows only afterwards."""
+    """The package that was being imported when a global generator was used. That shows only afterwards."""
 
 
 class Observer:
@@ -56,7 +56,7 @@ class Observer:
         self.record = Record()
         self._patches = contextlib.ExitStack()
         self._is_on = self._is_vouched_for = False
-        self._last_sought, self._generators = "", _global_generators()
+        self._package, self._generators = "", _global_generators()
         self._harmless_events: set[str] = set()
         self._hook = functools.partial(self._audit)
         sys.addaudithook(self._hook)
@@ -88,8 +88,9 @@ class Observer:
         """As a finder, it finds nothing. It stops an import before that looks at a file of the user's."""
         if not self._is_on:
             return
-        self._check_generators()
-        self._last_sought = name
+        if (package := name.partition(".")[0]) != self._package:
+            self._check_generators()
+            self._package = package
         if path is None:
             self.record.sought.add(name)
             if self._is_vouched_for:
@@ -226,9 +227,9 @@ class Observer:
     def _check_generators(self) -> None:
         before, self._generators = self._generators, _global_generators()
         has_drawn = any(self._generators[name] != state for name, state in before.items())
-        was_expected = self._is_vouched_for or allowed.may_draw(self._last_sought)
+        was_expected = self._is_vouched_for or allowed.may_draw(self._package)
         if has_drawn and not was_expected:
-            self.record.unknown_draw = self._last_sought
+            self.record.unknown_draw = self._package
 
 
 def has_whole_torch() -> bool:

@@ -3,6 +3,7 @@
 It loads this copy of forgelaunch by its path, so the job's environment need not have it installed.
 """
 
+import gc
 import importlib.util
 import os
 import sys
@@ -24,6 +25,7 @@ def main() -> None:
 
     role, arguments = sys.argv[1], sys.argv[2:]
     if role == "template":
+        gc.disable()  # until the imports are over
         from forgelaunch.worker import template
 
         template.run(int(arguments[0]))

@@ -39,13 +39,13 @@ def serve_store(order: ForkStore) -> NoReturn:
         signal.pause()
 
 
-def run(order: ForkGate, release: int) -> NoReturn:
+def run(order: ForkGate, pipe: int) -> NoReturn:
     def tell(**evidence: Any) -> None:
         tell_node(order.inbox, GateStep(order.gate.name, order.rank, **evidence))
 
     try:
         try:
-            _take_part(order, tell)
+            _take_part(order, int(os.read(pipe, 16)), tell)
         except WrongSum as error:
             tell(problem="wrong-sum", error=str(error))
         except WrongProduct as error:
@@ -55,14 +55,14 @@ def run(order: ForkGate, release: int) -> NoReturn:
             headline = f"{type(error).__name__}: {error}".partition("\n")[0][:300]
             tell(problem="error", error=headline, detail=traceback.format_exc()[-8000:], libraries=_libraries())
         # Leaving now would fail the ranks that are still receiving.
-        os._exit(0 if os.read(release, 1) else 1)
+        os._exit(0 if os.read(pipe, 1) else 1)
     finally:
         os._exit(1)
 
 
-def _take_part(place: ForkGate, tell: Callable[..., None]) -> None:
+def _take_part(place: ForkGate, port: int, tell: Callable[..., None]) -> None:
     timeout = timedelta(seconds=place.gate.timeout_s)
-    address, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+    address = os.environ["MASTER_ADDR"]
     store = dist.PrefixStore(f"forgelaunch/{place.gate.name}", dist.TCPStore(address, port, timeout=timeout))
     store.set(f"arrived/{place.position}", "")
     tell(stage="arrived")

@@ -93,7 +93,7 @@ class Describe:
 
 @frozen(kw_only=True)
 class ForkGate:
-    """Descriptors: its output, and a pipe whose end it waits for."""
+    """Descriptors: its output, and a pipe on which it gets its store's port, and whose end it then waits for."""
 
     gate: Gate
     backend: str

@@ -19,7 +19,7 @@ def take(torchrun_flags: Sequence[str], variables: Mapping[str, str]) -> Surveye
     """Imports torch and the gate, if the script's opening has not. `variables` are the launch's."""
     gc.disable()
     try:
-        with ahead.quick_frame_lookup():
+        with ahead.shortcuts():
             importlib.import_module("forgelaunch.worker.gate")
         return wire.load(Surveyed, _ask_a_fork(torchrun_flags, variables))
     except BaseException:

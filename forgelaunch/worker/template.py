@@ -65,6 +65,7 @@ class Template:
         self._script: handoff.Script | None = None
         self._began, self._waited_s = time.monotonic(), 0.0
         self._loaded = Loaded()
+        self._is_intact = True  # whether a mere fork can be a gate
         folder = handoff.first_on_path(load.entry) if load.entry else ""
         preload = load.preload if load.entry else ()
         self._ahead = ImportsAhead(_read(load), folder, preload, after_torch=self._serve_gates, serve=self._serve)
@@ -101,6 +102,7 @@ class Template:
             preload_error=imports.error if imports.has_preload_failed else "",
             spoils_torch=_spoils_torch(has_failed=bool(imports.error)),
         )
+        self._is_intact = _is_intact()
         if not is_warm:
             linux.replace_environment(load.variables)
         if is_warm and load.keep_s:
@@ -149,8 +151,10 @@ class Template:
             case None:
                 self._drop(node)
             case Survey(flags):
-                found = self._surveys.get(node) or survey.take(flags, self._launches[node].variables)
-                protocol.send(node, self._surveys.setdefault(node, found))
+                if node not in self._surveys:
+                    self._surveys[node] = survey.take(flags, self._launches[node].variables)
+                    self._is_intact = _is_intact()
+                protocol.send(node, self._surveys[node])
             case Check():
                 is_warm = self._ahead.state is State.WARM
                 protocol.send(node, Outdated(self._ahead.why_outdated(_read(self._load)) if is_warm else ""))
@@ -176,7 +180,6 @@ class Template:
                 protocol.send(node, Ended(pid, code))
 
     def _fork(self, order: Fork, descriptors: list[int], node: socket.socket, ends: "_ChildEnds") -> None:
-        is_intact = isinstance(order, ForkTorchrun) or not (forking.has_touched_cuda() or _is_within_torch())
         if pid := os.fork():
             if isinstance(order, ForkTorchrun):
                 self._torchruns.add(pid)
@@ -193,7 +196,7 @@ class Template:
             if isinstance(order, ForkTorchrun):
                 assignment = torchrun.run(order, descriptors)
             else:
-                start.become_helper(order, descriptors, is_intact=is_intact)
+                start.become_helper(order, descriptors, is_intact=self._is_intact)
         except BaseException:
             traceback.print_exc()
             os._exit(1)
@@ -220,8 +223,8 @@ def _spoils_torch(*, has_failed: bool) -> bool:
     return any(name in needed or name.partition(".")[0] in needed for name in halves)
 
 
-def _is_within_torch() -> bool:
-    return any(name.startswith("torch.") for name in ahead.half_imported())
+def _is_intact() -> bool:
+    return not (forking.has_touched_cuda() or any(name.startswith("torch.") for name in ahead.half_imported()))
 
 
 class _ChildEnds:
