@@ -35,8 +35,10 @@ def is_installed(path: str) -> bool:
 
 def package_of(path: str) -> str:
     """The top-level package that is installed at `path`. Empty if there is none."""
-    folder = max((each for each in site_folders() if path.startswith(each)), key=len, default=None)
-    return path.removeprefix(folder).partition(os.sep)[0].partition(".")[0] if folder else ""
+    for folder in site_folders():
+        if path.startswith(folder):
+            return path.removeprefix(folder).partition(os.sep)[0].partition(".")[0]
+    return ""
 
 
 def is_standard(path: str) -> bool:

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import random
+import re
 import shutil
 import subprocess
 import sys
@@ -31,6 +32,18 @@ def pause(trial: Trial, draw: random.Random) -> str:
         victim.resume()
         return f"paused {name} for {seconds} s"
     return "paused a process that has ended"
+
+
+def kill_ours(trial: Trial, draw: random.Random) -> str:
+    """Of a process that forgelaunch has added, once the script runs. torchrun and the launcher are the user's own."""
+    trial.await_step(0)
+    added = re.compile(r"boot\.py template|forgelaunch\.node")  # an ssh has the second in its command too
+    with contextlib.suppress(IndexError, psutil.NoSuchProcess):
+        victim = draw.choice([each for each in trial.processes() if added.search(" ".join(each.cmdline()))])
+        name = describe(victim)
+        victim.kill()
+        return f"killed {name}"
+    return "killed a process that has ended"
 
 
 def blip(trial: Trial, draw: random.Random) -> str:
@@ -94,6 +107,7 @@ def run(draw: random.Random, shape: str, expected: list[str]) -> list[str]:
     """What went wrong. What was done is printed."""
     in_lab, keeps_warm = draw.random() < 0.3, draw.random() < 0.25
     kinds = [pause, pause, pause, stalled_disk, full_disk, emptied_temp, slow_reader, load, question, question]
+    kinds += [kill_ours] * 4
     chosen = draw.sample(kinds + [blip] * 4 * in_lab, 4)
     flags = ["--keep-warm=1"] * keeps_warm + [f"--on-event={draw.choice(_BROKEN_COMMANDS)}"] * (draw.random() < 0.3)
     webhook = draw.choices(["works", "fails", "hangs"], [8, 1, 1])[0]

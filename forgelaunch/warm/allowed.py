@@ -23,6 +23,7 @@ PACKAGES = frozenset(
             "hydra",
             "forgelaunch",
         ),
+        *("lightning", "pytorch_lightning", "lightning_fabric"),  # up to where they ask for the rank
         # What torch and its compiler import, or do if it is installed.
         *("torchgen", "functorch", "typing_extensions", "sympy", "mpmath", "networkx", "jinja2", "markupsafe"),
         *("dill", "tqdm", "pynvml", "optree", "opt_einsum", "tabulate", "colorama", "triton", "cuda", "nvidia"),
@@ -34,8 +35,8 @@ PACKAGES = frozenset(
         *("httpx", "httpcore", "httpx2", "httpcore2", "h11", "anyio", "sniffio", "idna", "truststore", "certifi"),
         *("requests", "urllib3", "charset_normalizer", "click", "rich", "pygments", "attr"),
         *("aiohttp", "aiohappyeyeballs", "aiosignal", "frozenlist", "multidict", "propcache", "yarl"),
-        # What Hydra does.
-        *("omegaconf", "antlr4"),
+        # What Hydra and Lightning do.
+        *("omegaconf", "antlr4", "lightning_utilities", "torchmetrics"),
     }
 )
 """The standard library counts too."""

@@ -176,9 +176,9 @@ class Observer:
             self._act(event)
 
     def _run_code(self, path: str) -> None:
-        if not os.path.isabs(path) or sys._getframe(2).f_globals.get("__name__") == "forgelaunch.warm.ahead":
+        if not path.startswith(os.sep) or path.endswith(allowed.GENERATED_MODULE):
             return
-        if os.path.basename(path) == allowed.GENERATED_MODULE:
+        if sys._getframe(2).f_globals.get("__name__") == "forgelaunch.warm.ahead":  # a step, at its line in the script
             return
         if not (self._is_vouched_for or is_listed(path) or path.startswith(_OWN_FOLDER)):
             self._stop_before(f"{files.package_of(path) or path} is not known to be safe", is_module=True)
@@ -186,7 +186,7 @@ class Observer:
             self.record.files[path] = validity.stamp(path)
 
     def _open(self, file: object, flags: int) -> None:
-        if not isinstance(file, str | bytes | os.PathLike) or not _actor():
+        if not isinstance(file, str | bytes | os.PathLike) or str(file).endswith(".pyc") or not _actor():
             return
         path = os.path.abspath(os.fsdecode(file))
         if flags & (os.O_WRONLY | os.O_RDWR):

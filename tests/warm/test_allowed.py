@@ -19,6 +19,12 @@ from support import BIN, Workspace
 from forgelaunch.warm import allowed
 
 ONLY_IN_CUDA_BUILDS = {"triton", "cuda", "nvidia"}
+ASK_FOR_THE_RANK = {
+    "lightning",
+    "pytorch_lightning",
+    "lightning_fabric",
+    "torchmetrics",
+}  # which ends the importing ahead
 LAZY = {
     "torch": "import torch._dynamo, torch.distributed.fsdp, torch.distributed.checkpoint, torch.profiler",
     "numpy": "import numpy.random",
@@ -60,6 +66,7 @@ def run_both(work):
     work.environ["PYTHONHASHSEED"] = "0"
     shutil.copy(Path(__file__).with_name("snapshot.py"), work.path)
     present = ["torch", *sorted(each for each in allowed.PACKAGES if importlib.util.find_spec(each))]
+    present.sort(key=ASK_FOR_THE_RANK.__contains__)
     lines = [LAZY.get(each, f"import {each}") for each in present]
     work.write("train.py", "\n".join([STANDARD, *lines, "import snapshot, sys", "snapshot.save(sys.argv[1])"]))
     work.spawn(BIN / "torchrun", "--standalone", "--nproc-per-node=2", "train.py", "state").ends(0)
@@ -111,9 +118,9 @@ def test_a_fork_has_what_a_fresh_worker_has_of_the_standard_library(states):
     assert list(differences(states, sys.stdlib_module_names.__contains__)) == []
 
 
-def test_all_of_them_are_imported_ahead_whole_and_nothing_else_is(states):
+def test_all_of_them_are_imported_ahead_and_nothing_else_is(states):
     node, (fresh, forked) = states["node"], (states[kind]["1"] for kind in ("fresh", "forked"))
-    assert (node["start"], node["imports_ended_at"].endswith("snapshot.py")) == ("warm", True), node
+    assert (node["start"], "RANK, which differs" in node["imports_ended_at"]) == ("warm", True), node
     assert forked["own"] == fresh["own"]
     extra = {name.partition(".")[0] for name in set(forked["modules"]) - set(fresh["modules"])}
     assert extra - sys.stdlib_module_names == {"forgelaunch"}
