@@ -72,7 +72,7 @@ def idle(seconds: int = 20) -> None:
     before = used()
     time.sleep(seconds)
     row(
-        "launcher, node, template, torchrun and stand-ins of 8 idle workers, % of a core",
+        "launcher, node, template and torchrun of 8 idle workers, % of a core",
         f"{(used() - before) / seconds * 100:.2f}",
     )
     kill(process)
