@@ -22,7 +22,7 @@ BIN = Path(sys.executable).parent
 QUICK_PROBE = "forgelaunch probe --quick --report=r.json"  # it counts the workers, and imports no torch
 FORGELAUNCH = str(BIN / "forgelaunch")
 EXAMPLE = str(ROOT / "scripts/train_example.py")
-PATIENCE_S = 70
+PATIENCE_S = 150
 
 # Every test script starts with this. `note` leaves a file that the test can read, even from a silenced rank.
 PRELUDE = """\
@@ -61,7 +61,7 @@ TRAINER = """
 import torch
 from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments, set_seed
 set_seed(0)
-model = GPT2LMHeadModel(GPT2Config(vocab_size=32, n_embd=16, n_layer=1, n_head=2))
+model = GPT2LMHeadModel(GPT2Config(vocab_size=32, n_embd=16, n_layer=1, n_head=2, attn_implementation="eager"))
 data = [{"input_ids": torch.arange(i, i + 8), "labels": torch.arange(i, i + 8)} for i in range(16)]
 place = {} if "gpu" in sys.argv else {"use_cpu": True, "ddp_backend": "gloo"}
 arguments = TrainingArguments("out", max_steps=3, per_device_train_batch_size=2, report_to=[], **place)

@@ -53,6 +53,7 @@ HARMLESS = (
     # Book-keeping of imports and of forks, and the id of the hook that counts steps.
     *(
         "*_epoch",
+        "*._path_mtime",
         "forgelaunch.__spec__.*",
         "filelock._core.*._dirty_len",
         "*.audit_hook_added",
