@@ -12,7 +12,10 @@ MASK = "***"
 _SECRET_NAME = re.compile(
     r"webhook|token(?!s|iz)|secret|passw|passphrase|credential|(api|[_-])key|^key$|auth(?!or)", re.I
 )
-_URL_PASSWORD = re.compile(r"(?<=://)[^/@\s]+(?=@)")
+_URL_PASSWORD = re.compile(r"(?<=://)[^/\s]+(?=@)")
+_URL_PARAMETER = re.compile(r"([?&][\w.-]+)(=)[^&\s'\"]+")
+_BEARER_TOKEN = re.compile(r"(?<=bearer )[\w.~+/=-]{8,}", re.I)
+_FLAG_WITH_VALUE = re.compile(r"(?<![^\s'\"])(-[\w.-]+|[\w.-]+(?==)|[\w-]+(?=: ))(=|:? +)(?!-)[^\s'\"]+")
 _ESCAPE = re.compile(r"\x1b(\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]*(\x07|\x1b\\))")
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -55,15 +58,29 @@ def is_secret(name: str) -> bool:
 
 
 def masked(name: str, value: str) -> str:
-    """The value of a variable or a flag, fit to be shown."""
-    return MASK if is_secret(name) else _URL_PASSWORD.sub(MASK, value)
+    """The value of a variable or a flag, fit to be shown. It may be a command with flags of its own."""
+    if is_secret(name):
+        return MASK
+    return _FLAG_WITH_VALUE.sub(_masked_value, without_credentials(value))
+
+
+def without_credentials(text: str) -> str:
+    """Masks what is secret by its form alone: a URL's password or token, and a bearer token."""
+    if "://" in text:
+        text = _URL_PARAMETER.sub(_masked_value, _URL_PASSWORD.sub(MASK, text))
+    return _BEARER_TOKEN.sub(MASK, text)
+
+
+def _masked_value(match: re.Match[str]) -> str:
+    return match[1] + match[2] + MASK if is_secret(match[1].lstrip("?&")) else match[0]
 
 
 def masked_arguments(arguments: Iterable[str]) -> tuple[str, ...]:
     shown, flag = [], ""
     for argument in arguments:
         name, equals, value = argument.partition("=")
-        shown.append(f"{name}={masked(name, value)}" if equals and not is_secret(flag) else masked(flag, argument))
+        is_pair = equals and "://" not in name and not is_secret(flag)
+        shown.append(f"{name}={masked(name, value)}" if is_pair else masked(flag, argument))
         flag = argument if argument.startswith("-") and not equals else ""
     return tuple(shown)
 

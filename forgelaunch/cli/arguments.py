@@ -15,6 +15,12 @@ from forgelaunch.text import masked_arguments
 _SHORT = {option.short: name for name, option in OPTIONS.items() if option.short} | foreign_flags.SHORT_ALIASES
 _RUN_SWITCHES = {"dry_run", *(name for name, option in OPTIONS.items() if option.kind is SWITCH)}
 _RUN_VALUES = {"config", *(name for name, option in OPTIONS.items() if option.group)} - _RUN_SWITCHES
+_OTHER_WORDS = {
+    **dict.fromkeys(("ps", "ls", "list"), "status --list"),
+    "kill": "stop",
+    "cancel": "stop",
+    "tail": "logs",
+}
 _TYPERS_VALUES = {"timeout", "write_hostfile", "print_completion"}
 
 
@@ -39,8 +45,14 @@ def split(words: list[str]) -> Line:
         name = _name(spelling)
         if name in foreign_flags.ALWAYS_SO:
             continue
+        if name in foreign_flags.AT_DEFAULT:
+            given = value if equals or not line.rest else line.rest.pop(0)
+            if given.lower() == foreign_flags.AT_DEFAULT[name]:
+                continue
         if name not in OPTIONS and (advice := foreign_flags.advice(name)):
             raise BadInput(f"forgelaunch has no {spelling}; {advice}")
+        if name in OPTIONS and not OPTIONS[name].group:
+            raise BadInput(f"{name} has no flag; set FORGELAUNCH_{name.upper()}, or put it in a settings file")
         if name in _RUN_VALUES | _TYPERS_VALUES and not equals and line.rest:
             equals, value = "=", line.rest.pop(0)
         line.options.append(flag(name) + equals + value if name else word)
@@ -55,6 +67,8 @@ def split(words: list[str]) -> Line:
 
 
 def refuse_without_command(words: list[str]) -> None:
+    if words and words[0] in _OTHER_WORDS and not os.path.exists(words[0]):
+        raise BadInput(f"there is no command {words[0]}; did you mean `forgelaunch {_OTHER_WORDS[words[0]]}`?")
     if _lacks_command(words):
         meant = shlex.join(masked_arguments(words[1:] if words[0] == "launch" else words))
         raise BadInput(f"a command comes first; to start a job, type: forgelaunch run {meant}")
@@ -65,7 +79,7 @@ def _lacks_command(words: list[str]) -> bool:
     if not words or words[0] in ("run", "probe", "status", "logs", "stop", "hosts", "config", "warm"):
         return False
     if words[0].startswith("-"):
-        return _name(words[0].partition("=")[0]) in (*OPTIONS, *foreign_flags.ALWAYS_SO)
+        return _name(words[0].partition("=")[0]) in (*OPTIONS, *foreign_flags.ALWAYS_SO, *foreign_flags.AT_DEFAULT)
     return (
         words[0] == "launch"
         or "/" in words[0]

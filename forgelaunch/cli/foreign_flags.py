@@ -14,6 +14,20 @@ ALIASES = {
 SHORT_ALIASES = {"-H": "hostfile", "-i": "include", "-e": "exclude"}
 ALWAYS_SO = ("multi_gpu", "no_local_rank", "same_network", "no_ssh_check", "force_multi")
 """Switches that ask for what forgelaunch does anyway."""
+AT_DEFAULT = {
+    "dynamo_backend": "no",
+    "dynamo_mode": "default",
+    "gpu_ids": "all",
+    "num_cpu_threads_per_process": "1",
+    "deepspeed_multinode_launcher": "pdsh",
+    "gradient_accumulation_steps": "1",
+    "gradient_clipping": "1.0",
+    "offload_optimizer_device": "none",
+    "offload_param_device": "none",
+    "ssh_port": "22",
+    "launcher": "pdsh",
+}
+"""Flags that ask for nothing when they have these values. Batch scripts often spell them out."""
 _ADVICE = {
     r"cpu": "use --backend gloo",
     r"gpu_ids": "use CUDA_VISIBLE_DEVICES, or --include HOST:0,1",

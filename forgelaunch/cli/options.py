@@ -42,12 +42,13 @@ def with_settings(names: Iterable[str], *, hidden: Collection[str] = ()) -> Call
 def _parameter(name: str, hidden: bool) -> inspect.Parameter:
     option, default = OPTIONS[name], getattr(Settings, name, None)
     switch = option.kind is SWITCH
-    annotation: Any = bool if switch else list[str] | None if option.kind.many or option.table else str | None
+    annotation: Any = bool | None if switch else list[str] | None if option.kind.many or option.table else str | None
     words = list(option.kind.choices)
-    shown = f"{default:g}" if isinstance(default, float) else default
+    shown = f"{default:g}" if isinstance(default, float) else "yes" if switch else default
+    spelling = f"{flag(name)}/{flag('no_' + name)}" if switch and default else flag(name)
     declared = typer.Option(
-        False if switch else None,
-        *filter(None, (flag(name), option.short)),
+        None,
+        *filter(None, (spelling, option.short)),
         help=option.help
         + (f" One of {', '.join(words)}." if words else "")
         + (f" Default: {shown}." if default else ""),

@@ -36,6 +36,8 @@ class Incident:
     faults: tuple[Fault, ...] = ()
     unhealable: bool = False
     """Another attempt would end in the same way."""
+    lasting_error: str = ""
+    """It would, if this has come before."""
 
 
 @frozen()
@@ -53,6 +55,7 @@ class Ending:
     faults: tuple[Fault, ...] = ()
     """The first cause leads."""
     unhealable: bool = False
+    lasting_error: str = ""
     stop_signal: int = 0
     """The job was also told to stop, whatever came first."""
 
@@ -96,6 +99,7 @@ def conclude(incidents: Iterable[Incident], signal: StopSignal | None) -> Ending
         exit_code=first.exit_code,
         faults=tuple(folded(dict.fromkeys(faults))),
         unhealable=first.unhealable,
+        lasting_error=first.lasting_error,
         stop_signal=number,
     )
 

@@ -175,6 +175,7 @@ class Job:
     def _prepare_next_attempt(self, decision: Restart | Replace | Regroup, ended: Ending) -> None:
         if isinstance(decision, Restart) or (isinstance(decision, Replace) and decision.uses_restart):
             self._budget = replace(self._budget, restarts=self._budget.restarts + 1)
+        self._budget = replace(self._budget, last_error=ended.lasting_error)
         restarts, most, fault = self._budget.restarts, self._budget.max_restarts, merged(ended.faults)
         events = self._cluster.events
         match decision:

@@ -48,6 +48,8 @@ class Budget:
     """How many in a row got no further than those before them."""
     furthest_step: int = 0
     last_steps: int = 0
+    last_error: str = ""
+    """The `lasting_error` of the attempt before."""
     script_starts: int = 0
     requeue: bool = False
     max_requeues: int = 0
@@ -130,6 +132,8 @@ def decide(ending: Ending, members: Members, budget: Budget, preemption: Preempt
         return without_newcomers
     if ending.unhealable:
         return Finish(outcome, "not restarting: a restart would fail in the same way" if has_restart else "")
+    if ending.lasting_error and ending.lasting_error == budget.last_error:
+        return Finish(outcome, "not restarting: the same error has come twice" if has_restart else "")
     if preemption is Preemption.WARNED:
         return _give_up(outcome, members, budget, "not restarting: the job is being preempted" if has_restart else "")
 

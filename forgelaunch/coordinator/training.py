@@ -183,7 +183,9 @@ class Training:
     async def _failure_incident(self, examination: Examination) -> list[Incident]:
         at = self._attempt.failed_at
         if failure := await self._blame(examination):
-            return [Incident(at, Cause.FAILED, failure.exit_code, (failure.fault,), failure.unhealable)]
+            return [
+                Incident(at, Cause.FAILED, failure.exit_code, (failure.fault,), lasting_error=failure.lasting_error)
+            ]
         return [ending.unhealthy(at, ())]
 
     def _has_own_failure(self) -> bool:

@@ -214,8 +214,8 @@ class ScriptEnded:
     """The exception's message, after those of its causes."""
     traceback: str = ""
     progress: Progress = Progress()
-    unhealable: bool = False
-    """A syntax or import error, which a restart would only repeat."""
+    seldom_passes: bool = False
+    """A syntax or import error, or a refusal of the arguments."""
     has_exit_work: bool = True
     """It has exit handlers, threads or child processes that the interpreter will wait for."""
 

@@ -27,8 +27,8 @@ _LOADERS_ERROR = re.compile(r"Caught \w+ in (DataLoader worker process|pin memor
 class Failure:
     fault: Fault
     exit_code: int
-    unhealable: bool = False
-    """A restart would only repeat it."""
+    lasting_error: str = ""
+    """What tells the error from others, if it is of a kind that seldom passes."""
 
 
 def code_of(result: RankResult) -> int:
@@ -124,8 +124,9 @@ def _root_failure(first: RankResult, results: Sequence[RankResult], nccl_version
     same = [result.rank for result in results if code_of(result) and _fingerprint(result) == fingerprint]
     kind, said, fix, detail = _describe(first, nccl_version)
     fault = rank_fault(kind, same, hosts, said, fix, detail, avoidable=role_of(first) == "hardware")
-    unhealable = bool(first.script_ended and first.script_ended.unhealable) or _module_is_missing(first)
-    return Failure(_with_bystanders(_with_printed(fault, results), results), code_of(first), unhealable)
+    seldom_passes = bool(first.script_ended and first.script_ended.seldom_passes) or _module_is_missing(first)
+    lasting_error = repr(_fingerprint(first)) if seldom_passes else ""
+    return Failure(_with_bystanders(_with_printed(fault, results), results), code_of(first), lasting_error)
 
 
 def _failed_to_join_again(result: RankResult) -> bool:

@@ -22,12 +22,15 @@ def location(chosen: str | None) -> Path:
 
 
 def save(root: Path, run: Outcomes) -> None:
-    """A site's folder is for all its users to read. The default one is in a folder that only its owner can enter."""
+    """A site's folder is for all its users to read. The user's own is the user's alone."""
+    is_own = root == location(None)
     root.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     root.mkdir(exist_ok=True)
+    if is_own:
+        root.chmod(0o700)
     path = root / (run.run_id + (_FAULTY if run.faulty else _CLEAN))
     report.write_text(path, wire.dumps(run))
-    path.chmod(0o644)
+    path.chmod(0o600 if is_own else 0o644)
     if run.faulty:
         path.with_name(run.run_id + _CLEAN).unlink(missing_ok=True)
 

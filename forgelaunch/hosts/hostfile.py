@@ -13,6 +13,7 @@ from forgelaunch.hosts import nodelist
 from forgelaunch.text import decode_file
 from forgelaunch.values import frozen
 
+_MOST_LINE_BYTES = 1 << 20
 MAX_FILE_BYTES = 32 << 20
 MAX_SLOTS = 4096
 _NAME = re.compile(r"\w[\w.+%-]*")
@@ -86,6 +87,8 @@ def _distinct(lines: Iterable[str], place: Callable[[int], str]) -> Iterator[tup
 def _collect(lines: Iterable[tuple[str, str, int]], source: str) -> HostList:
     entries, notes, total = [], dict[str, str](), 0
     for where, line, times in lines:
+        if len(line) > _MOST_LINE_BYTES:
+            raise BadInput(f"{where}: the line is longer than {_MOST_LINE_BYTES >> 20} MiB")
         try:
             patterns, ignored = _parse_line(line)
             # Counted before anything is expanded. A PBS file repeats its names, so plain ones count later.

@@ -11,10 +11,12 @@ from forgelaunch.hosts.hostfile import Host
 from forgelaunch.text import listed
 
 
-def select(hosts: Sequence[Host], include: str | None, exclude: str | None) -> tuple[Host, ...]:
-    """The hosts that are left, in their first order."""
-    wanted = _parse(include, hosts, "--include") if include else None
-    unwanted = _parse(exclude, hosts, "--exclude") if exclude else {}
+def select(
+    hosts: Sequence[Host], include: str | None, exclude: str | None, *, is_local: bool = False
+) -> tuple[Host, ...]:
+    """The hosts that are left, in their first order. The one host of a job that `is_local` is also `localhost`."""
+    wanted = _parse(include, hosts, "--include", is_local) if include else None
+    unwanted = _parse(exclude, hosts, "--exclude", is_local) if exclude else {}
     chosen = []
     for host in hosts:
         key = host.name.lower()
@@ -32,14 +34,15 @@ def select(hosts: Sequence[Host], include: str | None, exclude: str | None) -> t
     return tuple(chosen)
 
 
-def _parse(text: str, hosts: Sequence[Host], flag: str) -> dict[str, tuple[int, ...]]:
+def _parse(text: str, hosts: Sequence[Host], flag: str, is_local: bool) -> dict[str, tuple[int, ...]]:
     """The slots named on each host; none stands for the whole host."""
     known = {host.name.lower(): host for host in hosts}
+    here = {"localhost": hosts[0].name.lower()} if is_local else {}
     named: dict[str, tuple[int, ...]] = {}
     for part in text.lower().split("@"):
         match = None if part in known else re.fullmatch(r"(.+):([0-9]{1,9}(?:,[0-9]{1,9})*)", part)
         slots = {int(slot) for slot in match[2].split(",")} if match else set()
-        for name in nodelist.expand(match[1] if match else part):
+        for name in (here.get(each, each) for each in nodelist.expand(match[1] if match else part)):
             if name not in known:
                 raise BadInput(f"{flag}: {name!r} is not one of the hosts ({listed(h.name for h in hosts)})")
             limit = known[name].slots

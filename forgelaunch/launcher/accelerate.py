@@ -34,6 +34,8 @@ class Config:
     main_process_port: int | None
     rdzv_backend: str | None
     hostfile: str | None
+    include: str | None
+    exclude: str | None
     use_cpu: bool
 
 
@@ -101,7 +103,9 @@ def _machines(config: Config, settings: Settings) -> dict[str, Any]:
     """For a job on several machines that nothing else places."""
     nodes = {"nnodes": (config.num_machines, config.num_machines)}
     if config.hostfile and settings.node_rank is None:
-        return {**nodes, "hostfile": os.path.abspath(config.hostfile)}
+        # As accelerate does, which passes on one filter, and then no number of machines.
+        filters = {"exclude": config.exclude} if config.exclude else {"include": config.include} if config.include else {}
+        return {**(filters or nodes), "hostfile": os.path.abspath(config.hostfile)}
     address = settings.master_addr or config.main_process_ip
     if not address and not settings.rdzv_endpoint:
         raise BadInput(f"{settings.config_file} is for several machines, but has no main_process_ip; give --hosts")

@@ -25,7 +25,7 @@ async def follow(context: Context, meeting: Meeting, take_lead: TakeLead) -> Rep
         asked.node_config(asked.plan.hosts[0], "local"),
         context.events,
         start_node=partial(local.start, asked.settings),
-        open_folder=partial(records.open, required=False),
+        open_folder=partial(records.open, leads=False),
         show=partial(context.show_output, meeting.host),
     )
     context.handle_signals(follower.interrupt, follower.notice)

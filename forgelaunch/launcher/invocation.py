@@ -64,7 +64,9 @@ class Invocation:
         ]
 
     def secrets(self) -> Secrets:
-        return Secrets({**os.environ, **self.settings.env, "webhook": self.settings.webhook or ""})
+        settings = self.settings
+        own = {name: getattr(settings, name) or "" for name in ("webhook", "on_event", "node_prefix")}
+        return Secrets({**os.environ, **settings.env, **own}, self.entry.arguments if self.entry else ())
 
     def command(self) -> tuple[str, ...]:
         """Fit to be shown."""

@@ -36,10 +36,12 @@ async def lead(context: Context, starter: Starter, hosts: Sequence[Host | None])
     """`hosts` holds those that are expected, with None for one whose name is not known yet."""
     asked, events, records = context.asked, context.events, context.records
     if asked.entry or asked.settings.run_dir:  # a probe may run every minute, so it keeps a folder only when asked to
-        await records.open(events.run_id, required=True)
+        await records.open(events.run_id, leads=True)
     records.record_events()
     listeners = Listeners(context)
     context.announce_start(records.folder)
+    if asked.settings.run_dir and records.folder and records.folder.name == events.run_id:
+        events.note(f"a live run has {asked.settings.run_dir}, so this one's folder is {records.folder}")
     for warning in asked.notes():
         events.warn(warning)
 

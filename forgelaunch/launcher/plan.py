@@ -145,7 +145,7 @@ def _by_ssh(settings: Settings, named: HostList) -> Plan:
 
 
 def _started_by_us(settings: Settings, named: HostList, way: Way) -> Plan:
-    hosts = selection.select(named.hosts, settings.include, settings.exclude)
+    hosts = selection.select(named.hosts, settings.include, settings.exclude, is_local=way == "local")
     usable = len(hosts) - settings.spares
     least, most = settings.nnodes or (usable, usable)
     if usable < max(1, least):

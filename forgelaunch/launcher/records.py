@@ -34,16 +34,17 @@ class Records:
         self._complained = self._owns_folder = False
         self.folder: Path | None = None
 
-    async def open(self, run_id: str, *, required: bool) -> Path | None:
-        """If it is `required`, a --run-dir that cannot be made is bad input."""
+    async def open(self, run_id: str, *, leads: bool) -> Path | None:
+        """For the launcher that leads, a --run-dir that cannot be made is bad input."""
         settings = self._settings
+        create = partial(folder.create, run_id, settings.run_dir, leads=leads)
         try:
-            self.folder = await in_thread(lambda: folder.create(run_id, settings.run_dir), _OPEN_S)
+            self.folder = await in_thread(create, _OPEN_S)
         except TimeoutError:  # it will be made if the disk wakes up, and the writes wait behind that
             self.folder = Path(settings.run_dir or folder.runs_root() / run_id)
-            self._writer.submit(lambda: folder.create(run_id, settings.run_dir))
+            self._writer.submit(partial(self.folder.mkdir, mode=0o700, parents=True, exist_ok=True))
         except OSError as error:
-            if required and settings.run_dir:
+            if leads and settings.run_dir:
                 raise BadInput(f"cannot make the run folder {settings.run_dir}: {error.strerror}") from None
             self._complain(error)
         if self.folder:

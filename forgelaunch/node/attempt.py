@@ -215,13 +215,15 @@ class LocalAttempt:
         # Where no script has run, any other process is of a template that may still be importing.
         if not spare_leftovers and self.runs_script:
             await self._end_leftovers(ours, politely=politely)
+        elif spare_leftovers:
+            await leftovers.await_own_end(self._context.children, ours)
         writers_remain = spare_leftovers and bool(self._context.children.descendants(ours))
         if politely and self._setup.logs_for_user and self.runs_script:
             await self._let_torchrun_finish()
         await self._torchrun.end()
         for rank in self._ranks.values():
             rank.kill()  # one that torchrun has started since the stop
-            rank.close(writers_remain=writers_remain)
+            rank.close(rest_to=f"{self._setup.files.lasting}/left-running-rank-{rank.number}.log" * writers_remain)
         self.streams.close()
         await self._context.compile_cache.finish_saving(is_whole=all(rank.finished for rank in self._ranks.values()))
         if self._setup.logs_for_user and (
@@ -302,6 +304,7 @@ class LocalAttempt:
             context.channel.send(updates.NodeNote(f"starting cold, because {reason}"))
         flags = context.inspector.detail_flag, context.profiler.flag if self._config.measures_pace else ""
         watch = WatchOrder(number, size, variables["MASTER_ADDR"], port, context.children.inbox_name, *flags)
+        entry = entry.for_worker(number - self._setup.ranks.start)
         connection.send(Assignment(entry, variables, self._loaded.is_warm, watch), rank.streams)
         self._waiting.append(connection)
         if len(self._ranks) == self._setup.ready.workers:

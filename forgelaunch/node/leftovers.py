@@ -36,7 +36,7 @@ def outside_sessions(pids: Collection[int], leaders: Collection[int]) -> list[in
 def warning(host: str, pids: Collection[int]) -> Fault:
     names = listed(f"{_command(pid)} (pid {pid})" for pid in pids)
     summary = f"The script left {count(len(pids), 'program')} running on {host}, which forgelaunch ended: {names}."
-    fix = "With --leave-running, what a finished script leaves behind lives on."
+    fix = "It would have lived on if every rank had finished with 0, unless --no-leave-running is given."
     return Fault(FaultKind.LEFTOVER, summary, fix, hosts=(host,))
 
 

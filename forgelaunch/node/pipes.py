@@ -68,16 +68,17 @@ class OutputPipe:
         self.drain()
         return self.tail.text()
 
-    def close(self, *, writers_remain: bool = False) -> None:
-        """Writers that remain would die of a broken pipe, so a `cat` discards their output for as long as they live."""
+    def close(self, *, rest_to: str = "") -> None:
+        """Writers that remain would die of a broken pipe, so a `cat` copies their output to the file `rest_to`."""
         self.drain()
         self._relay.switches.discard(self._listen)
         self._listen(False)
-        if writers_remain:
+        if rest_to:
             os.set_blocking(self._reading, True)
             nowhere = subprocess.DEVNULL
+            copying = ["/bin/sh", "-c", 'umask 077; cat >>"$0" || exec cat', rest_to]  # a full disk must not end them
             subprocess.Popen(
-                "cat", stdin=self._reading, stdout=nowhere, stderr=nowhere, cwd="/", start_new_session=True
+                copying, stdin=self._reading, stdout=nowhere, stderr=nowhere, cwd="/", start_new_session=True
             )
         os.close(self._reading)
         os.close(self.descriptor)

@@ -160,9 +160,9 @@ class Rank:
         self._interrupt(signal.SIGKILL)
         self.worker.was_killed = True
 
-    def close(self, *, writers_remain: bool) -> None:
+    def close(self, *, rest_to: str) -> None:
         for pipe in dict.fromkeys(self.pipes.values()):
-            pipe.close(writers_remain=writers_remain)
+            pipe.close(rest_to=rest_to)
         for number in {0, 1, 2} - self.pipes.keys():
             os.close(self.streams[number])
 

@@ -3,9 +3,11 @@
 import asyncio
 import contextlib
 import os
+import random
 import shlex
 import signal
 import subprocess
+import time
 from typing import IO
 
 from forgelaunch import linux
@@ -15,10 +17,17 @@ from forgelaunch.waiting import in_thread, wait_for
 DELIVERY_S = 10.0
 _MOST_OUTPUT_BYTES = 1 << 20
 _LOOK_S = 0.05
+_FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.25, 1.0
 
 
 class NotDelivered(Exception):
     """Its message completes a sentence about the hook."""
+
+
+class _Busy(NotDelivered):
+    def __init__(self, said: str, retry_after: str) -> None:
+        super().__init__(said)
+        self.retry_after_s = int(retry_after[:9]) if retry_after.isdecimal() else 0
 
 
 async def to_command(command: str, message: bytes) -> None:
@@ -52,10 +61,20 @@ async def to_command(command: str, message: bytes) -> None:
 
 
 async def to_webhook(url: str, message: bytes) -> None:
-    try:
-        await in_thread(lambda: _post(url, message), DELIVERY_S)
-    except TimeoutError:
-        raise NotDelivered(f"gave no answer in {DELIVERY_S:g} s") from None
+    """A server that is busy is asked again, for as long as the time for one delivery allows."""
+    deadline, pause_s = time.monotonic() + DELIVERY_S, _FIRST_PAUSE_S
+    while True:
+        try:
+            return await in_thread(lambda: _post(url, message), deadline - time.monotonic())
+        except TimeoutError:
+            raise NotDelivered(f"gave no answer in {DELIVERY_S:g} s") from None
+        except _Busy as refusal:
+            # Jobs that end together, as an array's tasks do, must not all come back together.
+            wait_s = max(refusal.retry_after_s, pause_s) + random.uniform(0, pause_s)
+            if time.monotonic() + wait_s > deadline - _FIRST_PAUSE_S:
+                raise
+        await asyncio.sleep(wait_s)
+        pause_s = min(2 * pause_s, _LONGEST_PAUSE_S)
 
 
 async def _result_of(process: "subprocess.Popen[bytes]", pipe: IO[bytes]) -> tuple[int, bytes]:
@@ -84,6 +103,7 @@ def _post(url: str, message: bytes) -> None:
         ):
             return
     except error.HTTPError as refusal:
-        raise NotDelivered(f"answered with status {refusal.code}") from None
+        said, is_busy = f"answered with status {refusal.code}", refusal.code == 429 or refusal.code >= 500
+        raise (_Busy(said, refusal.headers.get("Retry-After", "")) if is_busy else NotDelivered(said)) from None
     except Exception as failure:
         raise NotDelivered(f"cannot be reached ({type(getattr(failure, 'reason', failure)).__name__})") from None

@@ -36,11 +36,13 @@ class Hook:
         if await wait_event(self._is_idle, DELIVERY_S):
             return
         self._fail("is too slow for the events that were left at the end")
-        last = list(self._waiting)[-1:]
-        await self._cancel()
-        for message in last:
+        if self._waiting:
+            last = self._waiting[-1]
+            await self._cancel()
             with contextlib.suppress(NotDelivered):
-                await self._deliver(message)
+                await self._deliver(last)
+        else:  # the last one is on its way, and has a time limit of its own
+            await self._is_idle.wait()
 
     def _take(self, record: Record) -> None:
         is_about_itself = isinstance(record.event, Warned) and record.event.fault == self._failure

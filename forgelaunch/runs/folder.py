@@ -2,13 +2,14 @@
 
 import contextlib
 import difflib
+import fcntl
 import os
 import re
 import secrets
 import shutil
 import socket
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from forgelaunch import files, linux
@@ -25,7 +26,10 @@ REFRESH_S = 60.0
 """A live run touches its report this often, for readers on hosts that cannot see its process."""
 _FRESH_S = 5 * REFRESH_S
 _SHORTEST_PART = 4
-_ABANDONED_S = 30 * 24 * 3600
+_KEPT_S = 30 * 24 * 3600
+_KEPT_BYTES = 4 << 30
+_MOST_NEVER_STARTED = 100
+_MANY_RUNS, _PRUNED_EVERY = 200, 10
 
 
 @frozen()
@@ -63,18 +67,37 @@ def is_run_id(name: str) -> bool:
     return bool(_RUN_ID.fullmatch(name))
 
 
-def create(run_id: str, chosen: str | None) -> Path:
-    """Make the run's folder. One that the user chose is linked from the usual place, for `status`."""
+def create(run_id: str, chosen: str | None, *, leads: bool = True) -> Path:
+    """Make the run's folder. One that the user chose is linked from the usual place, for `status`.
+
+    If another live run has that one, this run gets a folder inside it.
+    """
     usual = runs_root() / run_id
     if chosen is None:
         usual.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         usual.mkdir(mode=0o700, exist_ok=True)
         return usual
-    Path(chosen).mkdir(mode=0o700, parents=True, exist_ok=True)
+    (path := Path(chosen)).mkdir(mode=0o700, parents=True, exist_ok=True)
+    if (path / run_id).is_dir() or _has_other_live_run(path, run_id) or (leads and not _claim(path)):
+        (path := path / run_id).mkdir(mode=0o700, exist_ok=True)
     with contextlib.suppress(OSError):
         usual.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        usual.symlink_to(chosen)
-    return Path(chosen)
+        usual.symlink_to(path)
+    return path
+
+
+def _has_other_live_run(path: Path, run_id: str) -> bool:
+    run = _stored(path.resolve())
+    return run.report is not None and run.report.run_id != run_id and run.is_live(within_s=_FRESH_S)
+
+
+def _claim(path: Path) -> bool:
+    """Against a run that starts at the same moment, and has no report yet. The lock lasts as long as this process."""
+    try:
+        fcntl.flock(os.open(path, os.O_RDONLY), fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:  # some file systems have no locks
+        return not isinstance(error, BlockingIOError)
+    return True
 
 
 def this_process() -> ProcessIdentity:
@@ -132,25 +155,50 @@ def faults_before_requeue(job_id: str) -> tuple[Fault, ...]:
 def worth_keeping(runs: Iterable[StoredRun], keep: int) -> list[StoredRun]:
     """Those that may be live, and the `keep` that ended last. Those that never started are counted apart."""
     by_end = sorted(runs, key=lambda run: run.last_active, reverse=True)
-    kept = [run for run in by_end if run.is_live(within_s=_ABANDONED_S)]
-    ended = [run for run in by_end if not run.is_live(within_s=_ABANDONED_S)]
+    kept = [run for run in by_end if run.is_live(within_s=_KEPT_S)]
+    ended = [run for run in by_end if not run.is_live(within_s=_KEPT_S)]
     kept += [run for run in ended if not run.never_started][:keep]
     kept += [run for run in ended if run.never_started][:keep]
     return sorted(kept, key=lambda run: run.path.name, reverse=True)
 
 
-def prune(keep: int) -> None:
+def within_limits(runs: Iterable[StoredRun], size: Callable[[Path], int]) -> list[StoredRun]:
+    """Those that may be live, and those that ended lately and fit the space. The last to end always fits."""
+    kept, used, never_started = [], 0, 0
+    for run in sorted(runs, key=lambda run: run.last_active, reverse=True):
+        never_started += run.never_started
+        if run.is_live(within_s=_KEPT_S):
+            kept.append(run)
+        elif time.time() - run.last_active < _KEPT_S and not (
+            run.never_started and never_started > _MOST_NEVER_STARTED
+        ):
+            used += (own := size(run.path))
+            if used <= _KEPT_BYTES or used == own:
+                kept.append(run)
+    return kept
+
+
+def prune(keep: int | None) -> None:
     """Remove the runs that are not worth keeping. A folder that the user chose only loses its link."""
-    if len(paths := _paths()) <= keep:
+    total = len(paths := _paths())
+    if total <= (keep or 0) or (not keep and total > _MANY_RUNS and total % _PRUNED_EVERY):  # reading all takes time
         return
     runs = list(map(_stored, paths))
-    kept = {run.path for run in worth_keeping(runs, keep)}
+    kept = {run.path for run in (worth_keeping(runs, keep) if keep else within_limits(runs, _size))}
     for run in runs:
         with contextlib.suppress(OSError):
             if run.alive:  # should it be killed, it is then known to have outlived this run
                 os.utime(run.path / REPORT)
             elif run.path not in kept:
                 _remove(run.path)
+
+
+def _size(path: Path) -> int:
+    total = 0
+    with contextlib.suppress(OSError):
+        for each in () if path.is_symlink() else path.rglob("*"):
+            total += each.lstat().st_size
+    return total
 
 
 def _remove(path: Path) -> None:

@@ -26,6 +26,9 @@ _TORCHRUN_VARIABLES = {"python": "PYTHON_EXEC", "shutdown_timeout": "TORCH_ELAST
 _HOME_S = 10.0
 _TORCHRUNS_JOIN_S = 900.0
 _RIVALS = {"hosts": "hostfile", "hostfile": "hosts"}
+_MOST_PARTS = 100
+_KEY_PART = r"""[ \t]*(?:[\w-]+|"(?:[^"\\\n]|\\.)*"|'[^'\n]*')[ \t]*"""
+_DEEP_KEY = re.compile(rf"(?:^[ \t]*\[{{0,2}}|[{{,])(?:{_KEY_PART}\.){{{_MOST_PARTS}}}", re.M)
 
 
 @frozen()
@@ -83,6 +86,11 @@ def resolve(flags: Mapping[str, Any], config: str | None, environ: Mapping[str, 
 
 
 def parse_file(text: str, path: Path) -> Iterator[Value]:
+    # The parser's time and memory grow with the square of a key's parts.
+    if deep := _DEEP_KEY.search(text):
+        raise BadInput(
+            f"{path}:{text.count(chr(10), 0, deep.end()) + 1}: a key has more than {_MOST_PARTS} dotted parts"
+        )
     try:
         document = parse_toml(text)
     except (ValueError, RecursionError) as error:
@@ -235,7 +243,7 @@ def _items(kind: Kind, text: str, variable: str) -> list[str]:
 def _from_flags(flags: Mapping[str, Any]) -> Iterator[Value]:
     for name, given in flags.items():
         option = OPTIONS[name]
-        if given is None or given is False or given == []:
+        if given is None or given == []:
             continue
         if option.table:
             for pair in given:

@@ -115,7 +115,7 @@ class Settings:
     report: str | None = _own(None, path("FILE"), OUTPUT, "Also write the report here.")
     log_limit_mb: int = _own(32, whole(1), FILES_ONLY, "The most that one rank's logs may take, in MiB.")
     run_log_limit_mb: int = _own(1024, whole(1), FILES_ONLY, "The most that one launcher's logs may take, in MiB.")
-    keep_runs: int = _own(20, whole(1), FILES_ONLY, "How many ended runs keep their folders.")
+    keep_runs: int | None = _own(None, whole(1), FILES_ONLY, "Keep this many ended runs, whatever their age and size.")
 
     name: str | None = _own(None, kinds.NAME, UNATTENDED, "The run's name, for status, logs and stop.")
     detach: bool = _own(False, SWITCH, UNATTENDED, "Return once the script has started, and go on after logout.")
@@ -133,7 +133,7 @@ class Settings:
     hang_timeout_floor: float = _own(600.0, SECONDS, FILES_ONLY, "The least limit that hang_timeout = auto sets.")
     hang_warning: float = _own(120.0, SECONDS, FILES_ONLY, "Seconds of stall before a warning with stacks.")
     shutdown_timeout: float = _torchrun(30.0, kinds.SECONDS_OR_ZERO, RECOVERY, "Seconds for workers to stop.")
-    leave_running: bool = _own(False, SWITCH, RECOVERY, "Do not end the processes that a finished script leaves.")
+    leave_running: bool = _own(True, SWITCH, RECOVERY, "Whether what a finished script leaves running lives on.")
     signals_to_handle: str | None = _torchrun(None, kinds.SIGNALS, RECOVERY, "Further signals that stop the job.")
     requeue: bool = _own(False, SWITCH, RECOVERY, "Requeue the SLURM job after SIGUSR1 or a bad node.")
     max_requeues: int = _own(10, whole(0), RECOVERY, "How often a job may be requeued.")

@@ -31,6 +31,7 @@ def main() -> None:
     fields = [*config.deepspeed_config, *["mixed_precision"] * precision_is_from_file]
     arguments.deepspeed_fields_from_accelerate_config = ",".join(fields)
     hostfile = arguments.deepspeed_hostfile or getattr(arguments, "mpirun_hostfile", None)
+    layout |= {"include": arguments.deepspeed_inclusion_filter, "exclude": arguments.deepspeed_exclusion_filter}
     answer = {**layout, "hostfile": hostfile, "use_cpu": bool(config.use_cpu), "variables": _variables(arguments)}
     print("\n" + json.dumps(answer))
 

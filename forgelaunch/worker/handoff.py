@@ -20,6 +20,7 @@ from forgelaunch.worker.protocol import PACKAGE, Assignment, Entry, tell_node
 from forgelaunch.worker.watch import Watch
 
 _TELL_S = 3.0
+_PARSERS = ("argparse", "optparse", "click.core", "typer.core", "transformers.hf_argparser")
 _LONGEST_TRACEBACK = 10_000
 
 
@@ -142,7 +143,7 @@ def _ending(rank: int, code: int, error: BaseException | None, watch: Watch) -> 
     text = "".join(traceback.format_exception(error))
     if len(text) > _LONGEST_TRACEBACK:
         text = _clipped(folded(text), _LONGEST_TRACEBACK)
-    return ScriptEnded(rank, code, messages, text, watch.last_progress(error), _is_in_the_code(chain[-1]))
+    return ScriptEnded(rank, code, messages, text, watch.last_progress(error), _seldom_passes(chain[-1]))
 
 
 def _has_exit_work(own_handlers: int) -> bool:
@@ -152,9 +153,12 @@ def _has_exit_work(own_handlers: int) -> bool:
     return atexit._ncallbacks() > own_handlers or len(threads) > 1 or bool(children)
 
 
-def _is_in_the_code(error: BaseException) -> bool:
-    """Parsing data can raise a SyntaxError too, and that may pass."""
-    return isinstance(error, ImportError) or (isinstance(error, SyntaxError) and os.path.isfile(error.filename or ""))
+def _seldom_passes(error: BaseException) -> bool:
+    if isinstance(error, SyntaxError):  # parsing data can raise one too
+        return os.path.isfile(error.filename or "")
+    modules = [frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__)]
+    is_refusal = isinstance(error, ValueError) or getattr(error, "code", None) == 2
+    return isinstance(error, ImportError) or (is_refusal and any(each in _PARSERS for each in modules[-1:]))
 
 
 def _clipped(text: str, most: int) -> str:

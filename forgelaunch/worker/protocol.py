@@ -39,6 +39,11 @@ class Entry:
     target: str
     arguments: tuple[str, ...] = ()
 
+    def for_worker(self, local_rank: int) -> "Entry":
+        """With torchrun's one macro replaced. torchrun would also turn `$$` into `$`, which nobody asks for."""
+        arguments = tuple(each.replace("${local_rank}", str(local_rank)) for each in self.arguments)
+        return Entry(self.kind, self.target, arguments)
+
     def search_path(self, folder: str) -> str:
         """What Python puts first in sys.path for it."""
         return folder if self.kind == "module" else os.path.dirname(os.path.realpath(os.path.join(folder, self.target)))

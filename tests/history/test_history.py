@@ -79,3 +79,12 @@ def test_avoiding_hosts_never_changes_the_size_of_a_job(kinds, data):
     assert [host.slots for host in placed[:working]] == [host.slots for host in hosts[:working]]
     unused_and_sound = {host.slots for host in placed[working:] if host.name not in marks}
     assert not [host for host in placed[:working] if host.name in marks and host.slots in unused_and_sound]
+
+
+def test_only_a_sites_history_is_for_others_to_read(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
+    store.location(None).mkdir(parents=True)
+    for root in (store.location(None), tmp_path / "site"):
+        store.save(root, Outcomes(run_id=folder.new_run_id(), time=time.time(), faulty={"a": Mark("gpu", "")}))
+    own = [store.location(None), *store.location(None).iterdir()]
+    assert [path.stat().st_mode & 0o777 for path in (*own, *tmp_path.glob("site/*"))] == [0o700, 0o600, 0o644]

@@ -55,6 +55,15 @@ def test_a_deepspeed_config_gives_its_variables_and_hosts(work):
     assert ["ACCELERATE_GRADIENT_ACCUMULATION_STEPS", "4"] in rows
 
 
+@pytest.mark.parametrize("key", ["deepspeed_exclusion_filter: b", "deepspeed_inclusion_filter: a@c"])
+def test_accelerates_host_filters_apply(work, key):
+    work.write("hosts", "a slots=8\nb slots=8\nc slots=8")
+    config = work.write("ds.yaml", DEEPSPEED.replace("zero_stage", f"{key}, zero_stage"))
+    defaults = ["--dynamo_backend=no", "--gpu_ids", "all"]
+    launch = work.forgelaunch("run", "--dry-run", "--config-file", config, *defaults, work.script(""))
+    assert [node["host"] for node in launch.ends(0).report["nodes"]] == ["a", "c"]
+
+
 def test_a_file_that_accelerate_refuses_is_refused_in_its_words(work):
     path = work.path / work.write("bad.yaml", "distributed_type: FSDP\nnum_proceses: 2")
     with pytest.raises(BadInput, match=r"^accelerate refuses .*bad.yaml: ValueError: .*unknown keys.*num_proceses"):

@@ -205,6 +205,9 @@ ROWS = {
         "warm",
         files={"psutil.py": "open('out/imports', 'a').write('x')", "installed/accelerate.py": "import psutil"},
     ),
+    "an argument holds the local rank": Row(
+        "import torch\nopen(sys.argv[1], 'w').write(str(RANK))", "warm", arguments=("out/shard-${local_rank}",)
+    ),
     "an import fails": Row("import torch, numpy.absent\nsay('never')", "cold", status=1),
 }
 

@@ -70,7 +70,7 @@ def test_nothing_outlives_a_killed_launcher(work, victims):
     assert os.listdir(work.path / f"tmp/forgelaunch-{os.getuid()}") == []
 
 
-@pytest.mark.parametrize(("flags", "code"), [([], 0), (["--leave-running"], 1)])
+@pytest.mark.parametrize(("flags", "code"), [(["--no-leave-running"], 0), ([], 1)])
 @pytest.mark.long
 def test_a_leftover_that_we_end_is_named_and_a_scripts_own_helpers_are_not(work, flags, code):
     script = work.script(f"""
@@ -84,13 +84,15 @@ def test_a_leftover_that_we_end_is_named_and_a_scripts_own_helpers_are_not(work,
     assert (warning["kind"], work.processes()) == ("leftover", [])
 
 
-def test_leave_running_spares_what_a_finished_script_left_even_if_that_prints(work):
+def test_what_a_finished_script_left_running_lives_on_and_can_print(work):
     work.write("upload.sh", "until [ -e go ]; do sleep 0.1; done; echo still here && touch uploaded")
     script = work.script('import subprocess; subprocess.Popen(["sh", "upload.sh"], start_new_session=True)')
-    assert work.run(1, COLD, "--leave-running", script).ends(0).report["warnings"] == []
+    report = work.run(1, script).ends(0).report
+    assert report["warnings"] == []
     work.write("go", "")
     wait_for((work.path / "uploaded").exists)
     work.await_no_process()
+    assert (work.path / report["run_dir"] / "attempt-0/left-running-rank-0.log").read_text() == "still here\n"
 
 
 @pytest.mark.quick

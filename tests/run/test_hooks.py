@@ -3,6 +3,7 @@
 import http.server
 import json
 import os
+import re
 import threading
 
 import pytest
@@ -16,12 +17,18 @@ SECRET = "T000/B000/s3cretpart"
 def webhook():
     class Receiver(http.server.BaseHTTPRequestHandler):
         def do_POST(self):
-            server.posts.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
-            self.send_response(server.status)
+            post = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            if post["event"] == "ended" and server.refusals:
+                self.send_response(server.refusals.pop())
+                self.send_header("Retry-After", "1")
+            else:
+                server.posts.append(post)
+                self.send_response(server.status)
             self.end_headers()
 
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Receiver) as server:
         server.posts, server.status, server.url = [], 200, f"http://127.0.0.1:{server.server_port}/{SECRET}"
+        server.refusals = []
         threading.Thread(target=server.serve_forever).start()
         yield server
         server.shutdown()
@@ -58,6 +65,17 @@ def test_a_broken_hook_costs_one_warning(work, command):
     assert launch.err.count("The --on-event hook") == 1
     assert [each["kind"] for each in launch.report["warnings"]].count("hook") == 1
     work.await_no_process()
+
+
+def test_a_busy_webhook_hears_the_end_and_no_secret_that_the_error_quotes(work, webhook):
+    webhook.refusals = [503, 429]
+    script = work.script("raise OSError(f\"{sys.argv} {os.environ['DATABASE_URL']} ftp://me:pw3@host pass-word-2\")")
+    env = {"no_proxy": "*", "DATABASE_URL": "postgres://me:pass-word-2@db/runs"}
+    launch = work.run(1, *COLD, f"--webhook={webhook.url}", script, "--api-token", "pass-word-1", env=env).ends(1)
+    assert ([each["event"] for each in webhook.posts], launch.report["warnings"]) == (["started", "ended"], [])
+    stored = [path.read_text() for path in (work.path / "home").rglob("*.json*")]
+    assert "postgres://***@db/runs" in webhook.posts[-1]["text"]
+    assert not re.search("pass-word|pw3", "".join([json.dumps(webhook.posts), *stored]))
 
 
 def test_a_refusing_webhook_and_an_unwritable_metrics_file_cost_a_warning_each(work, webhook):

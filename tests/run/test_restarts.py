@@ -89,12 +89,16 @@ def test_a_restart_runs_the_code_that_is_now_on_disk(work):
     assert (work.notes("saw0")[0], work.notes("saw1")[0]) == ([1, "first"], [22, "second"])
 
 
-@pytest.mark.parametrize("entry", [["train.py"], ["-m", "absent_module"]])
-def test_what_cannot_heal_is_not_retried(work, entry):
-    work.script("import absent_module")
-    launch = work.run(2, "--start=cold", "--max-restarts=3", *entry).ends(1)
-    assert len(launch.report["attempts"]) == 1
+@pytest.mark.parametrize(("entry", "code"), [(["train.py"], 1), (["-m", "absent_module"], 1), (["train.py", "--lf"], 2)])
+def test_an_error_that_seldom_passes_is_given_up_on_once_it_has_repeated(work, entry, code):
+    work.script("import argparse; argparse.ArgumentParser().parse_args(); import absent_module")
+    launch = work.run(2, "--start=cold", "--max-restarts=10", *entry).ends(code)
+    assert len(launch.report["attempts"]) == 2
     assert "not restarting" in launch.err
+
+
+def test_an_import_error_that_passes_is_retried(work):
+    work.run(1, "--max-restarts=1", work.script("if not ATTEMPT: raise ImportError('Stale file handle')")).ends(0)
 
 
 def test_notices_reach_each_rank_once_and_start_no_countdown(work):

@@ -44,7 +44,7 @@ def test_arguments_arrive_byte_for_byte(work, way):
         b"x",
         b"--r=16",
         b"",
-        b"${local_rank}",
+        b"$$ $local_rank ${RANK}",
         b"--",
         b"-m",
         b"--help",

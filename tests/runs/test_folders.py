@@ -71,6 +71,28 @@ def test_launches_that_never_trained_push_out_only_each_other(store):
     assert kept_after_pruning(1) == [0, 4]
 
 
+def test_by_default_runs_are_kept_for_a_month_and_up_to_a_total_size(store):
+    store(0, ended_ago=31 * DAY)
+    for number in range(1, 41):
+        store(number, ended_ago=29 * DAY - number)
+    assert kept_after_pruning(None) == list(range(1, 41))
+    for number, kept in ((10, range(1, 41)), (20, range(11, 41))):
+        with open(folder.runs_root() / f"20260101-000000-{number:06x}" / "large.log", "w") as file:
+            file.truncate(3 << 30)
+        assert kept_after_pruning(None) == list(kept)
+
+
+def test_a_live_runs_folder_is_not_taken_over(store, tmp_path):
+    ids, chosen = [f"20260101-000000-00000{number}" for number in range(3)], tmp_path / "mine"
+    assert [folder.create(each, str(chosen)) for each in ids[:2]] == [chosen, chosen / ids[1]]
+    assert [folder.create(each, str(chosen), leads=False) for each in ids[:2]] == [chosen, chosen / ids[1]]
+    (shared := tmp_path / "shared").mkdir()
+    elsewhere = replace(folder.this_process(), namespace="elsewhere")
+    stored = Report(status=Status.RUNNING, run_id=ids[0], launcher=elsewhere)
+    report.write_text(shared / folder.REPORT, report.to_json(stored))
+    assert folder.create(ids[2], str(shared)) == shared / ids[2] == (folder.runs_root() / ids[2]).resolve()
+
+
 def test_a_live_run_is_never_pruned_or_hidden(store):
     elsewhere = replace(folder.this_process(), namespace="elsewhere")
     store(0, launcher=folder.this_process(), written_ago=90 * DAY)
