@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import math
 import os
 import resource
 import select
@@ -44,6 +45,13 @@ def process_status(pid: int) -> ProcessStatus | None:
     if not (fields := read(f"/proc/{pid}/stat").rpartition(")")[2].split()):
         return None
     return ProcessStatus(fields[0], int(fields[1]), int(fields[2]), fields[4] != "0", int(fields[17]), fields[19])
+
+
+def age_s(pid: int) -> float:
+    """Below 0 if the process has gone."""
+    status = process_status(pid)
+    started = int(status.start_ticks) / os.sysconf("SC_CLK_TCK") if status else math.inf
+    return time.clock_gettime(time.CLOCK_BOOTTIME) - started
 
 
 def adopt_orphans(does: bool = True) -> None:

@@ -56,7 +56,7 @@ class Detached:
 
     def _leave(self, console: Console, run_id: str) -> None:
         self._has_left = True
-        console.own(b"forgelaunch: the job goes on in the background; see `forgelaunch status`\n")
+        console.own(f"forgelaunch: the job goes on in the background; see `forgelaunch status {run_id}`\n".encode())
         console.after_own(lambda: self._let_go(run_id))
 
     def _let_go(self, run_id: str) -> None:

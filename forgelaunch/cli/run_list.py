@@ -32,21 +32,25 @@ def commands(runs: Sequence[Report]) -> list[str]:
     """A long one loses the arguments that every run of its script has, so that a sweep's runs differ."""
     by_script = collections.defaultdict(set)
     for run in runs:
-        by_script[run.command[:1]].add(tuple(_arguments(run.command)))
+        by_script[_target(run.command)].add(tuple(_arguments(run.command)))
     shown = []
     for run in runs:
-        text, alike = shlex.join(run.command) or "probe", by_script[run.command[:1]]
+        text, alike = shlex.join(run.command) or "probe", by_script[_target(run.command)]
         if len(text) > _SHORT_COMMAND and len(alike) > 1:
             own = (each for each in _arguments(run.command) if not all(each in other for other in alike))
-            text = " ".join([shlex.quote(run.command[0]), "...", *own])
+            text = " ".join([shlex.join(_target(run.command)), "...", *own])
         shown.append(text if len(text) <= _LONGEST_COMMAND else f"{text[:_LONGEST_COMMAND]}...")
     return shown
+
+
+def _target(command: Sequence[str]) -> tuple[str, ...]:
+    return tuple(command[: 2 if "-m" in command[:1] else 1])
 
 
 def _arguments(command: Sequence[str]) -> list[str]:
     """A flag stays with its value."""
     found: list[list[str]] = []
-    for word in command[1:]:
+    for word in command[len(_target(command)) :]:
         takes_value = found and len(found[-1]) == 1 and found[-1][0].startswith("-") and "=" not in found[-1][0]
         if takes_value and not word.startswith("--"):
             found[-1].append(word)

@@ -79,7 +79,7 @@ def _last_lines(path: Path, now: Report) -> tuple[int, str]:
 
 def _judged(now: Report, seconds: float) -> Report:
     """Where nobody waits for anybody, a pause must last longer before it is called a stall."""
-    if now.status is not Status.RUNNING:
+    if now.status is not Status.RUNNING or asking.is_silent(now):
         return now
     if now.fault and now.fault.kind == FaultKind.HANG and hangs.common_doing(now.ranks) in hangs.EXPLAINED:
         return now

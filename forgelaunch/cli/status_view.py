@@ -20,6 +20,7 @@ from forgelaunch.text import count, duration_text
 _ALL_RANKS, _NOTABLE_RANKS = 32, 12
 _BARS = "▁▂▃▄▅▆▇█"
 _SPARKLINE = 40
+_STARVED = 0.2
 _MOST_PAST, _LONGEST_HOSTS = 20, 200
 _ROLES = {"active": "on ", "spare": "spare: ", "out": "left out: "}
 _DOINGS = {"input": "loading", "compiling": "compiling", "debugger": "breakpoint", "output": "output blocked"}
@@ -69,7 +70,7 @@ def _past(now: Report) -> list[RenderableType]:
     """A line for each of the last restarts and warnings."""
     restarts = [f"after attempt {each.attempt}: {_headline(each.fault) or 'a node joined'}" for each in restarted(now)]
     parts: list[RenderableType] = []
-    for noun, lines in (("restart", restarts), ("warning", list(map(_headline, now.warnings)))):
+    for noun, lines in (("restart", restarts), ("warning", list(map(_with_advice, now.warnings)))):
         if lines:
             which = f", of which these are the last {_MOST_PAST}" if len(lines) > _MOST_PAST else ""
             parts += ["", drawing.plain(f"{count(len(lines), noun)}{which}:", "bold")]
@@ -81,6 +82,10 @@ def _headline(fault: Fault | None) -> str:
     return fault.headline if fault else ""
 
 
+def _with_advice(warning: Fault) -> str:
+    return f"{warning.headline} {warning.fix}".rstrip()
+
+
 def _pace(now: Report) -> list[RenderableType]:
     performance = now.performance
     if not (performance and performance.steps):
@@ -89,6 +94,8 @@ def _pace(now: Report) -> list[RenderableType]:
     if now.ended or not recent:
         return [drawing.plain(verdict.pace_text(now))]
     line = f"step {performance.steps}, {recent[-1]:.3g} s a step, goodput {performance.goodput or 0:.0%}"
+    if performance.ranks and (loading := statistics.median(each.input for each in performance.ranks)) >= _STARVED:
+        line += f", of which {loading:.0%} is waiting for data"
     return [drawing.plain(f"{line}  {sparkline(recent)}")]
 
 

@@ -43,7 +43,11 @@ def _signal(text: str) -> int:
 
 def _is_starting(path: Path, stored: Report) -> bool:
     now = asking.current([(path, stored)], thorough=False)[0]
-    return now.status is Status.RUNNING and all(rank.state == "starting" for rank in now.ranks)
+    return (
+        now.status is Status.RUNNING
+        and not asking.is_silent(now)
+        and all(rank.state == "starting" for rank in now.ranks)
+    )
 
 
 def _signal_directly(stored: Report, number: int) -> bool:
@@ -58,6 +62,8 @@ def _signal_directly(stored: Report, number: int) -> bool:
 def _await_end(path: Path, stored: Report) -> int:
     """The launcher bounds its own stopping, so this waits for as long as it answers."""
     while (now := asking.current([(path, stored)], thorough=False)[0]).status is Status.RUNNING:
+        if asking.is_silent(now):
+            break
         time.sleep(asking.POLL_S)
     deadline = time.monotonic() + _LAST_WORK_S
     while folder.is_alive(stored.launcher) and time.monotonic() < deadline:

@@ -7,6 +7,7 @@ from forgelaunch.runs.report import BAD_INPUT, Report, Status
 from forgelaunch.text import count, duration_text, signal_name
 
 _MOST_FAULTS = 5
+_SHORT_RUN_S = 180
 _LOSSES = {
     "start": "before the first step",
     "restarts": "in restarts",
@@ -27,10 +28,12 @@ def pace_text(report: Report) -> str:
     if not (performance and performance.steps and performance.goodput is not None):
         return ""
     each = f" of {performance.step_seconds:.3g} s" if performance.step_seconds else ""
+    if (report.ended or 0) - (report.started or 0) < _SHORT_RUN_S and report.ended:  # mostly its start
+        return f"{count(performance.steps, 'step')}{each}"
     was_restarted = sum(attempt.script_started for attempt in report.attempts) > 1
     scope = " in the last attempt, overall" if was_restarted else ","
     cause, seconds = max(performance.lost_seconds.items(), key=lambda loss: loss[1])
-    loss = f"the largest loss is {duration_text(seconds)} {_LOSSES.get(cause, cause)}"
+    loss = f"time lost: {duration_text(seconds)} {_LOSSES.get(cause, cause)}"
     return f"{count(performance.steps, 'step')}{each}{scope} goodput {performance.goodput:.0%}; {loss}"
 
 

@@ -25,6 +25,7 @@ from forgelaunch.worker.protocol import Gate
 
 _CLEAN_UP_S = 2 * KILL_S + 40  # more than a node's own bounds on killing, sweeping and moving logs
 _IMPORTS_S = 2 * orders.LONGEST_LOAD_S
+_CLOCKS_AGREE = 0.99  # how much of a time on this host has surely passed on another
 
 
 class Phase(enum.Enum):
@@ -65,6 +66,7 @@ class Attempt:
         self._gate_port = self._store_port = 0
         self._importing, self._starting = set(nodes), set(nodes)
         self._waiting: dict[Node, updates.WorkersWaiting] = {}
+        self._last_waited_at = 0.0
         self._exited = 0
         self._unfinished = collections.Counter(self.owners.values())
         self._arrivals = itertools.count(1)
@@ -253,7 +255,7 @@ class Attempt:
             if isinstance(answer, updates.Refused):
                 self._take(node, answer)
             else:
-                self._waiting[node] = answer
+                self._waiting[node], self._last_waited_at = answer, time.monotonic()
 
         for node in nodes:
             self.cluster.connections.request(node, request, partial(take, node))
@@ -268,7 +270,8 @@ class Attempt:
     def _lose_workers(self, node: Node) -> None:
         """Its successor has found no torchrun, so nobody has their streams, or can learn how they end."""
         if workers := self._waiting.get(node):
-            self.send([node], orders.EndOrphans(tuple(workers.pids.values())))
+            age_s = _CLOCKS_AGREE * (time.monotonic() - self._last_waited_at)
+            self.send([node], orders.EndOrphans(tuple(workers.pids.values()), age_s))
         with_torchrun = " together with its torchrun" if self.script_started else " before the script had started"
         if self.phase is not Phase.STOPPING:
             self.errors.append(own_process(FaultKind.LAUNCHER, node.name, f"node process was lost{with_torchrun}"))

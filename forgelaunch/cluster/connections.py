@@ -13,7 +13,7 @@ from forgelaunch.cluster.roster import Node
 from forgelaunch.control import updates
 from forgelaunch.control.channel import BARE_BEAT, Channel, ChannelClosed
 from forgelaunch.control.envelope import Envelope
-from forgelaunch.control.orders import Order, Request
+from forgelaunch.control.orders import ForRanks, Order, Request
 from forgelaunch.control.updates import Refused, Reply
 from forgelaunch.waiting import Changes, Tasks
 
@@ -27,6 +27,9 @@ class _Connection:
     pending: dict[int, tuple[Request[Reply], Callable[[Reply | Refused], None]]] = field(default_factory=dict)
     """By the request's id, with whoever takes its reply."""
     outputs_received: int = 0
+    is_closed: bool = False
+    missed: list[bytes] = field(default_factory=list)
+    """Orders for the ranks that were given while the node was being replaced."""
 
 
 class Connections:
@@ -56,8 +59,8 @@ class Connections:
 
         If it attaches another channel, the requests that were open stay so.
         """
-        pending = self._open[node].pending if node in self._open else {}
-        self._open[node] = connection = _Connection(channel, pending)
+        earlier = self._open.get(node) or _Connection(channel)
+        self._open[node] = connection = _Connection(channel, earlier.pending, missed=earlier.missed)
         self._tasks.start(self._serve(node, connection, on_closed))
 
     def is_attached(self, node: Node, channel: Channel) -> bool:
@@ -68,6 +71,8 @@ class Connections:
 
     def ask_again(self, node: Node) -> None:
         """A node's successor has not seen the requests that are open."""
+        while self._open[node].missed:
+            self._open[node].channel.send_encoded(self._open[node].missed.pop(0))
         for number, (request, _) in self._open[node].pending.items():
             self._open[node].channel.send(cast(Order, request), request=number)
 
@@ -81,8 +86,10 @@ class Connections:
     def send(self, nodes: Iterable[Node], order: Order, attempt: int | None = None) -> None:
         line = Envelope(order, attempt=attempt).encode()
         for node in nodes:
-            if node in self._open:
-                self._open[node].channel.send_encoded(line)
+            if (connection := self._open.get(node)) and not connection.is_closed:
+                connection.channel.send_encoded(line)
+            elif connection and isinstance(order, ForRanks):
+                connection.missed.append(line)
 
     def request(self, node: Node, request: Request[R], on_reply: Callable[[R | Refused], None]) -> int:
         """Returns its id."""
@@ -149,6 +156,7 @@ class Connections:
                     connection.outputs_received += 1
                     await asyncio.sleep(0)  # a flood must leave the other nodes their turn
         except ChannelClosed as error:
+            connection.is_closed = True
             if self._open.get(node) is connection:
                 await on_closed(str(error))
         finally:

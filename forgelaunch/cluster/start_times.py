@@ -59,7 +59,8 @@ def slow_start_text(performance: Performance, hosts: int) -> str:
     phase = max(performance.phases, key=performance.phases.__getitem__)
     seconds, host = performance.phases[phase], performance.slowest_hosts[phase]
     slowest = f", with {host} the slowest" if hosts > 1 else ""
-    return f"a slow start: the longest wait was {seconds:.0f} s {_WORDS[phase]}{slowest}"
+    advice = "; --keep-warm saves the next launch that" if phase == "imports" else ""
+    return f"a slow start: the longest wait was {seconds:.0f} s {_WORDS[phase]}{slowest}{advice}"
 
 
 def _longest(seconds_by_host: Mapping[str, float]) -> tuple[float, str] | None:

@@ -198,6 +198,8 @@ class EndOrphans:
     """The workers, by their process ids, of a node that has died together with its torchrun."""
 
     pids: tuple[int, ...]
+    age_s: float
+    """A younger process is another, which has been given the same id."""
 
 
 @frozen()
@@ -287,6 +289,10 @@ class Quit:
 @frozen()
 class Input:
     data: bytes
+
+
+ForRanks = Kill | Notify | Input
+"""Nothing answers these, so they are kept for a node that is being replaced."""
 
 
 @frozen()

@@ -27,6 +27,8 @@ from forgelaunch.values import frozen
 from forgelaunch.worker.protocol import Description
 
 Stream = Literal["out", "err"]
+PROMPTS = (b"(Pdb) ", b"ipdb> ")
+"""Output that ends with one of these is a debugger's, which now waits for a line."""
 TORCHRUN_RANK = -1  # the source of what torchrun itself prints for --tee
 
 

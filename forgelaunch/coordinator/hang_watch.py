@@ -121,10 +121,11 @@ class HangWatch:
         return Discovery(Incident(time.monotonic(), Cause.HUNG, HUNG, (hang,)), found)
 
     def _is_being_debugged(self) -> bool:
-        """Only the rank that has the console can have a person at its prompt."""
-        progress = self._attempt.progress.get(self._settings.debug_rank or 0)
-        can_be_typed_to = os.isatty(0) or self._settings.debug_rank is not None
-        return progress is not None and progress.doing == "debugger" and can_be_typed_to
+        """Whether a person may be at a rank's prompt."""
+        progress, rank = self._attempt.progress, self._settings.debug_rank
+        if rank is not None:
+            return rank in progress and progress[rank].doing == "debugger"
+        return os.isatty(0) and any(each.doing == "debugger" for each in progress.values())
 
     def _has_stepped(self) -> bool:
         self._stepped = self._stepped or any(each.has_steps for each in self._attempt.progress.values())

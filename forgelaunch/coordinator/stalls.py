@@ -81,8 +81,13 @@ class Stalls:
     def is_compiling(self) -> bool:
         """Whether all ranks that wait for no other are."""
         results = self._attempt.results
-        doings = (each.doing for rank, each in self._progress.items() if not each.waiting and not results[rank].exited)
-        return next(doings, "") == "compiling" and all(doing == "compiling" for doing in doings)
+        someone_builds = False
+        for rank, each in self._progress.items():
+            if not each.waiting and not results[rank].exited:
+                if each.doing != "compiling":
+                    return False
+                someone_builds |= not each.build_lock
+        return someone_builds
 
     def still_ranks(self, seconds: float) -> dict[int, int]:
         """The ranks whose ticks have not changed for `seconds`, if they make up a whole group in which one waits."""

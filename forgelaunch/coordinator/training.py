@@ -64,7 +64,8 @@ class Training:
         events = {node.name: each.events for node, each in answers.items() if isinstance(each, updates.HardwareEvents)}
         is_sudden = incident.cause is Cause.FAILED and self._has_own_failure()
         began = incident.at if is_sudden else min(incident.at, self.hang_watch.stalls.progressed_at or incident.at)
-        faults = hardware.blame(events, time.monotonic() - began + hardware.SLACK_S, incident.faults)
+        now = time.monotonic()
+        faults = hardware.blame(events, now - began + hardware.SLACK_S, incident.faults, now - incident.at)
         return ending.unhealthy(incident.at, faults) if faults else incident
 
     async def _run_to_an_end(self, will_restart: bool) -> list[Incident]:

@@ -159,6 +159,10 @@ class Progress:
     """Until an optimizer had taken a step."""
     has_steps: bool = field(default=False, metadata=INTERNAL)
     """Of an optimizer, or in the period of its collectives."""
+    groups_made: int = field(default=0, metadata=INTERNAL)
+    """How often it has called init_process_group and new_group, whether or not it was a member."""
+    build_lock: str = field(default="", metadata=INTERNAL)
+    """The file that it waits to see removed, since another process seems to be building an extension."""
     exiting: bool = field(default=False, metadata=INTERNAL)
     """The interpreter of a script behind a wrapper is shutting down. Any other script tells of its own end."""
 
@@ -316,6 +320,8 @@ class HardwareEvent:
     is_damaging: bool = False
     """It can make a job fail, and no script can cause it."""
     is_applications: bool = False
+    may_follow: bool = False
+    """The death of a rank can cause it, on the GPUs that were linked to that rank's."""
     age_s: float = 0.0
 
 

@@ -5,7 +5,7 @@ import signal
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
-from forgelaunch.diagnosis import hangs, joining, printed, signatures
+from forgelaunch.diagnosis import hangs, joining, models, printed, signatures
 from forgelaunch.diagnosis.culprits import rank_fault, who
 from forgelaunch.diagnosis.evidence import RankResult, Snapshot
 from forgelaunch.diagnosis.fault import Fault, FaultKind
@@ -15,11 +15,12 @@ from forgelaunch.linux import NOTICE_SIGNALS, STOP_SIGNALS
 from forgelaunch.text import ending_text, last_lines, ranks_text
 from forgelaunch.values import frozen
 
-_TRACEBACK_LINES = 60
+_TRACEBACK_LINES, _HEADLINE = 60, 300
 _OWN_CRASHES = (signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE)  # writing the core takes a while
 _NOT_ROOTS = ("timeout", "secondary", "mismatch")
 _BUGS = (FaultKind.ERROR, FaultKind.CRASH, FaultKind.NCCL, FaultKind.OOM, FaultKind.INPUT)
 _OUR_FRAME = re.compile(r'^  File ".*/forgelaunch/worker/\w+\.py", line.*\n?', re.M)
+_NVLINK_ERROR = re.compile("uncorrectable NVLink error|over nvlink or a hardware error", re.I)
 _LOADERS_ERROR = re.compile(r"Caught \w+ in (DataLoader worker process|pin memory thread)")
 
 
@@ -71,6 +72,9 @@ def blame(results: Sequence[RankResult], snapshots: Sequence[Snapshot], nccl_ver
     """`results` holds every rank; `snapshots` show them just before they were stopped, where that was needed."""
     failed = sorted((result for result in results if code_of(result)), key=lambda result: result.order)
     roots = [result for result in failed if is_root(result)]
+    roots = [result for result in roots if not _follows_a_peer(result, roots)]
+    if other_model := models.blame(results):
+        return Failure(_with_last_stacks(other_model, results, [failed[0].rank]), code_of(failed[0]))
     if roots:
         first = min(
             roots, key=lambda result: (role_of(result) != "hardware" and not _out_of_memory(result), result.order)
@@ -100,7 +104,11 @@ def blame(results: Sequence[RankResult], snapshots: Sequence[Snapshot], nccl_ver
         return Failure(left_early(named & early or _furthest_behind(early, results), results), code_of(first))
     if suspects and (timed_out or size_errors or _explains_a_lost_peer(suspects)):
         fault = hangs.describe(suspects, snapshots, _what_followed(graph.waiters - named, roles[first.rank]))
-        return Failure(_with_log(fault, first), code_of(first))
+        sides = [ranks for ranks, _ in suspects.parties] if suspects.reason is Reason.MISMATCH else []
+        unseen = [
+            min(ranks) for ranks in sides if not any(each.stacks.main for each in snapshots if each.rank in ranks)
+        ]
+        return Failure(_with_log(_with_last_stacks(fault, results, unseen), first), code_of(first))
 
     # Ranks lost touch with each other, and the cause lies outside them.
     _, said, fix, detail = _describe(first, nccl_version)
@@ -127,6 +135,23 @@ def _root_failure(first: RankResult, results: Sequence[RankResult], nccl_version
     seldom_passes = bool(first.script_ended and first.script_ended.seldom_passes) or _module_is_missing(first)
     lasting_error = repr(_fingerprint(first)) if seldom_passes else ""
     return Failure(_with_bystanders(_with_printed(fault, results), results), code_of(first), lasting_error)
+
+
+def _follows_a_peer(result: RankResult, roots: Sequence[RankResult]) -> bool:
+    """A GPU that reads a dead peer's memory gets the error of a broken NVLink. News of a crash can be slow."""
+    others = (each for each in roots if not _NVLINK_ERROR.search(_words(each)))
+    is_its = bool(_NVLINK_ERROR.search(_words(result)))
+    return is_its and any(each.order < result.order or _killed_by(each) for each in others)
+
+
+def _with_last_stacks(fault: Fault, results: Sequence[RankResult], ranks: Collection[int]) -> Fault:
+    """Of ranks that had died before they could be looked at. The culprits' lead."""
+    detail = fault.detail
+    for result in (result for result in results if result.rank in ranks and code_of(result)):
+        if words := _describe(result, "")[3]:
+            stack = f"Rank {result.rank} ended with:\n{words}"
+            detail = f"{stack}\n{detail}" if result.rank in fault.ranks else f"{detail}\n{stack}"
+    return replace(fault, detail=detail.strip("\n"))
 
 
 def _failed_to_join_again(result: RankResult) -> bool:
@@ -253,7 +278,7 @@ def _describe(result: RankResult, nccl_version: str) -> tuple[FaultKind, str, st
     errors = result.script_ended.errors if result.script_ended else ()
     if errors and not errors[-1].startswith("SystemExit"):
         if errors[-1].startswith("bdb.BdbQuit"):
-            fix = f"To type there, run with --debug-rank {result.rank}."
+            fix = hangs.DEBUGGER_FIX.format(rank=result.rank)
             return FaultKind.ERROR, "left a breakpoint, by `quit` or for lack of input.", fix, detail
         return FaultKind.ERROR, _raised(errors[-1]), fix, detail
     if len(errors) < 2:  # a plain exit: the reason, if any, was printed
@@ -265,9 +290,14 @@ def _raised(error: str) -> str:
     """torch raises a loader's error again in the rank, with the loader's whole traceback as the message."""
     lines = [line for line in error.splitlines() if line[:1].strip()]  # a SyntaxError is indented, as are frames
     if (caught := _LOADERS_ERROR.search(lines[0] if lines else "")) is None:
-        return f"raised {lines[0][:300] if lines else ''}"
+        return f"raised {_shortened(lines[0] if lines else '')}"
     own = next((line for line in reversed(lines) if re.match(r"[\w.]+(: |$)", line)), lines[0])
-    return f"had a {caught[1].removesuffix(' process')} raise {own[:300]}"
+    return f"had a {caught[1].removesuffix(' process')} raise {_shortened(own)}"
+
+
+def _shortened(line: str) -> str:
+    """Between words. The traceback has the whole of it."""
+    return line if len(line) <= _HEADLINE else f"{line[:_HEADLINE].rpartition(' ')[0]} ..."
 
 
 def _clipped(traceback: str) -> str:

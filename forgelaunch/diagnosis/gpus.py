@@ -13,6 +13,9 @@ _RECOVERY_ACTIONS = {
     2: "a reboot of the host",
     3: "its peer-to-peer traffic to be drained",
     4: "its work to be drained, and a reset",
+    5: "its IMEX domain to be recovered",
+    6: "a reset of its bus",
+    7: "a reboot of the whole system",
 }
 
 

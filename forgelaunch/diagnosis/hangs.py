@@ -1,5 +1,6 @@
 """The verdict on a stalled job: the wait-for graph's suspects in words, with the stacks."""
 
+import collections
 import math
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
@@ -8,11 +9,13 @@ from forgelaunch.diagnosis import printed, stacks
 from forgelaunch.diagnosis.culprits import rank_fault
 from forgelaunch.diagnosis.evidence import Doing, Operation, Snapshot
 from forgelaunch.diagnosis.fault import Fault, FaultKind
-from forgelaunch.diagnosis.waits import Reason, Suspects, WaitGraph, is_waiting
+from forgelaunch.diagnosis.waits import Parties, Reason, Suspects, WaitGraph, is_waiting
 from forgelaunch.text import count, listed, ranks_text
 
 _SAME_ORDER = "Every rank of a group must issue the same collectives, with the same sizes and in the same order."
 EARLY_FIX = "Every rank must take part in every collective. Look for a return or an exit that only some ranks reach."
+DEBUGGER_FIX = "To type there, launch from a terminal, or with --debug-rank {rank}."
+_EVERY_GROUP = "Every rank must make every call of new_group, in the same order, whether or not it is a member."
 _CHECK_GPU = "Look for a kernel that never ends, and for Xid errors in the host's kernel log."
 _TIMING = (
     "To learn whose GPU is stuck, run with TORCH_NCCL_ENABLE_TIMING=1, which records when each GPU starts a "
@@ -29,7 +32,7 @@ _DOINGS: dict[Doing, tuple[str, str]] = {
         "Look at the dataset's code, and at the disk that it reads. With num_workers=0 it runs in the rank itself.",
     ),
     "compiling": ("compiling", "Allow for that in the time-outs. --compile-cache saves later starts the work."),
-    "debugger": ("at a breakpoint", "To type there, run with --debug-rank {rank}."),
+    "debugger": ("at a breakpoint", DEBUGGER_FIX),
     "output": ("blocked on its output", "Whatever it writes to has stopped reading."),
 }
 EXPLAINED: tuple[Doing, ...] = ("compiling", "debugger", "output")
@@ -38,6 +41,8 @@ EXPLAINED: tuple[Doing, ...] = ("compiling", "debugger", "output")
 
 def blame(snapshots: Sequence[Snapshot], seconds: float) -> Fault:
     """Why the job has stood still for `seconds`. It names no rank if no operation was recorded, and all wait alike."""
+    if stale := _stale_lock(snapshots, seconds):
+        return stale
     graph = WaitGraph(snapshots)
     suspects = graph.suspects()
     if suspects is None and not graph.waiters and (doing := common_doing(snapshots)):
@@ -72,7 +77,8 @@ def describe(suspects: Suspects, snapshots: Sequence[Snapshot], ending: str, sta
 
 def common_doing(snapshots: Iterable[Snapshot]) -> Doing:
     """What all the ranks that wait for no other are doing, if that is known and the same."""
-    doings = {each.progress.doing for each in snapshots if each.state != "ended" and not is_waiting(each)}
+    idle = [each.progress for each in snapshots if each.state != "ended" and not is_waiting(each)]
+    doings = set() if all(each.build_lock for each in idle) else {each.doing for each in idle}
     return doings.pop() if len(doings) == 1 else ""
 
 
@@ -125,7 +131,14 @@ def _wording(suspects: Suspects, snapshots: Sequence[Snapshot]) -> tuple[str, st
         case Reason.NOT_STARTED:
             return f"{has_have} a GPU that is stuck before {names}: it was issued, and never started", _CHECK_GPU
         case Reason.MISMATCH:
-            return f"{is_are} in different collectives from the rest ({where})", _SAME_ORDER
+            rest = " from the rest" if any(party - ranks for party, _ in parties) else ""
+            return f"{is_are} in different collectives{rest} ({where})", f"{_SAME_ORDER} {_cure(parties)}"
+        case Reason.SKIPPED_GROUP:
+            made = collections.defaultdict(list)
+            for each in snapshots:
+                made[each.progress.groups_made - 1].append(each.rank)
+            calls = listed(f"{ranks_text(party)}: {count(times, 'call')}" for times, party in sorted(made.items()))
+            return f"{has_have} not called new_group as often as the others ({calls})", _EVERY_GROUP
         case Reason.DEADLOCK:
             # A stuck GPU that has yet to take a small message looks like a circle of sends and receives.
             doubtful = untimed and any(op.peer is not None for _, op in parties)
@@ -147,6 +160,25 @@ def _wording(suspects: Suspects, snapshots: Sequence[Snapshot]) -> tuple[str, st
     if joining:
         return f"{has_have} not reached init_process_group", "The stack shows where it is. Every rank must call that."
     return f"{has_have} not reached the collective", fix
+
+
+def _cure(parties: Parties) -> str:
+    """The usual one."""
+    names = {op.operation.removeprefix("a smaller ") for _, op in parties}
+    if len(names) == 1 and "gather" in min(names):
+        return "Pad the tensors to one length, or use all_gather_object."
+    unused = " With DDP, a parameter that some ranks leave unused does this too: set find_unused_parameters=True."
+    return "Look for one that only some ranks reach, as under `if rank == 0`." + unused * (names == {"all_reduce"})
+
+
+def _stale_lock(snapshots: Sequence[Snapshot], seconds: float) -> Fault | None:
+    """If all ranks that wait for no other wait for a build, which none of them is making."""
+    locks = [each.progress.build_lock for each in snapshots if each.state != "ended" and not is_waiting(each)]
+    if not (locks and all(locks)):
+        return None
+    summary = f"The job has waited for {seconds:.0f} s for a build lock that none of its ranks holds: {min(locks)}"
+    fix = "A build that was stopped leaves its lock behind. Unless another job is building there, delete that file."
+    return Fault(FaultKind.HANG, summary, fix, stacks.in_brief(snapshots))
 
 
 def _verb(ranks: Collection[int], singular: str, plural: str) -> str:

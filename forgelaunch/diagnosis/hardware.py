@@ -12,13 +12,18 @@ SLACK_S = 10.0
 """An event counts for a failure if it came at most this long before it. The counters are read more often than that."""
 # The classes are model-labelled, after NVIDIA's catalogue of Xids. One that is in neither only warns.
 _HARDWARES_XIDS = {
-    **dict.fromkeys((48, 94, 95, 140), "an uncorrectable memory error"),
+    **dict.fromkeys((48, 95, 140), "an uncorrectable memory error"),
     **dict.fromkeys((62, 119, 120, 143), "a failure of its firmware"),
+    **dict.fromkeys((46, 109, 110, 136, 155, 156, 158), "it needs a reset"),
     64: "a row of memory that could not be remapped",
     74: "an NVLink error",
     79: "it has fallen off the bus",
 }
-_APPLICATIONS_XIDS = (13, 31, 43, 68, 69, 109, 137)
+_NVLINK_XIDS = (74, 155)
+# A rank that dies can raise these on its peers. If memory has really failed, Xid 48 or the ECC count says so too.
+_AMBIGUOUS_XIDS = {94: "a contained error", **dict.fromkeys(range(144, 151), "an NVLink error")}
+_APPLICATIONS_XIDS = (11, 13, 25, 31, 32, 43, 68, 69, 80, 137)
+_HARMLESS_XIDS = (63, 106, 107)
 _CLEAN_UP_XID = 45  # follows another error, or any kill of a process that has work on the GPU
 _LINK_DOWN = "link_downed"
 _ADVICE = {
@@ -29,7 +34,7 @@ _ADVICE = {
 
 def changes(before: HardwareReading, after: HardwareReading) -> Iterator[HardwareEvent]:
     """What was so before is no event."""
-    yield from (_of_xid(each) for each in after.xids if each.number != _CLEAN_UP_XID)
+    yield from (_of_xid(each) for each in after.xids if each.number not in (_CLEAN_UP_XID, *_HARMLESS_XIDS))
     for old, new in zip(before.gpus, after.gpus, strict=False):
         yield from _of_gpu(old, new)
     for counter, value in after.infiniband.items():
@@ -44,6 +49,8 @@ def warning(host: str, event: HardwareEvent) -> Fault:
     kind = _kind(event)
     if event.is_applications:
         advice = "That is usually the script's own doing, such as an index out of bounds."
+    elif event.may_follow and not event.is_damaging:
+        advice = "A peer rank that dies can cause that. If none has, look at the kernel's log there."
     elif event.is_damaging:
         advice = f"The job may fail with it. {_ADVICE[kind]}"
     else:
@@ -51,11 +58,17 @@ def warning(host: str, event: HardwareEvent) -> Fault:
     return about_host(kind, host, has(f"{event.what}."), f"Nothing was stopped. {advice}")
 
 
-def blame(events: Mapping[str, Sequence[HardwareEvent]], within_s: float, scripts: Sequence[Fault]) -> list[Fault]:
-    """The hosts whose hardware failed `within_s`, and so explains the faults that the `scripts` ranks have shown."""
+def blame(
+    events: Mapping[str, Sequence[HardwareEvent]], within_s: float, scripts: Sequence[Fault], failed_s: float = 0
+) -> list[Fault]:
+    """The hosts whose hardware failed `within_s`, and so explains the faults that the `scripts` ranks have shown.
+
+    The job failed `failed_s` ago. What a dying rank can do to its peers counts only if it came before that.
+    """
     faults = []
     for host, found in events.items():
-        if damage := [each for each in found if each.is_damaging and each.age_s <= within_s]:
+        timely = (each for each in found if (failed_s if each.may_follow else 0) <= each.age_s <= within_s)
+        if damage := [each for each in timely if each.is_damaging]:
             said = has(f"{listed(dict.fromkeys(each.what for each in damage), 3)}, and the job failed with that.")
             faults.append(host_fault(_kind(damage[0]), host, said, _ADVICE[_kind(damage[0])]))
     if faults and scripts:
@@ -68,9 +81,14 @@ def _kind(event: HardwareEvent) -> FaultKind:
 
 
 def _of_xid(xid: Xid) -> HardwareEvent:
-    meaning = _HARDWARES_XIDS.get(xid.number)
-    what = f"reported Xid {xid.number} on GPU {xid.gpu}" + (f" ({meaning})" if meaning else "")
-    return HardwareEvent("xid", what, is_damaging=bool(meaning), is_applications=xid.number in _APPLICATIONS_XIDS)
+    meaning = _HARDWARES_XIDS.get(xid.number) or _AMBIGUOUS_XIDS.get(xid.number)
+    return HardwareEvent(
+        "xid",
+        f"reported Xid {xid.number} on GPU {xid.gpu}" + (f" ({meaning})" if meaning else ""),
+        is_damaging=xid.number in _HARDWARES_XIDS,
+        is_applications=xid.number in _APPLICATIONS_XIDS,
+        may_follow=xid.number in (*_NVLINK_XIDS, *_AMBIGUOUS_XIDS),
+    )
 
 
 def _of_gpu(old: Gpu, new: Gpu) -> Iterator[HardwareEvent]:

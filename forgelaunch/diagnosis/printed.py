@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from forgelaunch.diagnosis import signatures
 from forgelaunch.diagnosis.evidence import PrintedError
 from forgelaunch.diagnosis.fault import Fault
 from forgelaunch.diagnosis.folding import folded
@@ -18,7 +19,7 @@ def added_to(fault: Fault, printed: Mapping[int, Sequence[PrintedError]], stalle
     for rank in fault.ranks:
         # A thread that has died stays dead, however long ago that was.
         fresh = [each for each in printed.get(rank, ()) if each.thread or each.age_s < stalled_s + _RECENT_S]
-        if errors := [each for each in fresh if _is_news(each, fault.detail)]:
+        if errors := [each for each in fresh if _is_news(each, fault.detail) and not _is_consequence(each)]:
             return _with(fault, rank, next((each for each in reversed(errors) if each.thread), errors[-1]))
     return fault
 
@@ -28,6 +29,11 @@ def _with(fault: Fault, rank: int, error: PrintedError) -> Fault:
     evidence = f"Rank {rank} {what}, {duration_text(error.age_s)} earlier:\n{folded(error.text)}"
     advice = "That earlier error may be the cause."
     return replace(fault, detail=f"{fault.detail}\n{evidence}".lstrip("\n"), fix=f"{advice} {fault.fix}".rstrip())
+
+
+def _is_consequence(error: PrintedError) -> bool:
+    known = signatures.find(error.text)
+    return known is not None and known.role == "secondary"
 
 
 def _is_news(error: PrintedError, shown: str) -> bool:

@@ -7,6 +7,7 @@ not arrived at it. With groups as nodes of their own, the graph grows with the n
 import collections
 import enum
 from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 
 from forgelaunch.diagnosis import cycles
 from forgelaunch.diagnosis.evidence import Operation, Snapshot
@@ -27,6 +28,7 @@ class Reason(enum.Enum):
     """They have issued an operation, and their GPUs have not got as far as starting it."""
     MISMATCH = enum.auto()
     """They call something else than their peers do, or with another size."""
+    SKIPPED_GROUP = enum.auto()
     DEADLOCK = enum.auto()
     """They wait for each other."""
     UNFINISHED = enum.auto()
@@ -96,6 +98,7 @@ class WaitGraph:
             or self._deadlock()
             or self._unfinished()
             or self._awaited_in_unrecorded_calls()
+            or self._skipped_a_group()
             or self._in_another_call()
             or self._stalled()
         )
@@ -293,6 +296,13 @@ class WaitGraph:
         if len(silent) > len(running) and any(each.progress.waiting for each in silent):
             return self._likeliest_absent(running)
         return None
+
+    def _skipped_a_group(self) -> Suspects | None:
+        """A group is named by the number of the call that makes it, so ranks whose counts differ cannot meet."""
+        if any(each.progress.waiting != "new_group" for each in self._ranks.values()):
+            return None
+        parties = _parties({rank: Operation("", each.progress.groups_made, "") for rank, each in self._ranks.items()})
+        return replace(_minority(parties), reason=Reason.SKIPPED_GROUP) if len(parties) > 1 else None
 
     def _in_another_call(self) -> Suspects | None:
         """Every rank waits, and some of them in calls that are not recorded."""

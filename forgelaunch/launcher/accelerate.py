@@ -34,9 +34,9 @@ class Config:
     main_process_port: int | None
     rdzv_backend: str | None
     hostfile: str | None
-    include: str | None
-    exclude: str | None
     use_cpu: bool
+    include: str | None = None
+    exclude: str | None = None
 
 
 def read(settings: Settings) -> Config | None:
@@ -104,7 +104,9 @@ def _machines(config: Config, settings: Settings) -> dict[str, Any]:
     nodes = {"nnodes": (config.num_machines, config.num_machines)}
     if config.hostfile and settings.node_rank is None:
         # As accelerate does, which passes on one filter, and then no number of machines.
-        filters = {"exclude": config.exclude} if config.exclude else {"include": config.include} if config.include else {}
+        filters = (
+            {"exclude": config.exclude} if config.exclude else {"include": config.include} if config.include else {}
+        )
         return {**(filters or nodes), "hostfile": os.path.abspath(config.hostfile)}
     address = settings.master_addr or config.main_process_ip
     if not address and not settings.rdzv_endpoint:

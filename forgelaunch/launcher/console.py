@@ -7,8 +7,9 @@ import queue
 import select
 import threading
 from collections.abc import Callable
+from dataclasses import replace
 
-from forgelaunch.control.updates import TORCHRUN_RANK, Output
+from forgelaunch.control.updates import PROMPTS, TORCHRUN_RANK, Output
 from forgelaunch.waiting import call_from_thread, wait_event
 
 MAX_LINE_BYTES = 1 << 20
@@ -71,6 +72,9 @@ class Console:
         self._writers = {1: out, 2: out if os.path.sameopenfile(1, 2) else Writer()}
         self._partial: dict[tuple[int, str], bytearray] = {}
         self._transient = False
+        self._debugged: set[int] = set()
+        self.typing_rank = rank
+        """The one that has last shown a debugger's prompt."""
 
     def take(self, host: str, output: Output, credit: Callable[[int], None]) -> None:
         """Show `output`, then give its node the `credit` to send as much again."""
@@ -85,8 +89,14 @@ class Console:
             pass
         elif output.rank in (self._rank, TORCHRUN_RANK) or self.mode == "raw":
             self._pass_through(descriptor, output.data)
-        elif self.mode == "tagged" and (lines := self._tagged(host, output)):
+        elif output.data.endswith(PROMPTS):
+            self._debugged.add(output.rank)
+            lines = self._tagged(host, output) + self._tagged(host, replace(output, data=b""))
+            self._whole_lines(descriptor, lines.removesuffix(b"\n"))
+        elif (self.mode == "tagged" or output.rank in self._debugged) and (lines := self._tagged(host, output)):
             self._whole_lines(descriptor, lines)
+        if output.data.endswith(PROMPTS):
+            self.typing_rank = output.rank
         if writer.held:  # no credit until it is written, or the held lines could grow without bound
             writer.held.append(lambda: writer.do(shown))
         else:

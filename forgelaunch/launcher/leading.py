@@ -133,7 +133,7 @@ async def _run(context: Context, cluster: Cluster, starter: Starter) -> Finish |
     helpers = [context.tasks.start(context.records.answer_questions(job.live_report))]
     helpers.append(context.tasks.start(context.records.take_signals(receive)))
     if (asked.plan.way != "local" or asked.settings.node_prefix) and relays_typing(asked.settings):
-        helpers.append(context.tasks.start(typing_relay.relay(job, asked.settings.debug_rank or 0)))
+        helpers.append(context.tasks.start(typing_relay.relay(job, lambda: context.console.typing_rank)))
     try:
         return await job.run()
     finally:

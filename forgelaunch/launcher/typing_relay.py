@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+from collections.abc import Callable
 
 from forgelaunch.control import orders
 from forgelaunch.coordinator.job import Job
@@ -10,12 +11,12 @@ from forgelaunch.coordinator.job import Job
 _LOOK_S = 0.2
 
 
-async def relay(job: Job, rank: int) -> None:
-    """Runs until it is cancelled."""
+async def relay(job: Job, rank: Callable[[], int]) -> None:
+    """Runs until it is cancelled. `rank` tells who is being typed to."""
     while True:
         await _typed()
         attempt, data = job.attempt, b""
-        node = attempt.owners.get(rank) if attempt and attempt.script_started else None
+        node = attempt.owners.get(rank()) if attempt and attempt.script_started else None
         if attempt and node and not node.inventory.reads_stdin and not _in_background():
             with contextlib.suppress(OSError):
                 data = os.read(0, 4096)

@@ -9,7 +9,7 @@ from collections.abc import Coroutine
 from dataclasses import replace
 from typing import Any
 
-from forgelaunch import wire
+from forgelaunch import linux, wire
 from forgelaunch.control import updates
 from forgelaunch.control.orders import StartWorkers, Terminal, Trial
 from forgelaunch.diagnosis.evidence import Exited, GateStep, Logged, Progress, ScriptEnded, Snapshot
@@ -201,6 +201,9 @@ class LocalAttempt:
             self._state = _State.STOPPING
         if self._stopping is None:
             self._context.relay.workers_are_stopping()
+            if not self._torchrun.pid:  # the workers' orphans would go to a kept template, out of this node's sight
+                living = (rank.worker.pid for rank in self._ranks.values() if rank.alive)
+                self._context.children.foreign_roots.update(linux.descendants(*living))
             self._stopping = asyncio.gather(*(rank.stop(number, seconds) for rank in self._ranks.values()))
         await asyncio.shield(self._stopping)
 

@@ -7,9 +7,10 @@ from collections.abc import Callable, Sequence
 
 from forgelaunch import wire
 from forgelaunch.control.orders import Terminal
-from forgelaunch.control.updates import TORCHRUN_RANK, Stream
+from forgelaunch.control.updates import PROMPTS, TORCHRUN_RANK, Stream
 from forgelaunch.diagnosis.evidence import Logged
 from forgelaunch.diagnosis.fault import Fault, FaultKind
+from forgelaunch.diagnosis.hangs import DEBUGGER_FIX
 from forgelaunch.node import custody
 from forgelaunch.node.context import NodeContext
 from forgelaunch.node.custody import Custody, RankRecord
@@ -19,7 +20,6 @@ from forgelaunch.node.torchrun import Torchrun
 from forgelaunch.worker.protocol import Hold
 
 _STREAMS: dict[int, Stream] = {1: "out", 2: "err"}
-_PROMPTS = (b"(Pdb) ", b"ipdb> ")
 
 
 class AttemptStreams:
@@ -34,6 +34,7 @@ class AttemptStreams:
         self._context, self._config, self._attempt, self._send = context, context.config, attempt, send
         self._console_rank = self._config.debug_rank or 0
         self._input = next(iter(held.descriptors(custody.INPUT)), None) if held else None
+        self._reading: int | None = None
         self._torchrun: Torchrun | None = None
         ends = held.descriptors(custody.CONSOLE) if held else []
         self.console = [
@@ -52,6 +53,8 @@ class AttemptStreams:
         for pipe in (*self.console, self.torchrun_log):
             pipe.close()
         self.type_in(b"")
+        if self._reading is not None:
+            os.close(self._reading)
 
     def type_in(self, data: bytes) -> None:
         if self._input is not None and data:
@@ -87,10 +90,11 @@ class AttemptStreams:
     def open_stdin(self, rank: int) -> int:
         if self._config.debug_rank not in (None, rank):  # or they would take what is typed for that one
             return os.open(os.devnull, os.O_RDONLY)
-        if self._config.stdin == "relayed" and rank == self._console_rank:
-            reading, self._input = os.pipe()
-            os.set_blocking(self._input, False)
-            return reading
+        if self._config.stdin == "relayed":  # the ranks share it, as they would a terminal
+            if self._reading is None:
+                self._reading, self._input = os.pipe()
+                os.set_blocking(self._input, False)
+            return os.dup(self._reading)
         return os.dup(0) if self._config.stdin == "inherited" else os.open(os.devnull, os.O_RDONLY)
 
     def pipe_rank(self, rank: Rank) -> None:
@@ -105,19 +109,23 @@ class AttemptStreams:
                 self._pipe(rank, number)
         rank.resize(self.terminal)
 
+    def _all_have_the_terminal(self) -> bool:
+        has_one = self._config.stdin == "relayed" or (self._config.stdin == "inherited" and os.isatty(0))
+        return has_one and self._config.debug_rank is None
+
     def _has_console(self, rank: Rank) -> bool:
         return rank.number == self._console_rank or self._config.raw_console
 
     def _pipe(self, rank: Rank, number: int, ends: Sequence[int] = ()) -> None:
         stream = _STREAMS[number]
-        on_terminal = stream in self.terminal.streams and self._has_console(rank)
+        on_terminal = stream in self.terminal.streams
         source, scan = (self._attempt, rank.number, stream), functools.partial(self._scan, rank, number)
         rank.redirect(number, OutputPipe(self._context.relay, source, terminal=on_terminal, on_data=scan, ends=ends))
 
     def _scan(self, rank: Rank, descriptor: int, data: bytes) -> None:
-        if rank.number != self._console_rank and any(prompt in data for prompt in _PROMPTS):
+        if data.endswith(PROMPTS) and rank.number != self._console_rank and not self._all_have_the_terminal():
             summary = f"Rank {rank.number} on {self._config.host} is at a breakpoint, and does not have the terminal."
-            fix = f"To type there, run with --debug-rank {rank.number}."
+            fix = DEBUGGER_FIX.format(rank=rank.number)
             self._context.warn(
                 Fault(FaultKind.DEBUGGER, summary, fix, hosts=(self._config.host,), ranks=(rank.number,))
             )

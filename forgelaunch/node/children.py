@@ -87,6 +87,7 @@ class Children:
         self._vanished = vanished
 
     def descendants(self, ignored: Collection[int] = ()) -> list[int]:
+        self.foreign_roots = {pid for pid in self.foreign_roots if (it := linux.process_status(pid)) and it.is_alive}
         found = dict.fromkeys([*self.foreign_roots, *linux.descendants(os.getpid(), *self.foreign_roots)])
         return [pid for pid in found if pid not in ignored]
 

@@ -112,8 +112,9 @@ def _usage(pid: int) -> _Usage:
 async def _forced_stack(rank: Rank, pid: int) -> tuple[Frame, ...]:
     """From faulthandler, which needs no GIL. It writes to standard error, which is kept off the console."""
     caught = re.search(r"^SigCgt:\s*(\w+)", linux.read(f"/proc/{pid}/status"), re.M)
-    if not caught or not int(caught[1], 16) >> (STACK_SIGNAL - 1) & 1:
-        return ()  # the signal would kill it
+    # With no handler the signal would kill it. If the next signal has one too, the script has set them all itself.
+    if not caught or int(caught[1], 16) >> (STACK_SIGNAL - 1) & 0b11 != 0b01:
+        return ()
     with rank.hiding_dumps():
         # Linux prefers the thread that is named, so none of the script's own calls is interrupted.
         watching = os.path.exists(f"/proc/{pid}/task/{rank.watch_thread}")

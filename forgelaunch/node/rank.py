@@ -47,6 +47,7 @@ class Rank:
         """The worker's standard input, output and error."""
         self.pipes: dict[int, OutputPipe] = {}  # by descriptor, for the streams that torchrun has not sent to a file
         self._is_program = entry.kind == "program"
+        self._has_been_replaced = False
         self._wrapped_pid = 0  # of the Python process behind a wrapper whose watch speaks for the rank
 
         self.released = self.told_to_stop = False
@@ -70,7 +71,7 @@ class Rank:
 
     @property
     def watched(self) -> bool:
-        return not self._is_program or bool(self._wrapped_pid)
+        return not (self._is_program or self._has_been_replaced) or bool(self._wrapped_pid)
 
     @property
     def pid(self) -> int:
@@ -114,6 +115,7 @@ class Rank:
     def current_progress(self) -> Progress:
         """What the watch last said, and what it would say if it could."""
         self._forget_ended_script()
+        self._notice_exec()
         progress = self.progress
         if self.alive and self._alarmed_while_silent:
             return replace(progress, watchdog="aborting", blocked=True)
@@ -220,6 +222,14 @@ class Rank:
         if self._wrapped_pid and not ((status := linux.process_status(self._wrapped_pid)) and status.is_alive):
             self._wrapped_pid, self.stacks = 0, Stacks()
             self.progress = Progress(joined=self.progress.joined)
+
+    def _notice_exec(self) -> None:
+        """A script that calls os.exec loses the watch's thread. What it then does is no stall."""
+        if not self._is_program and self.alive and self.silent and self.watch_thread and not self.exiting:
+            status = linux.process_status(self.pid)
+            if status and status.is_alive and not os.path.exists(f"/proc/{self.pid}/task/{self.watch_thread}"):
+                self._has_been_replaced, self.stacks = True, Stacks()
+                self.progress = Progress(joined=self.progress.joined)
 
     async def _stop_politely(self, worker: Child, number: int, seconds: float) -> None:
         if self.script_ended and self.script_ended.code:

@@ -289,8 +289,8 @@ class Supervisor:
                 self._current(envelope).run_trial(order)
             case orders.ImportRest() if self._context:
                 self._context.template.import_rest()
-            case orders.EndOrphans(pids):
-                for pid in pids:
+            case orders.EndOrphans(pids, age_s):
+                for pid in (pid for pid in pids if linux.age_s(pid) >= age_s):
                     linux.send(-pid, signal.SIGKILL)
             case orders.Release(every):
                 self._counters = heartbeat.CounterSchedule(every, turn=random.randrange(every))

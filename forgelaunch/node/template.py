@@ -13,7 +13,16 @@ from collections.abc import Callable, Sequence
 from forgelaunch import linux
 from forgelaunch.control.orders import LONGEST_LOAD_S, NodeConfig
 from forgelaunch.diagnosis import signatures
-from forgelaunch.diagnosis.fault import Fault, Faulted, FaultKind, host_fault, host_refusal, invariant, own_process
+from forgelaunch.diagnosis.fault import (
+    Fault,
+    Faulted,
+    FaultKind,
+    host_fault,
+    host_refusal,
+    invariant,
+    own_process,
+    was_woken,
+)
 from forgelaunch.node import kept, sockets
 from forgelaunch.node.children import Child, Children
 from forgelaunch.node.pipes import OutputPipe
@@ -34,6 +43,7 @@ from forgelaunch.worker.protocol import (
     Started,
     Survey,
     Surveyed,
+    Woken,
 )
 
 # Nsight's and AMD's tools, which follow only a process that is executed, and Kineto's thread, which a fork would lose.
@@ -55,6 +65,7 @@ class _Process:
         self.loaded: asyncio.Future[Loaded | None] = asyncio.get_running_loop().create_future()
         self.greeting = self.ask(load)
         self.is_kept = False
+        self.on_woken: Callable[[], None] = lambda: None
 
     @property
     def pid(self) -> int:
@@ -86,8 +97,10 @@ class _Process:
                 self.close()
             case Ended(pid, code):
                 self._children.note_end(pid, code)
+            case Woken():
+                self.on_woken()
             case Loaded():
-                self.is_kept |= message.is_warm and bool(self.load.keep_s)
+                self.is_kept |= message.is_warm and bool(self.load.keep_s) and not message.spoils_torch
                 self.loaded.set_result(message)
                 self._on_news()
             case _ if not (answer := self._answers.popleft()).done():
@@ -224,6 +237,7 @@ class Template:
                 entry=config.entry, preload=preload, variables=self.variables, keep_s=config.keep_warm, address=address
             )
         self._process = (await self._find_kept(load) if load.entry else None) or self._spawn(load)
+        self._process.on_woken = lambda: self._warn(was_woken(config.host, "node process"))
         return self._process
 
     async def _find_kept(self, load: Load) -> _Process | None:

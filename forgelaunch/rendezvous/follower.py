@@ -47,6 +47,7 @@ class Follower:
         self._coordinator: Channel | None = None
         self._introduction: list[Envelope] | None = []
         """What the node has said unasked during the join, for a leader that is late or restarted. None after that."""
+        self._missed: list[Envelope] | None = None  # while the node is being replaced
         self._is_welcome = self._has_node_left = False
         self._run_id = events.run_id
         self._folder: Path | None = None
@@ -96,9 +97,13 @@ class Follower:
             await self._relay_from_node()
             if self._verdict.done() or self._introduction is not None or self._has_node_left:
                 break
+            missed = self._missed = []
             await self._process.end(0)
             self._process, self._node = await self._start_node()
             self._node.send(replace(self._config, is_successor=True))
+            self._missed = None
+            for envelope in missed:
+                self._node.send_encoded(envelope.encode())
         what, log = "node process has died", self._process.errors()
         self._fail(own_process(FaultKind.LAUNCHER, self._meeting.host, what, detail=log))
 
@@ -167,6 +172,8 @@ class Follower:
                 self._node.send_encoded(envelope.encode())
             case updates.Heartbeat() | orders.NodeConfig() | Welcome():
                 pass
+            case _ if self._missed is not None and isinstance(envelope.message, orders.ForRanks):
+                self._missed.append(envelope)
             case _:
                 self._node.send_encoded(envelope.encode())
 

@@ -1,7 +1,6 @@
 """Questions to a live run, through its folder.
 
-Files reach wherever the home folder does, and its permissions keep other users out. A run counts
-as live only if it answers, so no clock has to be trusted.
+Files reach wherever the home folder does, and its permissions keep other users out.
 """
 
 import contextlib
@@ -12,14 +11,17 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from forgelaunch import linux
 from forgelaunch.diagnosis.fault import Fault, FaultKind
 from forgelaunch.errors import BadInput
 from forgelaunch.runs import folder, report
 from forgelaunch.runs.report import UNHEALTHY, Report, Status
+from forgelaunch.settings.schema import Settings
 
 POLL_S = 0.5
 ANSWER_S = 8.0
 _RANKS_A_SECOND = 1000  # about how fast a launcher examines a stalled job, and writes its answer
+_GIVEN_UP_S = Settings.orphan_timeout + 300  # the nodes of a launcher that is silent for so long have ended the job
 MAILBOX = "questions"
 _BRIEF, _THOROUGH, _ANSWER = ".brief", ".thorough", ".answer"
 _SIGNAL = ".signal"
@@ -96,7 +98,7 @@ def current(runs: Sequence[tuple[Path, Report]], *, thorough: bool) -> list[Repo
 
 
 def patience_s(stored: Report) -> float:
-    """For how long a run may be silent before it counts as dead."""
+    """For how long a run may be silent before it is no longer waited for."""
     return ANSWER_S + sum(node.workers or 0 for node in stored.nodes) // _RANKS_A_SECOND
 
 
@@ -110,7 +112,23 @@ def _look(path: Path, stored: Report, question: Path, overdue: bool) -> Report |
         return ended
     if alive is not False and not overdue:
         return None
-    host = stored.launcher.host if stored.launcher else "its host"
-    what = "was killed before it could give a verdict" if alive is False else "does not answer: it is dead or stopped"
-    fault = Fault(FaultKind.LAUNCHER, f"The launcher on {host} {what}.", "The ranks' logs show how far the job came.")
+    launcher = f"The launcher on {stored.launcher.host if stored.launcher else 'its host'}"
+    if alive is not False and folder.is_running(path, within_s=_GIVEN_UP_S):
+        return replace(stored, fault=Fault(FaultKind.LAUNCHER, f"{launcher} {_why_silent(path, stored, alive)}."))
+    what = "was killed before it could give a verdict" if alive is False else "has long ceased to answer"
+    fault = Fault(FaultKind.LAUNCHER, f"{launcher} {what}.", "The ranks' logs show how far the job came.")
     return replace(stored, status=Status.FAILED, exit_code=UNHEALTHY, fault=fault, faults=(fault,))
+
+
+def is_silent(now: Report) -> bool:
+    """Whether the run has not answered, though it may well be live."""
+    return now.status is Status.RUNNING and now.fault is not None and now.fault.kind == FaultKind.LAUNCHER
+
+
+def _why_silent(path: Path, stored: Report, alive: bool | None) -> str:
+    if alive and stored.launcher and linux.is_stopped(stored.launcher.pid):
+        return "is paused. The workers go on for a while, and SIGCONT lets it go on too"
+    with contextlib.suppress(OSError):
+        if not (disk := os.statvfs(path)).f_bavail or (disk.f_files and not disk.f_favail):
+            return "cannot answer, because the disk with the run's folder is full"
+    return "is alive, but does not answer" if alive else "does not answer: it is paused or cut off, or has died"

@@ -139,9 +139,9 @@ def find(name: str | None, *, to_stop: bool = False) -> tuple[Path, Report]:
     raise BadInput(f"there is no run {name!r} in {runs_root()}{hint}")
 
 
-def is_running(path: Path) -> bool:
+def is_running(path: Path, *, within_s: float = _FRESH_S) -> bool:
     """As far as can be told without asking it."""
-    return _stored(path.resolve()).is_live(within_s=_FRESH_S)
+    return _stored(path.resolve()).is_live(within_s=within_s)
 
 
 def faults_before_requeue(job_id: str) -> tuple[Fault, ...]:

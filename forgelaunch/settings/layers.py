@@ -12,7 +12,7 @@ from typing import Any
 from forgelaunch.errors import BadInput
 from forgelaunch.files import user_folder
 from forgelaunch.settings import deepspeed_env
-from forgelaunch.settings.kinds import COMMAND, PROGRAMS, SECONDS_OR_ZERO, URL, Kind
+from forgelaunch.settings.kinds import COMMAND, PROGRAM, PROGRAMS, SECONDS_OR_ZERO, URL, Kind
 from forgelaunch.settings.origin import Origin
 from forgelaunch.settings.schema import OPTIONS, Settings, flag
 from forgelaunch.text import MASK, decode_file, listed, masked, parse_toml
@@ -132,6 +132,8 @@ def describe(resolved: Resolved) -> dict[str, dict[str, Any]]:
     shown: dict[str, dict[str, Any]] = {}
     for name, value in vars(resolved.settings).items():
         entries = {f"{name}.{key}": masked(key, item) for key, item in value.items()} if OPTIONS[name].table else {}
+        if value and OPTIONS[name].kind in (COMMAND, PROGRAM, PROGRAMS):
+            value = masked("", value) if isinstance(value, str) else tuple(masked("", each) for each in value)
         for key, item in (entries or {name: MASK if value and OPTIONS[name].kind is URL else value}).items():
             shown[key] = {"value": item, "source": str(resolved.origins.get(key, "default"))}
     return shown

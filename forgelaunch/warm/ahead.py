@@ -63,7 +63,11 @@ class ImportsAhead:
     def run(self) -> None:
         """Returns in a worker, with the step finished that was under way. Raises what that step raises there."""
         gc.disable()
-        for step in self._steps():
+        # An import cannot be seen to look for what we have loaded already.
+        self.record.sought |= (loaded := validity.loaded_since_our_start())
+        if hidden := validity.hidden_by(self._script_folder, loaded):
+            self._go_cold(f"{min(hidden.values())} has the name of a module that is imported")
+        for step in () if hidden else self._steps():
             had_torch = TORCH in sys.modules
             self._run(step)
             if self.state is not State.IMPORTING:
@@ -215,7 +219,7 @@ def half_imported() -> list[str]:
 
 
 def freeze() -> None:
-    """Frozen objects are never scanned, so forks go on sharing their pages, and exit sooner."""
+    """Frozen objects are never scanned, so forks go on sharing their pages."""
     gc.freeze()
     gc.enable()
 

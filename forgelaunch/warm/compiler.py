@@ -13,6 +13,7 @@ from forgelaunch.warm.statements import Names
 
 MODULE = "torch._dynamo"
 _IMPORTS_IT = re.compile(r"torch\.(optim\.[A-Z]\w+|compile)")
+_ITS_VARIABLES = re.compile("TORCHINDUCTOR_|TORCHDYNAMO_|TRITON_")  # its import sets some, which the script would see
 # Nothing in these, or below them, can change a variable, the search path or an installed package.
 _HARMLESS = (
     *("__future__", "abc", "argparse", "collections", "contextlib", "copy", "csv", "dataclasses", "datetime", "enum"),
@@ -89,6 +90,8 @@ def _is_harmless(source: ast.Module, followed: Collection[ast.stmt], is_accounte
                 return not level and all(
                     each.name != "*" and is_accounted_for(f"{module}.{each.name}") for each in aliases
                 )
+            case ast.Constant(str(text)):
+                return not _ITS_VARIABLES.match(text)
             case ast.Subscript(owner, key, ast.Load()) if names.meaning(owner) == "os.environ":
                 return check(key)
             case ast.Compare(name, [ast.In() | ast.NotIn()], [owner]) if names.meaning(owner) == "os.environ":

@@ -39,9 +39,8 @@ def has_touched_cuda() -> bool:
 def renew_interpreter() -> None:
     """In a worker."""
     linecache.clearcache()  # the script may have been edited since the template read a line of it
-    # nanobind, which Triton uses, reports what is still frozen at exit as a leak. Thawing makes the exit slower.
-    if any(kind.__module__ == "nanobind" for kind in type.__subclasses__(type)):
-        atexit.register(gc.unfreeze)
+    # What is frozen is never collected, so a file that the script has left open would never be flushed.
+    atexit.register(gc.unfreeze)
     encoding, errors = sys.stdin.encoding, sys.stdin.errors
     stdin = open(0, encoding=encoding, errors=errors, newline="\n", closefd=False)  # noqa: SIM115
     stdin.reconfigure(write_through=True)

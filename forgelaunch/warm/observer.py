@@ -227,6 +227,7 @@ class Observer:
     def _check_generators(self) -> None:
         before, self._generators = self._generators, _global_generators()
         has_drawn = any(self._generators[name] != state for name, state in before.items())
+        has_drawn |= "numpy" not in before and "numpy" in self._generators and _is_numpy_seeded()
         was_expected = self._is_vouched_for or allowed.may_draw(self._package)
         if has_drawn and not was_expected:
             self.record.unknown_draw = self._package
@@ -245,6 +246,11 @@ def _global_generators() -> dict[str, object]:
     if has_whole_torch():
         states["torch"] = sys.modules["torch"].default_generator.get_state()[:32].tolist()
     return states
+
+
+def _is_numpy_seeded() -> bool:
+    """By the package that has just imported it. Seeding drops the entropy with which it was made."""
+    return getattr(sys.modules["numpy.random"].get_bit_generator(), "_seed_seq", True) is None
 
 
 def _actor() -> str:

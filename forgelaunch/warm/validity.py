@@ -5,7 +5,7 @@ import os
 import re
 import resource
 import sys
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from forgelaunch import files, linux
 
@@ -60,6 +60,27 @@ def users_module(name: str, folders: Sequence[str]) -> str:
         if elsewhere and elsewhere.origin
         else next(f"{each}/{name}" for each in folders if os.path.isdir(f"{each}/{name}"))
     )
+
+
+def loaded_since_our_start() -> set[str]:
+    """The top-level modules that a fresh interpreter would have yet to look for on its search path."""
+    names = list(sys.modules)
+    later = (name for name in names[names.index("forgelaunch") + 1 :] if "." not in name)
+    return {name for name in later if getattr(getattr(sys.modules[name], "__spec__", None), "has_location", False)}
+
+
+def hidden_by(folder: str, names: Iterable[str]) -> dict[str, str]:
+    """Of these loaded modules, those in whose place a script in `folder` would get a file of the user's."""
+    found = {name: importlib.machinery.PathFinder.find_spec(name, [folder]) for name in names if folder}
+    paths = {name: spec.origin for name, spec in found.items() if spec and spec.origin}
+    return {name: path for name, path in paths.items() if path != sys.modules[name].__file__}
+
+
+def forget_hidden(folder: str) -> None:
+    """So that the script gets its own secrets.py, say, though we have imported Python's."""
+    hidden = hidden_by(folder, loaded_since_our_start())
+    for name in [name for name in sys.modules if name.partition(".")[0] in hidden] if hidden else ():
+        del sys.modules[name]
 
 
 def circumstances(pid: int) -> dict[str, object]:

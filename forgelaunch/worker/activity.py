@@ -62,6 +62,8 @@ class Activity:
         # A DataLoader wakes every few seconds while it waits for one and the same batch.
         if position.batch is not None and position.batch == self._batch:
             ran = False
+        if position.build_lock:  # which is polled
+            ran = False
         self._batch = position.batch
         # The main thread may only be joining the thread that trains.
         times = _thread_times(position) if position.in_standard_library else []

@@ -36,6 +36,7 @@ _READS_THE_GPU |= {"float", "int", "bool", "print"}
 _SHORT_WAIT = timedelta(minutes=2)
 _DEEPEST, _DEEPEST_IN_OTHERS = 200, 30
 _MOST_THREADS = 16  # with those depths, they fit one datagram
+_BATON = "torch/utils/file_baton.py"
 _LOADER = "torch/utils/data/dataloader.py"
 # By a part of the path, and the start of the function's name. Compiled code runs under other frames of these packages.
 _SIGNS: dict[Doing, tuple[tuple[str, str], ...]] = {
@@ -70,6 +71,7 @@ class Position:
     """Which DataLoader it waits for, and for which of its batches."""
     loader_process: int = 0
     doing: Doing = ""
+    build_lock: str = ""
     joined_threads: tuple[int, ...] = ()
 
 
@@ -99,6 +101,7 @@ def position(main: int, rank: int, world_size: int) -> Position:
         batch=None if loader is None else (id(loader), getattr(loader, "_num_yielded", 0)),
         loader_process=private.awaited_loader_process(loader),
         doing=_doing(frames),
+        build_lock=_build_lock(frames),
         joined_threads=() if bounded else _joined_threads(frames),
     )
 
@@ -244,6 +247,11 @@ def _awaited_loader(frames: Thread) -> Any:
         each for each in frames if each.f_code.co_name == "_get_data" and each.f_code.co_filename.endswith(_LOADER)
     )
     return next((each.f_locals.get("self") for each in waits), None)
+
+
+def _build_lock(frames: Thread) -> str:
+    waits = (each for each in frames if each.f_code.co_name == "wait" and each.f_code.co_filename.endswith(_BATON))
+    return next((str(each.f_locals["self"].lock_file_path) for each in waits), "")
 
 
 def _joined_threads(frames: Thread) -> tuple[int, ...]:

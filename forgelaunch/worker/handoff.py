@@ -3,19 +3,23 @@
 import atexit
 import builtins
 import contextlib
+import functools
 import importlib
 import importlib.machinery
 import os
 import runpy
+import stat
 import sys
 import threading
 import traceback
 import types
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 from forgelaunch.diagnosis.evidence import ScriptEnded
 from forgelaunch.diagnosis.folding import folded
+from forgelaunch.warm import validity
 from forgelaunch.worker.protocol import PACKAGE, Assignment, Entry, tell_node
 from forgelaunch.worker.watch import Watch
 
@@ -32,11 +36,13 @@ class Script:
         entry, is_module = self._entry, self._entry.kind == "module"
         sys.argv = ["-m" if is_module else entry.target, *entry.arguments]
         sys.orig_argv = [sys.executable, "-u", *(["-m"] if is_module else []), entry.target, *entry.arguments]
-        if folder := first_on_path(entry):
-            sys.path.insert(0, folder)
-        importlib.invalidate_caches()
         self._watch = Watch(self._order)
         self._watch.start()
+        importlib.invalidate_caches()
+        if folder := first_on_path(entry):
+            validity.forget_hidden(folder)
+            sys.path.insert(0, folder)
+        _allow_syncing_output()
         self._own_handlers = atexit._ncallbacks()
 
     def run(self, import_error: BaseException | None = None) -> None:
@@ -62,6 +68,23 @@ class Script:
             with contextlib.suppress(Exception):
                 ending = _ending(self._order.rank, code, error, self._watch)
                 tell_node(self._order.inbox, replace(ending, has_exit_work=_has_exit_work(self._own_handlers)), _TELL_S)
+
+
+def _allow_syncing_output() -> None:
+    """Under torchrun the streams may be a batch job's log file. Ours are pipes, for which Linux refuses to sync."""
+    pipes = [about for about in map(os.fstat, (1, 2)) if stat.S_ISFIFO(about.st_mode)]
+
+    def lenient(sync: Callable[[Any], None]) -> Callable[[Any], None]:
+        @functools.wraps(sync, assigned=("__name__", "__qualname__", "__doc__"))
+        def call(fd: Any) -> None:
+            about = os.fstat(fd.fileno() if hasattr(fd, "fileno") else fd)
+            if not any(os.path.samestat(about, each) for each in pipes):
+                sync(fd)
+
+        call.__module__ = "os"
+        return call
+
+    os.fsync, os.fdatasync = lenient(os.fsync), lenient(os.fdatasync)  # type: ignore[assignment]
 
 
 def install_main(entry: Entry) -> None:

@@ -113,6 +113,10 @@ def is_rocm() -> bool:
     return bool(getattr(sys.modules.get("torch.version"), "hip", None))
 
 
+def groups_made() -> int:
+    return getattr(getattr(sys.modules.get("torch.distributed.distributed_c10d"), "_world", None), "group_count", 0)
+
+
 def is_joining_again() -> bool:
     """Whether a default group has been destroyed, and none has yet been made in its place."""
     c10d = sys.modules.get("torch.distributed.distributed_c10d")

@@ -2,12 +2,15 @@
 
 import collections
 import contextlib
+import functools
 import sys
+import weakref
 from collections.abc import Callable
 from time import monotonic  # the script may patch `time`
 from typing import Any
 
 from forgelaunch.worker import private
+from forgelaunch.worker.activity import cuda_is_initialized
 
 _MOST_UNREAD = 100_000
 _NESTING_FRAMES = 8
@@ -25,6 +28,7 @@ class OptimizerSteps:
         self.ends: collections.deque[float] = collections.deque(maxlen=_MOST_UNREAD)
         self._this_round: set[int] = set()
         self._is_installed = False
+        self._captured: list[Any] | None = None  # the optimizers that have stepped in the capture that is under way
 
     def install(self) -> None:
         """Does nothing until the script has imported torch."""
@@ -41,9 +45,33 @@ class OptimizerSteps:
             elif not _is_nested():
                 if not self.count:
                     self.resumed_from = _earlier_steps(optimizer)
-                self._note(optimizer)
+                (self._follow_graph if _is_capturing() else self._note)(optimizer)
 
         sys.modules["torch.optim.optimizer"].register_optimizer_step_post_hook(after_step)
+
+    def _follow_graph(self, optimizer: Any) -> None:
+        """A step that is captured is taken at each replay of its graph."""
+        if self._captured is None:
+            self._captured = []
+            self._wrap_graphs(sys.modules["torch.cuda.graphs"].CUDAGraph, self._captured)
+        self._captured.append(weakref.ref(optimizer))
+
+    def _wrap_graphs(self, kind: Any, captured: list[Any]) -> None:
+        capture_end, replay = kind.capture_end, kind.replay
+        stepping = weakref.WeakKeyDictionary[Any, list[Any]]()
+
+        @functools.wraps(capture_end)
+        def end_capture(graph: Any) -> Any:
+            stepping[graph], captured[:] = captured[:], []
+            return capture_end(graph)
+
+        @functools.wraps(replay)
+        def counted(graph: Any) -> Any:
+            for optimizer in stepping.get(graph, ()):
+                self._note(optimizer())
+            return replay(graph)
+
+        kind.capture_end, kind.replay = end_capture, counted
 
     def _note(self, optimizer: Any) -> None:
         """An optimizer is known by its first parameter, so that one which is made anew carries on the count."""
@@ -78,6 +106,10 @@ class _Tripwire:
             self._note(optimizer)
 
 
+def _is_capturing() -> bool:
+    return cuda_is_initialized() and bool(sys.modules["torch.cuda"].is_current_stream_capturing())
+
+
 def _earlier_steps(optimizer: Any) -> int | None:
     """Adam and its kin count their steps, and checkpoints restore that. A count on the GPU is not waited for."""
     with contextlib.suppress(Exception):
@@ -88,13 +120,16 @@ def _earlier_steps(optimizer: Any) -> int | None:
 
 
 def _is_nested() -> bool:
-    """Whether another optimizer's step has called this one, as ZeRO's does, and a subclass through super()."""
+    """Whether another optimizer's step has called this one, as ZeRO's does, and a subclass through super().
+
+    torch's checkpoint helpers take a step too, only to make the optimizer's state.
+    """
     frame = sys._getframe(2)
     runs_hooks = frame.f_code
     for _ in range(_NESTING_FRAMES):
         if frame.f_back is None:
             return False
         frame = frame.f_back
-        if frame.f_code is runs_hooks:
+        if frame.f_code is runs_hooks or frame.f_code.co_name == "_init_optim_state":
             return True
     return False

@@ -35,6 +35,7 @@ from forgelaunch.worker.protocol import (
     Started,
     Survey,
     Surveyed,
+    Woken,
 )
 
 _LOOK_S = 0.25
@@ -60,7 +61,8 @@ class Template:
         self._launches = {node: load}
         self._surveys: dict[socket.socket, Surveyed] = {}
         self._helpers: dict[int, socket.socket] = {}  # the gates and their stores, each with its node
-        self._torchruns: set[int] = set()
+        self._torchruns: dict[int, socket.socket] = {}
+        self._waker = linux.Waker()
         self._keeping: Keeping | None = None
         self._script: handoff.Script | None = None
         self._began, self._waited_s = time.monotonic(), 0.0
@@ -105,7 +107,7 @@ class Template:
         self._is_intact = _is_intact()
         if not is_warm:
             linux.replace_environment(load.variables)
-        if is_warm and load.keep_s:
+        if is_warm and load.keep_s and not self._loaded.spoils_torch:
             self._keeping = Keeping(load, imports)
         for node in self._launches:
             protocol.send(node, self._loaded)
@@ -114,9 +116,10 @@ class Template:
     def _take_orders(self, until: type | None = None) -> None:
         with contextlib.closing(_ChildEnds()) as ends:
             while self._is_needed():
+                self._wake_nodes()
                 calling = self._keeping.sockets if self._keeping else []
                 sources = [ends.socket, *self._launches, *calling]
-                for source in select.select(sources, [], [], _LOOK_S if self._keeping else None)[0]:
+                for source in select.select(sources, [], [], _LOOK_S if self._keeping else 4 * _LOOK_S)[0]:
                     if source is ends.socket:
                         self._reap(source)
                     elif self._keeping and source in calling:
@@ -124,6 +127,12 @@ class Template:
                     elif type(self._obey(source, ends)) is until or self._script:
                         return
         os._exit(0)
+
+    def _wake_nodes(self) -> None:
+        """While there is a torchrun, that does it."""
+        for node in self._launches.keys() - self._torchruns.values():
+            if self._waker.wake_if_left_stopped(linux.own_peer(node) or 0):
+                protocol.send(node, Woken())
 
     def _is_needed(self) -> bool:
         if self._keeping:
@@ -175,16 +184,13 @@ class Template:
             wakeup.recv(4096)
         for pid, code in linux.reap():
             self._helpers.pop(pid, None)
-            self._torchruns.discard(pid)
+            self._torchruns.pop(pid, None)
             for node in self._launches:
                 protocol.send(node, Ended(pid, code))
 
     def _fork(self, order: Fork, descriptors: list[int], node: socket.socket, ends: "_ChildEnds") -> None:
         if pid := os.fork():
-            if isinstance(order, ForkTorchrun):
-                self._torchruns.add(pid)
-            else:
-                self._helpers[pid] = node
+            (self._torchruns if isinstance(order, ForkTorchrun) else self._helpers)[pid] = node
             protocol.send(node, Started(pid))
             _close(descriptors)
             return

@@ -191,6 +191,8 @@ class Watch:
             awaits_every_rank=position.awaits_every_rank,
             store_call=self._own_store_call(position),
             rejoining=private.is_joining_again(),
+            groups_made=private.groups_made(),
+            build_lock=position.build_lock,
             joining_s=milestones.joining_s,
             group_s=milestones.group_s,
             first_step_s=milestones.first_step_s,

@@ -36,6 +36,13 @@ def test_hardware_outranks_an_earlier_error_and_its_host_can_be_left_out():
     assert (fault.ranks, fault.exclude) == ((1,), ("n1",))
 
 
+def test_an_nvlink_error_beside_a_crash_is_a_consequence():
+    peers = raised(0, 1, "RuntimeError: CUDA error: Invalid access of peer GPU memory over nvlink or a hardware error")
+    crashed, stopped = RankResult(1, "n1", 2, exited=Exited(1, -11)), RankResult(1, "n1", 2, late=True)
+    faults = [failures.blame([peers, other], [], "").fault for other in (crashed, stopped)]
+    assert [(each.ranks, each.exclude) for each in faults] == [((1,), ()), ((0,), ("n0",))]
+
+
 def test_when_every_rank_only_lost_a_peer_none_is_blamed():
     results = [raised(rank, rank + 1, "RuntimeError: Connection closed by peer") for rank in range(3)]
     assert failures.blame(results, [], "").fault.ranks == ()

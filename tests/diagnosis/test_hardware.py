@@ -1,5 +1,7 @@
 """Which changes in the hardware are events, and which events explain a failure."""
 
+from dataclasses import replace
+
 import pytest
 
 from forgelaunch.diagnosis import hardware
@@ -32,6 +34,13 @@ def test_only_damage_at_the_time_of_a_failure_is_blamed():
         "broken": [HardwareEvent("xid", "reported Xid 79", is_damaging=True, age_s=2)],
     }
     assert [(each.hosts, each.exclude) for each in hardware.blame(events, 12, [])] == [(("broken",), ("broken",))]
+
+
+@pytest.mark.parametrize(("number", "before", "after"), [(94, 0, 0), (145, 0, 0), (74, 1, 0), (48, 1, 1), (109, 1, 1)])
+def test_what_a_dying_rank_does_to_its_peers_is_a_consequence(number, before, after):
+    (event,) = hardware.changes(HardwareReading(), HardwareReading(xids=(Xid(0, number),)))
+    blamed = [len(hardware.blame({"a": [replace(event, age_s=age_s)]}, 12, [], failed_s=2)) for age_s in (3, 1)]
+    assert blamed == [before, after]
 
 
 def test_a_ports_counters_are_read_where_they_are_numbers(tmp_path):

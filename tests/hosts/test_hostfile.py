@@ -122,3 +122,8 @@ def test_another_launchers_keys_and_a_count_like_a_port_bring_notes():
     ]
     with pytest.raises(BadInput, match="a port belongs in"):
         hostfile.parse("a:8022", "f")
+
+
+def test_a_very_long_line_is_refused():
+    with pytest.raises(BadInput, match="hosts:2: the line is longer than 1 MiB"):
+        hostfile.parse("a\n" + "b," * (1 << 20), "hosts")

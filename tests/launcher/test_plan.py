@@ -6,6 +6,8 @@ import pytest
 
 from forgelaunch.cli import arguments
 from forgelaunch.errors import BadInput
+from forgelaunch.hosts import selection
+from forgelaunch.hosts.hostfile import Host
 from forgelaunch.launcher import accelerate, plan
 from forgelaunch.schedulers import detection
 from forgelaunch.settings import layers
@@ -107,6 +109,11 @@ def test_what_would_run_twice_or_too_small_is_refused(flags, environ, said):
 )
 def test_nodes_are_waited_for_as_long_as_by_torchrun(flags, seconds):
     assert make(flags, {})[0].join_timeout == seconds
+
+
+def test_localhost_names_the_one_host_of_a_local_job():
+    (host,) = selection.select([Host("Node01")], "localhost:0,1", None, is_local=True)
+    assert (host.name, host.devices) == ("Node01", (0, 1))
 
 
 def test_srun_arguments_keep_their_order_repeats_and_commas():

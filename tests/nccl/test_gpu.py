@@ -129,6 +129,22 @@ def test_a_job_that_advances_only_by_graph_replay_is_not_hung(work, gpus, standi
     assert work.notes("sum") == {0: 2, 1: 2}
 
 
+def test_steps_in_a_graph_are_counted_and_the_one_that_makes_an_optimizers_state_is_not(work, gpus):
+    body = """
+        from torch.distributed.checkpoint.state_dict import get_state_dict
+        model = torch.nn.Linear(4, 4).cuda()
+        optimizer, graph = torch.optim.SGD(model.parameters(), lr=0.1), torch.cuda.CUDAGraph()
+        while not sys.modules["torch.optim.optimizer"]._global_optimizer_post_hooks: time.sleep(0.1)
+        get_state_dict(model, optimizer)
+        optimizer.step()
+        with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+            values.add_(1)
+            optimizer.step()
+        for _ in range(40): graph.replay()
+    """
+    assert gpus.run(1, on_nccl(work, body)).ends(0).report["performance"]["steps"] == 41
+
+
 def test_looking_at_a_job_does_not_spoil_a_graph_capture(work, gpus):
     script = on_nccl(
         work,

@@ -208,6 +208,18 @@ ROWS = {
     "an argument holds the local rank": Row(
         "import torch\nopen(sys.argv[1], 'w').write(str(RANK))", "warm", arguments=("out/shard-${local_rank}",)
     ),
+    "the script leaves a file open": Row(
+        "import torch\ndef step(): pass\nlog = open(f'out/{RANK}', 'w')\nlog.write('the result')",
+        "warm",
+        files={"installed/dill.py": "raise ImportError"},  # torch imports it if it can, and it hides the fault
+    ),
+    "a file of the user's has the name of a module that we import": Row(
+        "import torch, statistics\nsay(statistics.mean([1, 2]))", "cold", files={"statistics.py": "mean = max"}
+    ),
+    "the script reads a variable that the compiler's import sets": Row(
+        "import torch\nsay(os.getenv('TORCHINDUCTOR_CACHE_DIR'))\ntorch.optim.SGD([torch.ones(1)])", "warm"
+    ),
+    "the script syncs its output": Row("import torch\nsay('a')\nos.fsync(1)\nos.fdatasync(sys.stderr)", "warm"),
     "an import fails": Row("import torch, numpy.absent\nsay('never')", "cold", status=1),
 }
 

@@ -102,24 +102,30 @@ def test_a_reader_that_stalls_does_not_keep_a_signal_from_the_workers(work):
     assert len(work.notes("saved")) == 2
 
 
-def test_on_a_terminal_rank_0_has_one_and_a_breakpoint_works(work):
+@pytest.mark.parametrize(("rank", "hosts"), [(0, 0), (1, 0), (1, 2)])
+def test_on_a_terminal_each_rank_has_one_and_a_breakpoint_works(work, make_lab, rank, hosts):
     script = work.script("""
-        note("tty", [os.isatty(1), os.isatty(2)])
-        if RANK == 0:
-            print("10%", end="\\r", file=sys.stderr)
+        note("tty", [os.isatty(1), os.isatty(2), os.get_terminal_size().lines >= 0])
+        RANK or print("10%", end="\\r", file=sys.stderr)
+        if RANK == int(sys.argv[1]):
             secret = 6 * 7
             breakpoint()
             print("after")
     """)
     terminal = Terminal()
-    launch = work.run(2, script, env={"NO_COLOR": "1", "TERM": "dumb"}, **terminal.streams)
+    where = {"on": make_lab(hosts).on("login")} if hosts else {}
+    flags = ["--hosts=node01,node02"] if hosts else []
+    launch = work.run(
+        2 - bool(hosts), *flags, script, str(rank), env={"NO_COLOR": "1", "TERM": "dumb"}, **where, **terminal.streams
+    )
     terminal.shows(b"(Pdb) ")
     os.write(terminal.master, b"p secret + 1000\n")
     terminal.shows(b"1042")
     os.write(terminal.master, b"c\n")
     launch.ends(0)
     terminal.shows(b"after\r\n")
-    assert work.notes("tty") == {0: [True, True], 1: [False, False]}
+    assert work.notes("tty") == {0: [True] * 3, 1: [True] * 3}
+    assert launch.report["warnings"] == []
     assert b"10%\r" in terminal.screen
     assert b"\x1b" not in terminal.screen
 
@@ -188,7 +194,7 @@ def test_another_rank_can_have_the_terminal(work):
     os.write(terminal.master, b"p secret + 1000\nc\n")
     terminal.shows(b"1042")
     launch.ends(0)
-    assert work.notes("terminal") == {0: [False, False], 1: [True, True]}
+    assert work.notes("terminal") == {0: [False, True], 1: [True, True]}
     assert "names no rank" in work.run(2, COLD, "--no-health", "--debug-rank=2", script).ends(2).err
 
 

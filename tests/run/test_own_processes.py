@@ -3,7 +3,7 @@
 import signal
 
 import pytest
-from support import TRAINS_UNTIL_GO, own_processes
+from support import TRAINS_UNTIL_GO, own_processes, wait_for
 
 NO_PATIENCE = ["--heartbeat-timeout=8", "--hang-timeout=10"]
 
@@ -41,6 +41,26 @@ def test_a_kept_template_may_die_too(work):
     own_processes(work, 0)["template"].kill()
     launch.sees("template has died")
     work.finishes(launch)
+
+
+def test_a_notice_that_comes_while_there_is_no_node_reaches_the_ranks(work):
+    script = work.script('signal.signal(signal.SIGUSR1, lambda *_: note("saved"))\n' + TRAINS_UNTIL_GO, join=True)
+    launch = work.run(2, script)
+    work.await_steps(launch, 3)
+    (node := own_processes(work, 0)["node"]).kill()
+    wait_for(lambda: not node.is_running())
+    launch.send(signal.SIGUSR1)
+    work.await_notes(launch, "saved", 2)
+    work.finishes(launch)
+
+
+def test_a_node_that_is_stopped_when_there_is_no_torchrun_is_woken_too(work):
+    launch = start(work)
+    own = own_processes(work, 0)
+    own["torchrun"].kill()
+    own["node"].suspend()
+    launch.sees("node process")
+    work.finishes(launch, 69, warnings=2)
 
 
 def test_a_new_node_gives_a_verdict_and_restarts_the_job(work):

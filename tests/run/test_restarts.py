@@ -89,7 +89,9 @@ def test_a_restart_runs_the_code_that_is_now_on_disk(work):
     assert (work.notes("saw0")[0], work.notes("saw1")[0]) == ([1, "first"], [22, "second"])
 
 
-@pytest.mark.parametrize(("entry", "code"), [(["train.py"], 1), (["-m", "absent_module"], 1), (["train.py", "--lf"], 2)])
+@pytest.mark.parametrize(
+    ("entry", "code"), [(["train.py"], 1), (["-m", "absent_module"], 1), (["train.py", "--lf"], 2)]
+)
 def test_an_error_that_seldom_passes_is_given_up_on_once_it_has_repeated(work, entry, code):
     work.script("import argparse; argparse.ArgumentParser().parse_args(); import absent_module")
     launch = work.run(2, "--start=cold", "--max-restarts=10", *entry).ends(code)

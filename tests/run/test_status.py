@@ -1,6 +1,8 @@
 """`forgelaunch status`, from another shell."""
 
 import json
+import os
+import signal
 import stat
 from pathlib import Path
 
@@ -67,4 +69,18 @@ def test_a_killed_run_is_never_shown_as_running(work):
     stored = json.loads(path.read_text())
     stored["launcher"]["namespace"] = "elsewhere"
     path.write_text(json.dumps(stored))
-    assert "does not answer" in work.forgelaunch("status").ends(69).out
+    assert "does not answer" in work.forgelaunch("status").ends(0).out
+    for each in (path.parent, *path.parent.rglob("*")):
+        os.utime(each, (0, 0))
+    assert "long ceased" in work.forgelaunch("status").ends(69).out
+
+
+def test_a_run_whose_launcher_is_paused_is_live(work):
+    launch = work.run(1, work.script('note("up"); await_file("go")'))
+    work.await_notes(launch, "up", 1)
+    launch.send(signal.SIGSTOP)
+    code, now = ask(work)
+    assert (code, now["status"], "is paused" in now["fault"]["summary"]) == (0, "running", True)
+    launch.send(signal.SIGCONT)
+    work.write("go", "")
+    launch.ends(0)

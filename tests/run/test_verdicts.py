@@ -111,3 +111,75 @@ def test_a_loaders_own_error_leads_with_its_fix(work, root):
     fault = work.run(1, "--no-health", script, on=small_shm).ends(1).fault
     assert "DataLoader worker raise RuntimeError: unable to" in fault["summary"].splitlines()[0]
     assert "Enlarge /dev/shm" in fault["fix"]
+
+
+DISAGREEMENTS = {
+    "an all-reduce on rank 0 only": (
+        """
+        if RANK == 0: dist.all_reduce(torch.ones(1))  # odd
+        dist.all_reduce(torch.ones(577))  # usual
+        """,
+        [0],
+        ["only some ranks reach", "line {odd} in", "line {usual}, in"],
+    ),
+    "a gather of unequal lengths": (
+        """
+        mine = torch.ones(3 if RANK == 1 else 5)
+        dist.all_gather([mine.clone() for _ in range(3)], mine)  # odd
+        """,
+        [1],
+        ["Pad the tensors", "line {odd}, in"],
+    ),
+    "a skipped new_group": (
+        """
+        if RANK != 2: dist.new_group([0, 1])
+        dist.new_group([0, 1, 2])  # odd
+        """,
+        [2],
+        ["rank 2: 1 call and ranks 0 and 1: 2 calls", "line {odd}, in"],
+    ),
+    "a larger model on rank 0": (
+        "torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 4 + (RANK == 0)))  # odd",
+        [0],
+        ["another model than the rest", "line {odd}, in"],
+    ),
+    "more parameters on rank 1": (
+        "torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 4, bias=RANK == 1))  # odd",
+        [1],
+        ["rank 1: 2 parameters", "line {odd}, in"],
+    ),
+}
+
+
+@pytest.mark.parametrize(("body", "odd", "words"), DISAGREEMENTS.values(), ids=DISAGREEMENTS)
+def test_of_ranks_that_disagree_the_minority_is_named_with_each_sides_line(work, body, odd, words):
+    script = work.script(body, join=True)
+    launch = work.run(3, *HANGS, script)
+    launch.process.wait()
+    lines = {line.rpartition("# ")[2]: n for n, line in enumerate((work.path / script).read_text().splitlines(), 1)}
+    verdict = "\n".join(launch.fault[part] for part in ("summary", "fix", "detail"))
+    assert launch.fault["ranks"] == odd, verdict
+    assert [each for each in words if each.format(**lines) not in verdict] == [], verdict
+    assert "went on" not in verdict
+
+
+def test_a_stale_build_lock_is_named(work):
+    work.write("build/lock", "")
+    script = work.script(
+        "from torch.utils.file_baton import FileBaton; step(); FileBaton('build/lock').wait()", join=True
+    )
+    assert work.run(2, *HANGS, script).ends(124).fault["summary"].endswith("holds: build/lock")
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "for each in signal.valid_signals() - {9, 17, 19}: signal.signal(each, lambda *_: os._exit(3))\n"
+        "import ctypes; RANK or ctypes.PyDLL(None).sleep(7)\nstep()",
+        "step(); os.execlp('sleep', 'sleep', '7')",
+    ],
+    ids=["a handler for every signal", "an exec"],
+)
+def test_looking_at_a_healthy_script_does_not_end_it(work, body):
+    limit = ["--hang-timeout=3"] * ("exec" in body)
+    work.run(2, *limit, work.script(body, join=True), env={"FORGELAUNCH_HANG_WARNING": "3"}).ends(0)

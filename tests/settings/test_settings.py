@@ -130,3 +130,10 @@ def test_the_config_command_shows_values_and_origins(work):
     assert ["env.WANDB_API_KEY", "***"] in [
         line.split()[:2] for line in work.forgelaunch("config").ends(0).out.splitlines()
     ]
+
+
+@pytest.mark.parametrize("text", ["{}a = 1", "x = 1\n[{}a]", "x = {{ y = 1, {}a = 1 }}"])
+@pytest.mark.parametrize("part", ["a.", '"a" . '])
+def test_a_key_of_very_many_parts_is_refused_before_it_is_parsed(tmp_path, text, part):
+    with pytest.raises(BadInput, match="a key has more than 100 dotted parts"):
+        list(layers.parse_file(text.format(part * 100_000), tmp_path))

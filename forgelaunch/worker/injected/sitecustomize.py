@@ -28,11 +28,16 @@ class _TorchImportHook:
 
 
 def _start_watch() -> None:
-    import runpy
+    folder = sys.path.pop(0)  # the script's, whose files may have the names of modules that we import
+    try:
+        import runpy
 
-    if "forgelaunch" not in sys.modules:
-        runpy.run_path(os.path.join(_FOLDER, os.pardir, "boot.py"))["load_package"]()
-    importlib.import_module("forgelaunch.worker.wrapped").start_watch()
+        if "forgelaunch" not in sys.modules:
+            runpy.run_path(os.path.join(_FOLDER, os.pardir, "boot.py"))["load_package"]()
+        importlib.import_module("forgelaunch.worker.wrapped").start_watch()
+        importlib.import_module("forgelaunch.warm.validity").forget_hidden(folder)
+    finally:
+        sys.path.insert(0, folder)
 
 
 def _load_hidden_module() -> None:
