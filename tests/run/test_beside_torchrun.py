@@ -211,7 +211,7 @@ ROWS = {
     "the script leaves a file open": Row(
         "import torch\ndef step(): pass\nlog = open(f'out/{RANK}', 'w')\nlog.write('the result')",
         "warm",
-        files={"installed/dill.py": "raise ImportError"},  # torch imports it if it can, and it hides the fault
+        files={"site/sitecustomize.py": "import sys; sys.modules['dill'] = None"},  # dill would hide the fault
     ),
     "a file of the user's has the name of a module that we import": Row(
         "import torch, statistics\nsay(statistics.mean([1, 2]))", "cold", files={"statistics.py": "mean = max"}
