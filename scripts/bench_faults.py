@@ -24,7 +24,12 @@ from labkit import Lab
 HOSTS = "--hosts=node[01-04]"
 HANG_TIMEOUT_S = 5
 JOB = """
-import ctypes, os, signal, sys, time, torch, torch.distributed as dist
+import contextlib, ctypes, os, signal, sys, time, torch, torch.distributed as dist
+def crash_host():
+    def is_here(pid):
+        with contextlib.suppress(OSError):
+            return pid != str(os.getpid()) and os.path.samefile(f"/proc/{pid}/ns/net", "/proc/self/ns/net")
+    os.system(" ".join(["kill -9", *filter(is_here, filter(str.isdigit, os.listdir("/proc"))), str(os.getpid())]))
 def strike():
     if os.environ["RANK"] == "2":
         with open("struck.2", "w") as file:
@@ -66,11 +71,7 @@ CASES = [
         "error",
         action="list(torch.utils.data.DataLoader([0], num_workers=1, collate_fn=lambda _: os._exit(9)))",
     ),
-    Case(
-        "a node is killed",
-        "lost",
-        action="os.system(f'kill -9 $(ps -o ppid= {os.getppid()}) {os.getppid()} {os.getpid()}')",
-    ),
+    Case("a node is killed, with its sshd", "lost", action="crash_host()"),
     Case("a rank sleeps", "hang", action="time.sleep(999)"),
     Case("a rank holds the GIL", "hang", action="ctypes.PyDLL(None).sleep(999)"),
     Case("a rank is stopped", "hang", action="os.kill(os.getpid(), signal.SIGSTOP)"),
@@ -195,7 +196,7 @@ def faults(options: argparse.Namespace) -> None:
             script = [f"--hang-timeout={HANG_TIMEOUT_S}", "job.py", case.action, case.when]
             ran = forgelaunch(lab, case, "run", *script) if case.kind != "slow" else "not measured"
             probed = forgelaunch(lab, case, "probe") if case.damage else ""
-            # Its kill would reach beyond the node under torchrun, whose workers have no grandparent of their own.
+            # The host that has crashed cannot be used again.
             comparable = options.torchrun and case.kind != "lost"
             row(case.name, ran, probed, torchrun(lab, case, options.torchrun) if comparable else "not run")
 

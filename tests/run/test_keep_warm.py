@@ -34,7 +34,12 @@ def keepers(work):
 
 
 def test_a_kept_template_keeps_no_orphan_of_a_job_whose_torchrun_has_died(work):
-    script = "import torch, subprocess; subprocess.Popen(['sleep', '999'], start_new_session=True)\nnote('up'); time.sleep(999)"
+    script = """
+        import torch, subprocess
+        subprocess.Popen(["sleep", "999"], start_new_session=True)
+        note("up")
+        time.sleep(999)
+    """
     launch = work.run(1, "--keep-warm=200", work.script(script))
     work.await_notes(launch, "up", 1)
     work.processes("torchrun (forgelaunch)")[0].kill()
