@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import fcntl
 import math
 import os
 import resource
@@ -9,7 +10,9 @@ import select
 import signal
 import socket
 import struct
+import sys
 import tempfile
+import termios
 import time
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -45,6 +48,10 @@ def process_status(pid: int) -> ProcessStatus | None:
     if not (fields := read(f"/proc/{pid}/stat").rpartition(")")[2].split()):
         return None
     return ProcessStatus(fields[0], int(fields[1]), int(fields[2]), fields[4] != "0", int(fields[17]), fields[19])
+
+
+def unread_bytes(pipe: int) -> int:
+    return int.from_bytes(fcntl.ioctl(pipe, termios.FIONREAD, bytes(4)), sys.byteorder)
 
 
 def age_s(pid: int) -> float:

@@ -15,6 +15,7 @@ from forgelaunch.control.updates import (
     Imported,
     Outcomes,
     Paces,
+    Piped,
     Profiles,
     Ready,
     Reply,
@@ -99,7 +100,7 @@ class NodeConfig:
     raw_console: bool = False
     debug_rank: int | None = None
     measures_pace: bool = True
-    stdin: Literal["inherited", "relayed", "none"] = "none"
+    stdin: Literal["inherited", "relayed", "piped", "none"] = "none"
     without_torch: bool = False
     skipped_checks: tuple[str, ...] = ()
     nvml_timeout: float = 60.0
@@ -291,6 +292,14 @@ class Input:
     data: bytes
 
 
+@frozen()
+class PipeIn(Request[Piped]):
+    """The next piece of the launcher's standard input, for rank 0. An empty one is the end."""
+
+    reply = Piped
+    data: bytes
+
+
 ForRanks = Kill | Notify | Input
 """Nothing answers these, so they are kept for a node that is being replaced."""
 
@@ -316,6 +325,7 @@ class Finish:
 
 Requests = (
     CheckLinks
+    | PipeIn
     | Reach
     | CheckHost
     | AskHardware

@@ -102,6 +102,12 @@ class HardwareEvents:
 
 
 @frozen()
+class Piped:
+    was_read: bool
+    """False if the attempt has ended first."""
+
+
+@frozen()
 class Done:
     pass
 
@@ -207,7 +213,7 @@ class AttemptError:
     fault: Fault
 
 
-Reply = Outcomes | Ready | Imported | WorkersWaiting | Snapshots | Paces | Profiles | HardwareEvents | Done
+Reply = Outcomes | Ready | Imported | WorkersWaiting | Snapshots | Paces | Profiles | HardwareEvents | Piped | Done
 NodeUpdate = Inventory | Resumed | Output | Signalled | Suspended | Orphaned | NodeWarning | NodeNote | NodeError
 AttemptUpdate = Heartbeat | StoreOpen | TorchrunLost | AttemptError | Refused | GateStep | Logged | ScriptEnded | Exited
 Update = Kept | Reply | NodeUpdate | AttemptUpdate

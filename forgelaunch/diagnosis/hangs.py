@@ -18,8 +18,7 @@ DEBUGGER_FIX = "To type there, launch from a terminal, or with --debug-rank {ran
 _EVERY_GROUP = "Every rank must make every call of new_group, in the same order, whether or not it is a member."
 _CHECK_GPU = "Look for a kernel that never ends, and for Xid errors in the host's kernel log."
 _TIMING = (
-    "To learn whose GPU is stuck, run with TORCH_NCCL_ENABLE_TIMING=1, which records when each GPU starts a "
-    "collective. The NCCL backend of torch 2.15 and later does not record that."
+    "To learn whose GPU is stuck, run with TORCH_NCCL_ENABLE_TIMING=1, which records when each GPU starts a collective."
 )
 _STATES = {
     "stopped": ("stopped (by SIGSTOP or a debugger)", "SIGCONT lets it go on, as does a debugger that detaches."),

@@ -12,7 +12,7 @@ from forgelaunch.diagnosis.fault import Fault, FaultKind
 from forgelaunch.errors import BadInput
 from forgelaunch.hosts import nodelist
 from forgelaunch.hosts.hostfile import Host
-from forgelaunch.launcher import accelerate, plan
+from forgelaunch.launcher import accelerate, piped_input, plan
 from forgelaunch.launcher.plan import Plan
 from forgelaunch.runs.secrets import Secrets
 from forgelaunch.schedulers import detection
@@ -191,10 +191,10 @@ def relays_typing(settings: Settings) -> bool:
     return os.isatty(0) or settings.debug_rank is not None
 
 
-def _stdin(settings: Settings, *, inherits: bool) -> Literal["inherited", "relayed", "none"]:
+def _stdin(settings: Settings, *, inherits: bool) -> Literal["inherited", "relayed", "piped", "none"]:
     if inherits:
         return "inherited"
-    return "relayed" if relays_typing(settings) else "none"
+    return "relayed" if relays_typing(settings) else "piped" if piped_input.is_given() else "none"
 
 
 def terminal() -> Terminal:

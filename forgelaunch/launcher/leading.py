@@ -16,7 +16,7 @@ from forgelaunch.coordinator.probe import Probe
 from forgelaunch.diagnosis.fault import merged
 from forgelaunch.hosts import nodelist
 from forgelaunch.hosts.hostfile import Host
-from forgelaunch.launcher import typing_relay
+from forgelaunch.launcher import piped_input, typing_relay
 from forgelaunch.launcher.context import Context
 from forgelaunch.launcher.invocation import Invocation, relays_typing, terminal
 from forgelaunch.launcher.listeners import Listeners
@@ -134,6 +134,8 @@ async def _run(context: Context, cluster: Cluster, starter: Starter) -> Finish |
     helpers.append(context.tasks.start(context.records.take_signals(receive)))
     if (asked.plan.way != "local" or asked.settings.node_prefix) and relays_typing(asked.settings):
         helpers.append(context.tasks.start(typing_relay.relay(job, lambda: context.console.typing_rank)))
+    elif piped_input.is_given():
+        helpers.append(context.tasks.start(piped_input.relay(job)))
     try:
         return await job.run()
     finally:

@@ -1,11 +1,12 @@
 """The input and output of one attempt's torchrun and workers."""
 
+import asyncio
 import contextlib
 import functools
 import os
 from collections.abc import Callable, Sequence
 
-from forgelaunch import wire
+from forgelaunch import linux, wire
 from forgelaunch.control.orders import Terminal
 from forgelaunch.control.updates import PROMPTS, TORCHRUN_RANK, Stream
 from forgelaunch.diagnosis.evidence import Logged
@@ -19,6 +20,7 @@ from forgelaunch.node.rank import Rank
 from forgelaunch.node.torchrun import Torchrun
 from forgelaunch.worker.protocol import Hold
 
+_FIRST_LOOK_S, _LONGEST_LOOK_S = 0.001, 0.25
 _STREAMS: dict[int, Stream] = {1: "out", 2: "err"}
 
 
@@ -66,6 +68,16 @@ class AttemptStreams:
             if self._torchrun:
                 self._torchrun.send(Hold(custody.INPUT))
 
+    async def pipe_in(self, data: bytes) -> bool:
+        """True once rank 0 has read it. What is still in the pipe is this same piece, from the node before."""
+        if self._input is not None and not linux.unread_bytes(self._input):
+            self.type_in(data)
+        pause_s = _FIRST_LOOK_S
+        while self._input is not None and linux.unread_bytes(self._input):
+            await asyncio.sleep(pause_s)
+            pause_s = min(2 * pause_s, _LONGEST_LOOK_S)
+        return self._input is not None
+
     def entrust(self, torchrun: Torchrun, ranks: Sequence[Rank], folder: str) -> None:
         """With torchrun holding the pipes, they outlive this node. While there is none, they are read into `folder`."""
         self._torchrun = torchrun
@@ -90,7 +102,8 @@ class AttemptStreams:
     def open_stdin(self, rank: int) -> int:
         if self._config.debug_rank not in (None, rank):  # or they would take what is typed for that one
             return os.open(os.devnull, os.O_RDONLY)
-        if self._config.stdin == "relayed":  # the ranks share it, as they would a terminal
+        # The ranks share what is typed, as they would a terminal.
+        if self._config.stdin == "relayed" or (self._config.stdin == "piped" and rank == 0):
             if self._reading is None:
                 self._reading, self._input = os.pipe()
                 os.set_blocking(self._input, False)

@@ -334,6 +334,8 @@ class Supervisor:
                 await self._check_host(self._set_up_context())
             case orders.AskHardware():
                 return updates.HardwareEvents(await attempt.hardware.recent_events() if attempt else ())
+            case orders.PipeIn(data):
+                return updates.Piped(attempt is not None and await attempt.streams.pipe_in(data))
             case orders.MeasurePace():
                 return updates.Paces(pace.paces(attempt.ranks if attempt else ()))
             case orders.TakeProfile(seconds):

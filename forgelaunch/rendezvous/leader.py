@@ -130,7 +130,9 @@ class RendezvousLeader:
                 return
             await self._test_holder(claim.rank, holder)
         if fault := meeting.validate(claim, len(self.hosts), self._host_with(claim.rank)):
-            if meeting.rank is not None:  # an elastic job goes on without the newcomer
+            # An elastic job goes on without the newcomer. So does any job, if that is a second job's leader.
+            is_stray = claim.rank == self._own_place and claim.host == meeting.host and not meeting.started_by
+            if meeting.rank is not None and not is_stray:
                 tell(Failed(None, fault))
             channel.send(Finish(Report(status=Status.RUNNING).ended_by(fault)))
             await channel.close()

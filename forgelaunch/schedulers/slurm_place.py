@@ -15,7 +15,7 @@ from forgelaunch.values import frozen
 
 _FIRST_SPECIAL_STEP = 0xFFFFFFF0  # the batch, extern and interactive steps
 _STEP_IN_TITLE = re.compile(r"slurmstepd: \[(\d+)\.(\w+)")
-_STEP_IN_CGROUP = re.compile(r"/job_(\d+)/step_(\w+)")
+_STEP_IN_CGROUP = re.compile(r"(?:/job_(\d+))?/step_(\w+)")  # SLURM 26.05 no longer puts the job's id there
 
 
 class Place(enum.Enum):
@@ -51,7 +51,7 @@ def observe(environ: Mapping[str, str]) -> Task | None:
     nearest = task or linux.process_status(os.getpid())
     first_group = task.group if task else os.getsid(0)
     return Task(
-        job=named[1] if named else "",
+        job=(named[1] or "") if named else "",
         step=named[2] if named else "",
         runs_batch_script="/slurm_script\0" in linux.read(f"/proc/{pid}/cmdline"),
         has_job_control=bool(nearest and nearest.has_terminal) and os.getpgrp() != first_group,

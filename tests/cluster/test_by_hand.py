@@ -4,7 +4,7 @@ import json
 import signal
 
 import pytest
-from support import TRAINS_UNTIL_GO
+from support import TRAINS_UNTIL_GO, wait_for
 
 COLD = "--start=cold"
 STATIC = ["--nnodes=2", "--master-addr=node01", "--master-port=29555"]
@@ -164,3 +164,16 @@ def test_an_error_in_showing_output_costs_neither_launcher_its_job(work, make_la
     for launch in on_each(work, make_lab(2), *STATIC, COLD, "--no-health", script, ranks=[0, 1]):
         assert "no attribute 'take'" in launch.ends(0).err
     assert len(work.notes("done")) == 2
+
+
+def test_a_stray_second_node_0_is_refused_and_the_job_goes_on(work, make_lab):
+    lab, script = make_lab(2), work.script("step()", join=True)
+
+    def node(host, rank):
+        return work.run(1, "--nnodes=2", f"--node-rank={rank}", "--master-addr=10.77.0.1", script, on=lab.on(host))
+
+    first = node("node01", 0)
+    wait_for(lambda: ":29500" in work.spawn(*lab.on("node01"), "ss", "-ltn").ends(0).out)
+    assert "both claim node rank 0" in node("node01", 0).ends(2).err
+    node("node02", 1).ends(0)
+    first.ends(0)

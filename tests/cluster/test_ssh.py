@@ -1,5 +1,6 @@
 """Hosts from a host file, over real sshd."""
 
+import os
 import signal
 
 import pytest
@@ -282,6 +283,15 @@ def test_a_spare_that_is_too_small_never_shrinks_the_job(work, make_lab):
         "run", COLD, "--hosts=node09:2,node01:1", "--spares=1", work.script(""), on=lab.on("login")
     )
     assert "No spare can run the 2 workers of node09" in launch.ends(69).err
+
+
+@pytest.mark.parametrize("feed", ["cat data | {}", "{} <data"])
+def test_piped_input_reaches_a_remote_rank_0_whole_and_is_left_if_that_reads_none(work, make_lab, feed):
+    (work.path / "data").write_bytes(data := os.urandom(3 << 20))
+    script = work.script('sys.argv[1] == "reads" and open("got", "wb").write(sys.stdin.buffer.read())')
+    both = "; ".join(f"forgelaunch run --hosts=node01:1 --no-health {script} {each}" for each in ("idles", "reads"))
+    work.spawn(*make_lab(1).on("login"), "sh", "-c", feed.format(f"({both})")).ends(0)
+    assert (work.path / "got").read_bytes() == data
 
 
 @pytest.mark.long
