@@ -72,6 +72,7 @@ class Console:
         self._writers = {1: out, 2: out if os.path.sameopenfile(1, 2) else Writer()}
         self._partial: dict[tuple[int, str], bytearray] = {}
         self._transient = False
+        self._endings: dict[int, bytes] = {}
         self._debugged: set[int] = set()
         self.typing_rank = rank
         """The one that has last shown a debugger's prompt."""
@@ -85,17 +86,20 @@ class Console:
             if output.data:
                 call_from_thread(loop, lambda: credit(len(output.data)))
 
+        # readline writes a prompt letter by letter.
+        self._endings[output.rank] = ending = (self._endings.get(output.rank, b"") + output.data[-8:])[-8:]
+        is_prompt = bool(output.data) and ending.endswith(PROMPTS)
         if self.mode == "none":
             pass
         elif output.rank in (self._rank, TORCHRUN_RANK) or self.mode == "raw":
             self._pass_through(descriptor, output.data)
-        elif output.data.endswith(PROMPTS):
+        elif is_prompt:
             self._debugged.add(output.rank)
             lines = self._tagged(host, output) + self._tagged(host, replace(output, data=b""))
             self._whole_lines(descriptor, lines.removesuffix(b"\n"))
         elif (self.mode == "tagged" or output.rank in self._debugged) and (lines := self._tagged(host, output)):
             self._whole_lines(descriptor, lines)
-        if output.data.endswith(PROMPTS):
+        if is_prompt:
             self.typing_rank = output.rank
         if writer.held:  # no credit until it is written, or the held lines could grow without bound
             writer.held.append(lambda: writer.do(shown))

@@ -50,11 +50,12 @@ def test_a_kept_template_keeps_no_orphan_of_a_job_whose_torchrun_has_died(work):
 
 
 def test_the_next_launch_gets_the_imports_and_all_else_afresh(work, launch):
+    work.environ["FORGELAUNCH_LEAVE_RUNNING"] = "0"
     launch().ends(0)
     (keeper,) = keepers(work)
     work.write("own.py", "VALUE = 'edited'")
     work.script(SCRIPT + "__import__('subprocess').Popen(['sleep', '999'], start_new_session=True)")
-    second = launch("an argument", env={"OLDPWD": "new", "FORGELAUNCH_LEAVE_RUNNING": "0"}).ends(0)
+    second = launch("an argument", env={"OLDPWD": "new"}).ends(0)
     assert work.notes("seen")[0][:6] == [keeper.pid, None, 1, "edited", "new", ["an argument"]]
     assert (second.out, [each["kind"] for each in second.report["warnings"]]) == ("said 0\n", ["leftover"])
 
