@@ -85,7 +85,7 @@ class ImportsAhead:
         for generator in self.record.generators:
             generator.seed()
         allowed.renew()
-        forking.renew_interpreter()
+        forking.renew_interpreter(has_users_modules=bool(set(self._preload) - {TORCH}))
         self._unset = {step.variable: os.environ.get(step.variable) for step in self._settings}
         for step in self._settings:
             _execute(step)

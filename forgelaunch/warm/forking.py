@@ -5,6 +5,7 @@ import contextlib
 import ctypes
 import gc
 import glob
+import io
 import linecache
 import os
 import sys
@@ -36,16 +37,30 @@ def has_touched_cuda() -> bool:
     return bool(cuda and (cuda.is_initialized() or _is_bad_fork())) or _is_driver_initialized()
 
 
-def renew_interpreter() -> None:
+def renew_interpreter(*, has_users_modules: bool) -> None:
     """In a worker."""
     linecache.clearcache()  # the script may have been edited since the template read a line of it
-    # What is frozen is never collected, so a file that the script has left open would never be flushed.
-    atexit.register(gc.unfreeze)
+    # What is frozen is never collected, so what the script's globals hold would never be closed.
+    for each in filter(gc.is_tracked, (sys.modules["__main__"], vars(sys.modules["__main__"]))):
+        ctypes.pythonapi.PyObject_GC_UnTrack(ctypes.py_object(each))
+        ctypes.pythonapi.PyObject_GC_Track(ctypes.py_object(each))
+    atexit.register(gc.unfreeze if has_users_modules else _thaw_if_needed)
     encoding, errors = sys.stdin.encoding, sys.stdin.errors
     stdin = open(0, encoding=encoding, errors=errors, newline="\n", closefd=False)  # noqa: SIM115
     stdin.reconfigure(write_through=True)
     stdin.buffer.raw.name = "<stdin>"  # type: ignore[attr-defined]
     sys.stdin = sys.__stdin__ = stdin  # type: ignore[misc]
+
+
+def _thaw_if_needed() -> None:
+    """Thawing makes an exit take most of a second, which a restart would have to wait for.
+
+    An open file may hang on a frozen object. nanobind, which Triton uses, reports what is frozen as a leak.
+    """
+    files = (each for each in gc.get_objects() if type(each) is io.BufferedWriter or type(each) is io.BufferedRandom)
+    has_open_file = any(each.raw is not None and not each.closed for each in files)
+    if has_open_file or any(kind.__module__ == "nanobind" for kind in type.__subclasses__(type)):
+        gc.unfreeze()
 
 
 def _is_bad_fork() -> bool:

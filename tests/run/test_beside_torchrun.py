@@ -213,6 +213,16 @@ ROWS = {
         "warm",
         files={"site/sitecustomize.py": "import sys; sys.modules['dill'] = None"},  # dill would hide the fault
     ),
+    "it leaves an object with a finalizer": Row(
+        """
+        import torch
+        class Saver:
+            def __del__(self, write=os.write): write(1, b"saved\\n")
+        saver = Saver()
+        """,
+        "warm",
+        files={"site/sitecustomize.py": "import sys; sys.modules['dill'] = None"},
+    ),
     "a file of the user's has the name of a module that we import": Row(
         "import torch, statistics\nsay(statistics.mean([1, 2]))", "cold", files={"statistics.py": "mean = max"}
     ),
