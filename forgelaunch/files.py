@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Literal
 
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
+_NETWORK_DISKS = ("nfs", "nfs4", "lustre", "gpfs", "beegfs", "ceph", "cifs", "smb3", "wekafs", "panfs", "fuse.sshfs")
 _XDG_DEFAULTS = {"CONFIG": "~/.config", "CACHE": "~/.cache", "STATE": "~/.local/state"}
 
 
@@ -44,6 +45,19 @@ def package_of(path: str) -> str:
 def is_standard(path: str) -> bool:
     """Whether it is in the standard library, whose folder may hold the packages of another environment too."""
     return path.startswith(_STANDARD_LIBRARY) and not path.startswith(f"{_STANDARD_LIBRARY}site-packages/")
+
+
+def network_disk(path: str) -> str:
+    """The type of the network file system that holds `path`. Empty on any other. It can block."""
+    kind = disk_kind(os.path.realpath(path), os.fsdecode(Path("/proc/self/mounts").read_bytes()))
+    return kind if kind in _NETWORK_DISKS else ""
+
+
+def disk_kind(path: str, mounts: str) -> str:
+    """The type of the file system that holds `path`, given the text of /proc/mounts."""
+    rows = [line.replace("\\040", "\0").split() for line in mounts.splitlines()]
+    kinds = {Path(row[1].replace("\0", " ")): row[2] for row in rows if len(row) > 2}
+    return next((kinds[folder] for folder in (Path(path), *Path(path).parents) if folder in kinds), "")
 
 
 @contextlib.contextmanager

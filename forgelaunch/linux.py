@@ -206,3 +206,12 @@ def raise_limit(which: int) -> int:
     with contextlib.suppress(ValueError, OSError):
         resource.setrlimit(which, (resource.getrlimit(which)[1],) * 2)
     return resource.getrlimit(which)[0]
+
+
+def listen(address: str = "", port: int = 0) -> socket.socket:
+    """With no `address`, on all those of both families."""
+    if not address and socket.has_dualstack_ipv6():
+        return socket.create_server(("::", port), family=socket.AF_INET6, dualstack_ipv6=True, backlog=4096)
+    return socket.create_server(
+        (address, port), family=socket.AF_INET6 if ":" in address else socket.AF_INET, backlog=4096
+    )

@@ -1,5 +1,7 @@
 """What forgelaunch costs while a job runs, and how soon its quick commands answer."""
 
+import argparse
+import ast
 import os
 import statistics
 import subprocess
@@ -43,6 +45,49 @@ stamp("began", time.time())
 while True:
     sys.stdout.write(("step 123456 loss 0.123456 lr 3e-4 " + "x" * 45 + "\\n") * 10)
 """
+
+
+# A step of 0.3 s, mostly asleep, with a recorder as full as a real job's. It times the watch's full reads from outside.
+STALLS = """
+import torch, torch.distributed as dist
+from forgelaunch.worker.recent_collectives import RecentCollectives
+stalls, read, step = {}, RecentCollectives._read, 0
+def timed(self):
+    at, began = step, time.thread_time()
+    read(self)
+    stalls[at] = stalls.get(at, 0) + time.thread_time() - began
+RecentCollectives._read = timed
+device = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if torch.cuda.is_available() else torch.device("cpu")
+dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+weight = torch.nn.Parameter(torch.ones(4, device=device))
+weight.grad = torch.zeros(4, device=device)
+for _ in range(2000):
+    dist.all_reduce(weight.grad)
+optimizer = torch.optim.SGD([weight], lr=0)
+began = time.monotonic()
+for _ in range(int(sys.argv[1])):
+    dist.all_reduce(weight.grad)
+    weight.grad.sum().item()
+    step += 1
+    optimizer.step()
+    time.sleep(0.3)
+stamp("stalls", [time.monotonic() - began, stalls])
+dist.destroy_process_group()
+"""
+
+
+def stalls(ranks: int = 16, steps: int = 600) -> None:
+    """A step is as late as the rank that was held up for longest in it."""
+    variables = {"TORCH_NCCL_ENABLE_TIMING": "1", "FAKEGPU_DEVICES": str(ranks)}
+    flags = [f"--env={name}={value}" for name, value in variables.items()]
+    process = start(FORGELAUNCH, "run", f"--nproc-per-node={ranks}", *flags, "stalls.py", str(steps))
+    process.wait()
+    seconds, by_rank = zip(
+        *(ast.literal_eval(Path(f"stalls.{rank}").read_text()) for rank in range(ranks)), strict=True
+    )
+    longest = {step: max(each.get(step, 0) for each in by_rank) for step in sorted(set().union(*by_rank))}
+    row(f"steps of {steps} in which any of {ranks} ranks reads its whole recorder", ", ".join(map(str, longest)))
+    row("share of time for which any of them is stalled by that, %", f"{sum(longest.values()) / max(seconds):.2%}"[:-1])
 
 
 def watch() -> None:
@@ -108,9 +153,13 @@ def commands() -> None:
 
 
 if __name__ == "__main__":
+    parts = {each.__name__: each for each in (commands, flood, idle, watch, stalls)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", help=f"of {', '.join(parts)}; all by default")
+    chosen = [parts[name] for name in parser.parse_args().parts or parts]
     with workspace():
-        for name, text in {"steps": STEPS, "idle": IDLE, "flood": FLOOD}.items():
+        for name, text in {"steps": STEPS, "idle": IDLE, "flood": FLOOD, "stalls": STALLS}.items():
             Path(f"{name}.py").write_text(STAMP + text)
         heading("what", "measured")
-        for part in (commands, flood, idle, watch):
+        for part in chosen:
             part()

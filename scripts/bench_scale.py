@@ -47,7 +47,7 @@ class Simulated:
 
     def __init__(self, nodes: int, tasks: Tasks, *, fails_gate: bool, step_s: float) -> None:
         processes = multiprocessing.get_context("spawn")
-        self.listener = tcp.Listener(0, TOKEN, self.admit, tasks)
+        self.listener = tcp.Listener("127.0.0.1", 0, TOKEN, self.admit, tasks)
         self.scenario = Scenario(nodes, self.listener.port, processes.Event(), fails_gate, step_s)
         self.nodes = processes.Process(target=simulated_nodes.run, args=(self.scenario,))
         self.first_join = 0.0

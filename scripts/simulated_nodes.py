@@ -17,6 +17,7 @@ from forgelaunch.control import heartbeat, orders, tcp, updates
 from forgelaunch.control.channel import Channel, ChannelClosed
 from forgelaunch.control.envelope import Envelope
 from forgelaunch.control.handshake import PROTOCOL, Hello
+from forgelaunch.control.tokens import Tokens
 from forgelaunch.diagnosis import evidence
 from forgelaunch.diagnosis.evidence import Frame, History, Operation, Progress, Snapshot, Stacks
 from forgelaunch.diagnosis.gate import STAGES
@@ -24,7 +25,7 @@ from forgelaunch.network.choice import Offer
 from forgelaunch.network.interfaces import Interface
 from forgelaunch.pace.evidence import PART_S, PARTS, RankPace, RankProfile, Shares, Site, SiteShare
 
-WORKERS, TOKEN = 8, "benchmark"
+WORKERS, TOKEN = 8, Tokens("benchmark")
 _SHARDS = 16
 _LIBRARY = tuple(
     Frame(f"/opt/env/lib/python3.11/site-packages/torch/nn/layer{depth}.py", 100 + depth, "forward", "return self.f(x)")

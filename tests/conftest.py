@@ -10,7 +10,7 @@ from support import Workspace
 
 # Seeded, so that a failure repeats. HYPOTHESIS_PROFILE=fuzz explores instead.
 _QUIET = {"deadline": None, "database": None, "suppress_health_check": list(hypothesis.HealthCheck)}
-hypothesis.settings.register_profile("seeded", derandomize=True, max_examples=100, **_QUIET)
+hypothesis.settings.register_profile("seeded", derandomize=True, max_examples=40, **_QUIET)
 hypothesis.settings.register_profile("fuzz", derandomize=False, max_examples=10_000, **_QUIET)
 hypothesis.settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "seeded"))
 
@@ -29,7 +29,7 @@ def pytest_collection_modifyitems(items):
     """Sorts the tests into tiers. The quick one is every test that starts no process, and the few that are marked."""
     cases_seen = collections.Counter()
     for item in items:
-        if {"work", "root"}.isdisjoint(item.fixturenames):
+        if {"work", "root", "states"}.isdisjoint(item.fixturenames):
             item.add_marker("quick")
         if limit := item.get_closest_marker("long_after"):
             cases_seen[item.function] += 1

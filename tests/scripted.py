@@ -56,7 +56,7 @@ class Node:
 
     def __init__(self, world, number):
         self.world, self.number, self.name = world, number, f"n{number}"
-        self.link, self.refusal, self.gate_failures = "ok", None, 0
+        self.link, self.refusal, self.suspicion, self.gate_failures = "ok", None, None, 0
         self.link_s = self.prepare_s = self.inspect_s = self.stop_s = 0
         self.starts_workers, self.hardware_events = True, ()
         self.attempt = self.rank = self.channel = None
@@ -152,7 +152,9 @@ class Node:
 
     def _run_gate(self, gate):
         self.world.measured.update([self.name] if gate.measure else [])
-        if self.gate_failures:
+        if self.link != "ok" and not self.world.gates_pass_bad_links:
+            self.send(GateStep(gate.name, self.rank, "formed"))
+        elif self.gate_failures:
             self.gate_failures -= 1
             self.send(GateStep(gate.name, self.rank, problem="died", error="was killed by SIGABRT"))
         else:
@@ -164,7 +166,11 @@ class Node:
             case orders.Prepare():
                 await asyncio.sleep(self.prepare_s)
                 refusal, self.refusal = self.refusal, None
-                return updates.Refused(refusal) if refusal else updates.Ready(1, "gloo", True, Software("2"))
+                return (
+                    updates.Refused(refusal)
+                    if refusal
+                    else updates.Ready(1, "gloo", True, Software("2"), (), self.suspicion)
+                )
             case orders.CheckLinks(targets):
                 await asyncio.sleep(self.link_s)
                 peers = (self.world.nodes[int(target.address.split(".")[-1]) - 1] for target in targets)
@@ -208,6 +214,7 @@ class World:
         self.shape, self._scheduler = Shape(least=least or most, most=most, ranks_on_arrival=elastic), scheduler
         self.nodes = [Node(self, number) for number in range(size)]
         self.finished, self.measured, self.records, self._tasks = {}, set(), [], []
+        self.gates_pass_bad_links = False
         self.events = EventStream("run", Secrets({}))
         self.events.subscribe(self.records.append)
 

@@ -111,7 +111,7 @@ def status(
     run: Run = None,
     stacks: Annotated[bool, typer.Option("--stacks", help="Show where each rank is.")] = False,
     watch: Annotated[bool, typer.Option("--watch", help="Keep showing it until it ends.")] = False,
-    recent: Annotated[bool, typer.Option("--list", help="List all recent runs instead.")] = False,
+    recent: Annotated[bool, typer.Option("--list", help="List the recent runs, or those that RUN fits.")] = False,
     live: Annotated[bool, typer.Option("--live", help="List only the live runs.")] = False,
     stalled_after: Annotated[str, typer.Option(metavar="S", help="A wait this long is a stall.")] = "10",
     as_json: Json = False,
@@ -124,7 +124,7 @@ def status(
     from forgelaunch.cli import status as command
 
     if recent or live:
-        raise typer.Exit(command.list_runs(stalled_after, as_json=as_json, only_live=live, watch=watch))
+        raise typer.Exit(command.list_runs(run, stalled_after, as_json=as_json, only_live=live, watch=watch))
     raise typer.Exit(command.show(run, stalled_after, stacks=stacks, as_json=as_json, watch=watch))
 
 

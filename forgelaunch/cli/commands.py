@@ -13,13 +13,15 @@ from forgelaunch.coordinator.probe import Bound
 from forgelaunch.errors import BadInput
 from forgelaunch.hosts import hostfile, nodelist
 from forgelaunch.hosts.hostfile import Host
-from forgelaunch.launcher import invocation, launch, records
+from forgelaunch.launcher import invocation, launch, records, stock_torchrun
 from forgelaunch.launcher.console import Console
 from forgelaunch.launcher.invocation import Invocation
+from forgelaunch.rendezvous.planning import OnlyTorchrunCanMeet
 from forgelaunch.runs import report
 from forgelaunch.runs.report import BAD_INPUT, Report, Status
 from forgelaunch.runs.stream import Consumer
 from forgelaunch.settings import kinds, layers
+from forgelaunch.starters import headstart
 
 _PROBE_S, _PROBE_ON_GPUS_S = 120.0, 600.0  # NCCL hangs where gloo raises, so its trials run to their deadlines
 
@@ -28,9 +30,18 @@ def run(flags: Mapping[str, Any], config: str | None, script: list[str], *, dry_
     """Only a dry run returns. A launch ends the process."""
     resolved = _resolve(flags, config)
     entry = invocation.entry(resolved.settings, script)
-    asked = invocation.make(resolved, entry)
+    try:
+        asked = invocation.make(resolved, entry)
+    except OnlyTorchrunCanMeet as reason:
+        if dry_run or resolved.settings.detach:
+            raise
+        streams.write(2, f"forgelaunch: warning: torchrun runs this job unwatched, since {reason}.\n".encode())
+        headstart.discard()
+        stock_torchrun.become(resolved, entry)
     if dry_run:
         return _dry_run(asked, as_json=False)
+    if asked.is_detached:
+        records.check_room_for_run(asked.settings.run_dir)
     return _launch(asked, _verdict)
 
 

@@ -7,7 +7,8 @@ import textwrap
 from collections.abc import Iterable, Sequence
 from functools import partial
 
-from rich.console import Console, RenderableType
+from rich.console import Console, ConsoleOptions, RenderableType, RenderResult
+from rich.measure import Measurement
 from rich.table import Table
 from rich.text import Text
 
@@ -44,6 +45,10 @@ def show(descriptor: int, *parts: RenderableType) -> None:
 
 def refuse(message: str) -> None:
     show(2, line("error: ", "bold red", message))
+
+
+def tell_of_guess(doubt: str) -> None:
+    show(2, line("warning: ", "bold yellow", f"{doubt}; this is the newest"))
 
 
 def line(label: str, style: str, text: str) -> Text:
@@ -118,10 +123,31 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[str | Text]]) -> Tabl
         texts = [heading, *(row[number].plain for row in cells)]
         result.add_column(heading, overflow="fold", no_wrap=max(map(len, texts)) <= _SHORT_CELL)
     for row in cells:
-        result.add_row(*row)
+        result.add_row(*map(_Cell, row))
     if more := sum(1 for _ in rest):
         result.add_row(f"... and {more:,} more")
     return result
+
+
+class _Cell:
+    """rich would break a path that is too long for its column in the middle of a name."""
+
+    def __init__(self, text: Text) -> None:
+        self._text = text
+
+    def __rich_measure__(self, console: Console, options: ConsoleOptions) -> Measurement:
+        return Measurement.get(console, options, self._text)
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        breaks = []
+        for word in re.finditer(rf"\S{{{options.max_width + 1},}}", self._text.plain):
+            start = word.start()
+            while word.end() - start > options.max_width:
+                start = (
+                    self._text.plain.rfind("/", start + 1, start + options.max_width) + 1 or start + options.max_width
+                )
+                breaks.append(start)
+        yield Text("\n").join(self._text.divide(breaks)) if breaks else self._text
 
 
 def _cell(content: str | Text) -> Text:

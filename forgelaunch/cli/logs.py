@@ -1,11 +1,12 @@
 """`forgelaunch logs`."""
 
+import contextlib
 import time
 from pathlib import Path
 
-from forgelaunch.cli import streams
+from forgelaunch.cli import drawing, streams
 from forgelaunch.errors import BadInput
-from forgelaunch.runs import folder, logs
+from forgelaunch.runs import folder, logs, report
 from forgelaunch.runs.log_reading import LogReader
 from forgelaunch.runs.report import Report
 from forgelaunch.text import listed
@@ -15,17 +16,18 @@ _LOOK_S = 0.2
 
 def show(run: str | None, rank: int, attempt: int | None, *, follow: bool, timestamps: bool) -> None:
     """With no `attempt`, it begins at the last one, and follows the run into later ones."""
-    path, stored = folder.find(run)
+    path, stored = folder.find(run, drawing.tell_of_guess)
     attempts = logs.attempts(path)
     _refuse_unknown(stored, rank, attempt, attempts, is_waiting=follow and folder.is_running(path))
     number, printer = max(attempts, default=0) if attempt is None else attempt, _Printer(timestamps)
-    reader = LogReader(logs.rank_log(path, number, rank))
+    reader, warnings = LogReader(logs.rank_log(path, number, rank)), _Warnings(path / folder.REPORT)
     while True:
         # These are asked first, so that nothing is missed that is written in between.
         is_running = follow and folder.is_running(path)
         later = [each for each in logs.attempts(path) if each > number]
         for written_at, data in reader.read():
             printer.write(written_at, data)
+        warnings.show_new()
         if follow and later and attempt is None:
             number = min(later)
             reader = LogReader(logs.rank_log(path, number, rank))
@@ -39,6 +41,23 @@ def show(run: str | None, rank: int, attempt: int | None, *, follow: bool, times
     if not folder.is_running(path):
         raise BadInput(_why_absent(path, number, rank))
     streams.write(2, f"forgelaunch: no output of rank {rank} has reached the run's folder so far\n".encode())
+
+
+class _Warnings:
+    """The run's own, on standard error, where its launcher would have shown them."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._written_at = path, 0
+        self._shown: set[str] = set()
+
+    def show_new(self) -> None:
+        with contextlib.suppress(OSError):
+            written_at, before = self._path.stat().st_mtime_ns, self._written_at
+            self._written_at = written_at
+            for warning in now.warnings if written_at != before and (now := report.read(self._path)) else ():
+                if warning.summary not in self._shown:
+                    self._shown.add(warning.summary)
+                    drawing.show(2, *drawing.warning(warning))
 
 
 class _Printer:

@@ -27,7 +27,10 @@ _REDRAW = b"\x1b[H\x1b[J"
 
 def show(run: str | None, stalled_after: str, *, stacks: bool, as_json: bool, watch: bool) -> int:
     """With `watch`, again and again until the run has ended."""
-    seconds, found = layers.convert(kinds.SECONDS, stalled_after, "--stalled-after"), folder.find(run)
+    seconds, found = (
+        layers.convert(kinds.SECONDS, stalled_after, "--stalled-after"),
+        folder.find(run, drawing.tell_of_guess),
+    )
     while True:
         answer = asking.current([found], thorough=stacks)[0]
         now = _judged(answer, seconds)
@@ -40,11 +43,11 @@ def show(run: str | None, stalled_after: str, *, stacks: bool, as_json: bool, wa
         time.sleep(_WATCH_S)
 
 
-def list_runs(stalled_after: str, *, as_json: bool, only_live: bool, watch: bool) -> int:
+def list_runs(name: str | None, stalled_after: str, *, as_json: bool, only_live: bool, watch: bool) -> int:
     """With `watch`, again and again until no run is live."""
     seconds = layers.convert(kinds.SECONDS, stalled_after, "--stalled-after")
     while True:
-        answers = asking.current(folder.recent(0 if only_live else _MOST_RUNS), thorough=False)
+        answers = asking.current(folder.recent(0 if only_live else _MOST_RUNS, name), thorough=False)
         live = [each for each in answers if each.status is Status.RUNNING]
         runs = [_judged(each, seconds) for each in (live if only_live else answers)]
         if as_json:

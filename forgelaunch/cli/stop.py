@@ -16,7 +16,7 @@ _LAST_WORK_S = 30.0  # the launcher's, after its verdict
 
 
 def stop(run: str | None, signal_text: str) -> int:
-    number, (path, stored) = _signal(signal_text), folder.find(run, to_stop=True)
+    number, (path, stored) = _signal(signal_text), folder.find(run, _refuse)
     is_notice = number in linux.NOTICE_SIGNALS
     if stored.status is not Status.RUNNING or folder.is_alive(stored.launcher) is False:
         if is_notice:
@@ -31,6 +31,10 @@ def stop(run: str | None, signal_text: str) -> int:
     if is_notice:
         return _say(f"{signal_name(number)} was passed on to run {stored.run_id}")
     return _await_end(path, stored)
+
+
+def _refuse(doubt: str) -> None:
+    raise BadInput(f"{doubt}; give the id")
 
 
 def _signal(text: str) -> int:

@@ -14,6 +14,7 @@ _LOSSES = {
     "input": "waiting for the DataLoader",
     "waiting": "waiting in collectives",
     "pauses": "in unusually long steps",
+    "debugger": "at breakpoints",
     "end": "after the last step",
 }
 

@@ -192,6 +192,11 @@ class Attempt:
         self.phase = Phase.STOPPING
         await self._request_of_all(orders.Stop(number, seconds), seconds + _CLEAN_UP_S)
 
+    async def await_output(self) -> None:
+        await self.cluster.connections.ask(
+            dict.fromkeys(self.nodes, orders.AwaitOutput()), math.inf, wait_for_silent=True
+        )
+
     async def close(self, *, spare_leftovers: bool) -> None:
         self.phase = Phase.STOPPING
         await self._request_of_all(orders.Close(spare_leftovers), _CLEAN_UP_S)

@@ -46,6 +46,7 @@ class StartOrders:
             first_rank=0,
             world_size=slots.total(),
             address=nodes[0].route.endpoint.address,
+            is_one_host=len({node.inventory.machine_id for node in nodes}) == 1,
             gate_port=0,
             variables=variables,
             hostfile=hostfile.render((Host(name, number) for name, number in slots.items()), compact=True),

@@ -1,20 +1,26 @@
-"""A connection that carries messages, one line of JSON each."""
+"""A connection that carries messages, one line of JSON each.
+
+The workers' output alone follows its line as it is, since encoding a flood of it would take most of a core.
+"""
 
 import asyncio
 import contextlib
+import re
 import socket
 import time
+from collections.abc import Awaitable
 
 from forgelaunch.control.envelope import Envelope, Message, decode
 from forgelaunch.control.handshake import Hello
 from forgelaunch.control.heartbeat import BARE, HEARTBEAT_S, SILENT_S
-from forgelaunch.control.updates import Heartbeat
+from forgelaunch.control.updates import Heartbeat, Output
 from forgelaunch.waiting import wait_for
 from forgelaunch.wire import WireError
 
 MAX_MESSAGE_BYTES = 16 << 20
 BARE_BEAT = decode(BARE)
 _HELLO = b'["Hello",'
+_OUTPUT = re.compile(rb"Output (\d{1,9}) (-?\d{1,9}) (out|err) (\d{1,7})\n")  # attempt, rank, stream and size
 
 
 class ChannelClosed(Exception):
@@ -45,7 +51,11 @@ class Channel:
         return cls(*await asyncio.open_connection(sock=connection, limit=MAX_MESSAGE_BYTES))
 
     def send(self, message: Message, *, request: int | None = None, attempt: int | None = None) -> None:
-        self.send_encoded(Envelope(message, request, attempt).encode())
+        if isinstance(output := message, Output):
+            line = f"Output {output.attempt} {output.rank} {output.stream} {len(output.data)}\n"
+            self.send_encoded(line.encode() + output.data)
+        else:
+            self.send_encoded(Envelope(message, request, attempt).encode())
 
     def send_encoded(self, line: bytes) -> None:
         if not self._writer.is_closing():
@@ -64,6 +74,9 @@ class Channel:
         line = await self._line()
         if line == BARE:
             return BARE_BEAT
+        if output := _OUTPUT.fullmatch(line):
+            data = await self._read(self._reader.readexactly(int(output[4])))
+            return Envelope(Output(int(output[1]), int(output[2]), "out" if output[3] == b"out" else "err", data))
         if line == self._last_beat[0]:
             return self._last_beat[1]
         envelope = self._decode(line)
@@ -91,14 +104,17 @@ class Channel:
             self._writer.transport.abort()
 
     async def _line(self) -> bytes:
+        return await self._read(self._reader.readuntil(b"\n"))
+
+    async def _read(self, reading: Awaitable[bytes]) -> bytes:
         try:
-            line = await self._reader.readuntil(b"\n")
+            data = await reading
         except (OSError, asyncio.IncompleteReadError):
             raise ChannelClosed("the connection closed") from None
         except asyncio.LimitOverrunError:
             raise ChannelClosed(f"a message was over {MAX_MESSAGE_BYTES >> 20} MiB") from None
         self.silent_s, self.heard_at = 0.0, time.monotonic()
-        return line
+        return data
 
     def _decode(self, line: bytes) -> Envelope:
         try:

@@ -1,7 +1,7 @@
 """What the coordinator tells a node.
 
 A node gets its NodeConfig once; then for each attempt Prepare, Start, AwaitImports, StartWorkers, EndGates, Release,
-Stop and Close; and last Finish.
+Stop, AwaitOutput and Close; and last Finish.
 """
 
 import os
@@ -81,6 +81,8 @@ class NodeConfig:
     library_path: tuple[str, ...] = ()
     interface: str | None = None
     local_addr: str | None = None
+    has_links: bool = True
+    """False if the job can have no other host."""
     backend: str = "auto"
     workers: str | None = None
     grant: GpuGrant = GpuGrant()
@@ -147,6 +149,7 @@ class Start:
     """For the gates. The workers get their ranks from torchrun."""
     world_size: int
     address: str
+    is_one_host: bool
     gate_port: int
     """Of the gates' store. The node that gets 0 opens it, if there is a gate."""
     variables: dict[str, str]
@@ -273,6 +276,13 @@ class Kill:
 
 
 @frozen()
+class AwaitOutput(Request[Done]):
+    """Once the workers have ended. torchrun may still have much to copy from --tee's files, for a slow reader."""
+
+    reply = Done
+
+
+@frozen()
 class Close(Request[Done]):
     """Leave nothing of the attempt."""
 
@@ -338,6 +348,7 @@ Requests = (
     | MeasurePace
     | TakeProfile
     | Stop
+    | AwaitOutput
     | Close
 )
 Order = (

@@ -3,18 +3,22 @@
 import asyncio
 import contextlib
 import hmac
+import math
 import secrets
 import socket
 from collections.abc import Awaitable, Callable, Sequence
 
+from forgelaunch import linux
 from forgelaunch.control.channel import Channel
-from forgelaunch.network.interfaces import listen_everywhere
+from forgelaunch.control.tokens import Tokens
 from forgelaunch.waiting import Tasks, wait_for
 
 HANDSHAKE_S = 10
 MOST_STRANGERS = 512
 _BANNER = b"forgelaunch\n"
 _SIZE = 32
+# These take the place of a proof.
+_ANOTHER_JOB, _NOT_YET, _NEVER = (bytes([number]) * _SIZE for number in range(3))
 _SEGMENT_BYTES = 1000  # so that a link that drops large packets can still carry the news of it
 _PATIENCE_MS = 2**31 - 1  # the heartbeat decides when a peer is lost, and the kernel would after 15 minutes
 
@@ -23,13 +27,27 @@ class WrongToken(OSError):
     """The other side is a forgelaunch of another job."""
 
 
-class Listener:
-    """Hands each connection that proves `token` to `admit`. Others get no further than a few bytes."""
+class WrongSecret(OSError):
+    """The other side is of a job with the same identity, and shares no secret with this one."""
 
-    def __init__(self, port: int, token: str, admit: Callable[[Channel], Awaitable[None]], tasks: Tasks) -> None:
-        self._socket = _tuned(listen_everywhere(port))
+    def __init__(self, *, is_final: bool) -> None:
+        then = "give every node the same one" if is_final else "it is let in later, or at once with the same one"
+        super().__init__(
+            f"this node shares no home folder with it, and its FORGELAUNCH_TOKEN differs or is unset: {then}"
+        )
+        self.is_final = is_final
+
+
+class Listener:
+    """Hands each connection that proves a token to `admit`. Others get no further than a few bytes."""
+
+    def __init__(
+        self, address: str, port: int, tokens: Tokens, admit: Callable[[Channel], Awaitable[None]], tasks: Tasks
+    ) -> None:
+        """With no `address`, it listens on all."""
+        self._socket = _tuned(linux.listen(address, port))
         self.port: int = self._socket.getsockname()[1]
-        self._token = token
+        self._tokens = tokens
         self._admit = admit
         self._tasks = tasks
         self._strangers: dict[socket.socket, asyncio.Task[None]] = {}
@@ -53,7 +71,7 @@ class Listener:
 
     async def _greet(self, connection: socket.socket) -> None:
         try:
-            await wait_for(_challenge(connection, self._token), HANDSHAKE_S)
+            await wait_for(_challenge(connection, self._tokens), HANDSHAKE_S)
         except (OSError, asyncio.CancelledError):
             connection.close()
             return
@@ -62,9 +80,9 @@ class Listener:
         await self._admit(await Channel.over(connection))
 
 
-async def dial(places: Sequence[tuple[str, int]], token: str) -> Channel:
-    """A channel to whichever of `places` first proves `token`. Raises the most telling OSError."""
-    attempts = [asyncio.create_task(wait_for(_call(*place, token), HANDSHAKE_S)) for place in places]
+async def dial(places: Sequence[tuple[str, int]], tokens: Tokens) -> Channel:
+    """A channel to whichever of `places` first proves a token. Raises the most telling OSError."""
+    attempts = [asyncio.create_task(wait_for(_call_with_either(*place, tokens), HANDSHAKE_S)) for place in places]
     errors: list[OSError] = []
     winner = None
     try:
@@ -78,17 +96,38 @@ async def dial(places: Sequence[tuple[str, int]], token: str) -> Channel:
         for task in attempts:
             if not task.cancel() and not task.cancelled() and not task.exception() and task.result() is not winner:
                 task.result().close()
-    raise max(errors, key=lambda error: isinstance(error, WrongToken), default=OSError("the name does not resolve"))
+    errors.sort(key=lambda error: (isinstance(error, WrongSecret), isinstance(error, WrongToken)))
+    raise errors[-1] if errors else OSError("the name does not resolve")
 
 
-async def _challenge(connection: socket.socket, token: str) -> None:
+async def _challenge(connection: socket.socket, tokens: Tokens) -> None:
     loop, nonce = asyncio.get_running_loop(), secrets.token_bytes(_SIZE)
     await loop.sock_sendall(connection, _BANNER + nonce)
     proof, their_nonce = await _read(connection, _SIZE), await _read(connection, _SIZE)
-    known = hmac.compare_digest(proof, _proof(token, b"node", nonce))
-    await loop.sock_sendall(connection, _proof(token, b"coordinator", their_nonce) if known else bytes(_SIZE))
-    if not known:
+    known = (each for each in (tokens.secret, tokens.public) if each)
+    token = next((each for each in known if hmac.compare_digest(proof, _proof(each, b"node", nonce))), None)
+    if token is None or (token == tokens.public and tokens.public_wait_s):
+        refusal = _ANOTHER_JOB if token is None else _NEVER if tokens.public_wait_s == math.inf else _NOT_YET
+        await loop.sock_sendall(connection, refusal)
         raise WrongToken
+    await loop.sock_sendall(connection, _proof(token, b"coordinator", their_nonce))
+    if token == tokens.public:
+        tokens.has_used_public = True
+    elif connection.getpeername()[0] != connection.getsockname()[0]:
+        tokens.note_shared_home()
+
+
+async def _call_with_either(address: str, port: int, tokens: Tokens) -> socket.socket:
+    try:
+        return await _call(address, port, tokens.secret)
+    except WrongToken:
+        if not tokens.public:
+            raise
+    connection = await _call(address, port, tokens.public)
+    if wait_s := tokens.public_wait_s:
+        connection.close()
+        raise WrongSecret(is_final=wait_s == math.inf)
+    return connection
 
 
 async def _call(address: str, port: int, token: str) -> socket.socket:
@@ -99,8 +138,10 @@ async def _call(address: str, port: int, token: str) -> socket.socket:
         if await _read(connection, len(_BANNER)) != _BANNER:
             raise OSError("something other than forgelaunch answers there")
         await loop.sock_sendall(connection, _proof(token, b"node", await _read(connection, _SIZE)) + nonce)
-        if not hmac.compare_digest(await _read(connection, _SIZE), _proof(token, b"coordinator", nonce)):
-            raise WrongToken("another job answers there: its --rdzv-id or FORGELAUNCH_TOKEN differs")
+        if (answer := await _read(connection, _SIZE)) in (_NOT_YET, _NEVER):
+            raise WrongSecret(is_final=answer == _NEVER)
+        if not hmac.compare_digest(answer, _proof(token, b"coordinator", nonce)):
+            raise WrongToken("another job answers there: its --rdzv-id differs")
     except BaseException:
         connection.close()
         raise

@@ -46,6 +46,10 @@ class Ready:
     software: Software
     uncertain_variables: tuple[str, ...] = ()
     """Those that the script may set, and that the gate therefore cannot copy."""
+    suspicion: Fault | None = None
+    """Of the host's GPUs."""
+    code: dict[str, str] = field(default_factory=dict)
+    """A digest of the script and of each module of the user's that it imports, by path."""
 
 
 @frozen()

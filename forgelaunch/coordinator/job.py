@@ -102,13 +102,16 @@ class Job:
             if not incidents:
                 incidents = await self._train()
         except CutShort:
-            for suspicion in self._health.suspicions():
-                self._cluster.events.warn(suspicion)
+            for finding in self._health.unfinished_findings():
+                self._cluster.events.warn(finding)
             incidents = [] if self.interruption.number else [Incident(time.monotonic(), Cause.NOTICE)]
         except Exception as error:
             incidents = [ending.unhealthy(time.monotonic(), [internal_error("in the launcher", error)])]
         self._training = None
         finished = any(each.cause is Cause.FINISHED for each in incidents)
+        if self._settings.tee and self.attempt and self.attempt.all_exited():
+            with contextlib.suppress(CutShort):
+                await self.interruption.unless_cut_short(self.attempt.await_output())
         await self._phases.close(spare_leftovers=finished and self._settings.leave_running)
         return ending.conclude([*self._phases.node_incidents(), *incidents], await self.interruption.stop_signal())
 
@@ -220,13 +223,16 @@ class Job:
             return Preemption.OUT_OF_TIME
         return preemption
 
-    def _deliver_notice(self, number: int) -> None:
+    def _deliver_notice(self, number: int) -> bool:
+        """False if it has no effect."""
         if self.attempt and self.attempt.script_started:
             self.attempt.send(self.attempt.nodes, orders.Notify(number))
         elif self._settings.requeue:
             self.interruption.cut_short()  # there is nothing to save yet
         else:
             self._cluster.events.note(f"{signal_name(number)} came while no script was running, and was not passed on")
+            return False
+        return True
 
 
 def _without_debug_rank(rank: int | None, size: int) -> list[Fault]:

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from forgelaunch.cluster.attempt import Attempt
 from forgelaunch.control import orders, updates
 from forgelaunch.diagnosis.fault import Fault, FaultKind
-from forgelaunch.pace import data_wait, slowdown, straggler
+from forgelaunch.pace import data_wait, resuming, slowdown, straggler
 from forgelaunch.pace.evidence import PART_S, PARTS, RankPace, RankProfile
 
 _LOOK_S, _RANKS_A_SECOND = 2.0, 1000
@@ -39,6 +39,7 @@ class PaceWatch:
             if isinstance(answer, updates.Paces):
                 self.paces |= {pace.rank: pace for pace in answer.ranks if attempt.owners.get(pace.rank) is node}
                 self.measured_at = time.monotonic()
+        self._warn_once(resuming.warning(self.paces.values(), attempt.hosts))
 
     async def follow(self) -> None:
         """Runs until it is cancelled."""

@@ -31,11 +31,14 @@ class PerformanceReport:
         self._watch: PaceWatch | None = None
         self._hosts: dict[int, str] = {}
         self._is_measuring = False
+        self._stalls: Stalls | None = None
+        self._earlier_debugging_s = 0.0
 
     @contextlib.asynccontextmanager
     async def following(self, attempt: Attempt, stalls: Stalls) -> AsyncIterator[None]:
         """For as long as the attempt's script runs."""
         self._earlier, self._hosts = self._stretches(), attempt.hosts
+        self._earlier_debugging_s, self._stalls = self._debugging_s(), stalls
         self._first = None if self._watch else attempt
         self._watch, self._is_measuring = PaceWatch(attempt), not self._cluster.settings.no_performance
         tasks = [self._cluster.tasks.start(each) for each in (self._publish_now_and_then(), self._pulse(stalls))]
@@ -64,12 +67,13 @@ class PerformanceReport:
             return self._start
         last = self.last_stretch()
         paces = sorted(self._watch.paces.values(), key=lambda pace: pace.rank) if with_ranks else []
+        losses = goodput.losses(stretches, now, self._debugging_s())
         return replace(
             self._start,
             steps=last.steps if last else 0,
             step_seconds=(last.step_s or None) if last else None,
             goodput=round(goodput.goodput(stretches, now), 3),
-            lost_seconds={cause: round(max(0, s), 2) for cause, s in goodput.losses(stretches, now).items()},
+            lost_seconds={cause: round(max(0, s), 2) for cause, s in losses.items()},
             recent_step_seconds=tuple(self._watch.step_times) if with_ranks else (),
             ranks=tuple(map(self._of_rank, paces)),
         )
@@ -82,6 +86,9 @@ class PerformanceReport:
     async def _measure(self) -> None:
         if self._watch and self._is_measuring:
             await self._watch.measure()
+
+    def _debugging_s(self) -> float:
+        return self._earlier_debugging_s + (self._stalls.debugging_s if self._stalls else 0)
 
     def _stretches(self) -> list[goodput.Stretch]:
         last = self.last_stretch()

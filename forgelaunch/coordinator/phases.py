@@ -45,6 +45,7 @@ class Phases:
         self._cluster, self._starter, self._shape, self._health = cluster, starter, shape, health
         self._roster, self._settings = cluster.roster, cluster.settings
         self._attempts = 0
+        self._newcomers: list[str] = []  # among the nodes that were last chosen
         self.attempt: Attempt | None = None
 
     async def join(self, *, enough: int) -> None:
@@ -95,7 +96,13 @@ class Phases:
         self.attempt = Attempt(self._cluster, self._roster.active, self._attempts)
         self._attempts += 1
         self.publish_nodes()
-        return await self._health.check_ranks(self.attempt, starts, then_train=then_train)
+        faults = await self._health.check_ranks(self.attempt, starts, then_train=then_train)
+        of_links = self._health.measurements.suspicions
+        return (
+            self._put_down_to(self._newcomers, faults, self.attempt.nodes)
+            if faults and faults[0] in of_links
+            else faults
+        )
 
     async def close(self, *, spare_leftovers: bool = False) -> None:
         """Returns once no worker is left."""
@@ -156,14 +163,16 @@ class Phases:
         return not faults and all(node.is_usable for node in nodes)
 
     async def _pass_links(self) -> bool:
-        """A fault that rules out nobody may still be one that only the spares and newcomers bring."""
         nodes = self._roster.usable()
         faults = await self._health.check_nodes(Subject.ALL_NODES, nodes)
-        extras = [node.name for node in nodes if node.role is not Role.ACTIVE]
-        if extras and len(nodes) - len(extras) >= self._shape.least:
-            faults = [fault if _is_about_nodes_or_input(fault) else fault.avoided_without(extras) for fault in faults]
-        self._roster.record(faults)
+        self._roster.record(self._put_down_to(_extras(nodes), faults, nodes))
         return not faults and all(node.is_usable for node in nodes)
+
+    def _put_down_to(self, extras: Sequence[str], faults: list[Fault], nodes: Sequence[Node]) -> list[Fault]:
+        """A fault of the network that rules out nobody may still be one that only the spares and newcomers bring."""
+        if not extras or len(nodes) - len(extras) < self._shape.least:
+            return faults
+        return [fault if _is_about_nodes_or_input(fault) else fault.avoided_without(extras) for fault in faults]
 
     async def _try_placement(self) -> bool:
         """False if a node has failed or has changed meanwhile, so that the choice has to be made again."""
@@ -185,18 +194,24 @@ class Phases:
             self._cluster.prepare(node, sizes[node])
         if too_large or len(sizes) < self._shape.least:
             return False
+        self._newcomers = _extras(list(sizes))
         self._roster.assign(list(sizes))
         return True
 
     def _eligible(self) -> list[Node]:
-        """The nodes whose links are proven, with the spares that are likeliest to be of use first."""
+        """The nodes whose links have been checked, with the spares that are likeliest to be of use first."""
         nodes = [node for node in self._roster.usable() if node.route]
         # After the first attempt, a newcomer that has yet to import torch does not hold the others up.
         tried = [node for node in nodes if node.last_ready or node.role is not Role.CANDIDATE]
         if self._attempts and len(tried) >= self._shape.least:
             nodes = tried
         silent = self._cluster.connections.silent
-        return sorted(nodes, key=lambda node: node.role is Role.SPARE and (node in silent or not node.last_ready))
+        suspected = {host for fault in self._health.measurements.suspicions for host in fault.exclude}
+
+        def is_doubtful(node: Node) -> bool:
+            return node in silent or not node.last_ready or node.name in suspected
+
+        return sorted(nodes, key=lambda node: node.role is Role.SPARE and is_doubtful(node))
 
     def _place(self, eligible: Sequence[Node]) -> dict[Node, int]:
         """Raises Faulted."""
@@ -210,6 +225,10 @@ class Phases:
         if known := node.last_ready or node.last_inventory:
             return known.workers
         return 0 if self._settings.nproc_per_node else node.host.slots or 0
+
+
+def _extras(nodes: Sequence[Node]) -> list[str]:
+    return [node.name for node in nodes if node.role is not Role.ACTIVE]
 
 
 def _is_about_nodes_or_input(fault: Fault) -> bool:

@@ -76,8 +76,10 @@ class Interruption:
 class Notices:
     """Each reaches the ranks once, by however many ways it reached the job."""
 
-    def __init__(self, deliver: Callable[[int], None]) -> None:
+    def __init__(self, deliver: Callable[[int], bool]) -> None:
+        """`deliver` says whether the notice has had any effect."""
         self._deliver = deliver
+        self._delivered_at: float | None = None
         self._waves: dict[int, tuple[float, set[object]]] = {}
 
     def receive(self, number: int, source: object) -> None:
@@ -85,9 +87,9 @@ class Notices:
         last, sources = self._waves.get(number, (0.0, set()))
         is_copy = bool(sources) and source not in sources and time.monotonic() - last <= _WAVE_S
         self._waves[number] = time.monotonic(), {source, *sources} if is_copy else {source}
-        if not is_copy:
-            self._deliver(number)
+        if not is_copy and self._deliver(number):
+            self._delivered_at = time.monotonic()
 
     def have_come(self, *, ever: bool) -> bool:
         """Scripts also use these signals for other things, so unless `ever` only recent ones count."""
-        return any(ever or time.monotonic() - last < _LAPSE_S for last, _ in self._waves.values())
+        return self._delivered_at is not None and (ever or time.monotonic() - self._delivered_at < _LAPSE_S)

@@ -38,6 +38,8 @@ class Stalls:
         """For how long the job has stood still when it should have moved."""
         self.progressed_at: float | None = None
         """When a collective was last issued or completed. None before the first."""
+        self.debugging_s = 0.0
+        """For how long, in all, a rank has been at a breakpoint."""
         self.quiet_s = 0.0
         """For how long the counters have not moved. Unlike a stall, that may be quite in order."""
 
@@ -57,6 +59,7 @@ class Stalls:
             {rank: _NOT_COUNTED if rank in ended else each.activity for rank, each in self._progress.items()}, gap
         )
 
+        self.debugging_s += gap * any(each.doing == "debugger" for each in self._progress.values())
         state, before = self._summary(), self.state
         self.state = state
         if state.ticks != self._last_ticks:

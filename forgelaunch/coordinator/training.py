@@ -21,6 +21,7 @@ from forgelaunch.coordinator.signals import Interruption
 from forgelaunch.diagnosis import failures, hardware
 from forgelaunch.diagnosis.failures import Failure
 from forgelaunch.diagnosis.fault import Fault, FaultKind, merged
+from forgelaunch.health import hosts
 from forgelaunch.node import hardware_watch
 from forgelaunch.runs.report import PREEMPTED
 
@@ -66,6 +67,9 @@ class Training:
         began = incident.at if is_sudden else min(incident.at, self.hang_watch.stalls.progressed_at or incident.at)
         now = time.monotonic()
         faults = hardware.blame(events, now - began + hardware.SLACK_S, incident.faults, now - incident.at)
+        if not faults and not any(each.has_steps for each in attempt.progress.values()):
+            suspected = hosts.suspicions({node.name: node.ready for node in attempt.nodes})
+            faults = hardware.borne_out(suspected, incident.faults)
         return ending.unhealthy(incident.at, faults) if faults else incident
 
     async def _run_to_an_end(self, will_restart: bool) -> list[Incident]:

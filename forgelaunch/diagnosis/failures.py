@@ -22,6 +22,9 @@ _BUGS = (FaultKind.ERROR, FaultKind.CRASH, FaultKind.NCCL, FaultKind.OOM, FaultK
 _OUR_FRAME = re.compile(r'^  File ".*/forgelaunch/worker/\w+\.py", line.*\n?', re.M)
 _NVLINK_ERROR = re.compile("uncorrectable NVLink error|over nvlink or a hardware error", re.I)
 _LOADERS_ERROR = re.compile(r"Caught \w+ in (DataLoader worker process|pin memory thread)")
+_LOADERS_DEATH = re.compile(r"DataLoader worker \(pid.*|Unexpected [\w -]+ encountered in worker.*")
+_LOADER_HAS_DIED, _LOADERS_DEATH_S = "DataLoader worker (pid", 10.0
+_BROKEN_PIPES = ("ConnectionResetError", "ConnectionRefusedError", "EOFError", "FileNotFoundError")
 
 
 @frozen()
@@ -224,10 +227,22 @@ def _was_aborted(result: RankResult) -> bool:
     return result.abort_due or (bool(_trusted_log(result)) and "communicator was aborted" in errors)
 
 
+def _loaders_death(result: RankResult) -> str:
+    """A rank that is fetching a batch as its loader's process dies may meet the broken pipe before the news."""
+    errors = result.script_ended.errors if result.script_ended else ()
+    if _killed_by(result) or (errors and not errors[-1].startswith(_BROKEN_PIPES)):
+        return ""
+    recent = [each.text for each in result.printed if each.age_s < _LOADERS_DEATH_S]
+    found = _LOADERS_DEATH.search("\n".join(reversed(recent)))
+    return found[0].rstrip("\0 ") if found else ""
+
+
 def _words(result: RankResult) -> str:
     """What to match against the known errors. Old output says nothing about a kill or a segfault."""
     if _was_aborted(result):
         return result.logged
+    if death := _loaders_death(result):
+        return f"{_LOADER_HAS_DIED}\n{death}"
     if errors := result.script_ended.errors if result.script_ended else ():
         # Before a plain exit, the error, if any, was only printed.
         shown = result.exited.stderr if result.exited and errors[0].startswith("SystemExit") else ""
@@ -275,6 +290,8 @@ def _describe(result: RankResult, nccl_version: str) -> tuple[FaultKind, str, st
     if number:
         kind = FaultKind.CRASH if "Fatal Python error" in stderr else FaultKind.KILLED
         return kind, f"{ending_text(-number)}.", fix, detail
+    if death := _loaders_death(result):
+        return FaultKind.ERROR, f"lost a DataLoader worker: {death}", fix, detail
     errors = result.script_ended.errors if result.script_ended else ()
     if errors and not errors[-1].startswith("SystemExit"):
         if errors[-1].startswith("bdb.BdbQuit"):
@@ -296,8 +313,11 @@ def _raised(error: str) -> str:
 
 
 def _shortened(line: str) -> str:
-    """Between words. The traceback has the whole of it."""
-    return line if len(line) <= _HEADLINE else f"{line[:_HEADLINE].rpartition(' ')[0]} ..."
+    """After its first sentence, or between words. The traceback has the whole of it."""
+    if len(line) <= _HEADLINE:
+        return line
+    sentence, stop, _ = line[:_HEADLINE].partition(". ")
+    return f"{sentence}. ..." if stop else f"{sentence.rpartition(' ')[0]} ..."
 
 
 def _clipped(traceback: str) -> str:

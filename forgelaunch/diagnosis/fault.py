@@ -57,6 +57,7 @@ class FaultKind(StrEnum):
     STRAGGLER = "straggler"
     DATA_WAIT = "data-wait"
     SLOWDOWN = "slowdown"
+    NOT_RESUMED = "not-resumed"
     DEBUGGER = "debugger"
     SPACE = "space"
     HISTORY = "history"

@@ -1,5 +1,6 @@
 """What a host's GPUs and InfiniBand ports report while a job runs, and when that makes a failure the host's."""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
@@ -25,6 +26,7 @@ _AMBIGUOUS_XIDS = {94: "a contained error", **dict.fromkeys(range(144, 151), "an
 _APPLICATIONS_XIDS = (11, 13, 25, 31, 32, 43, 68, 69, 80, 137)
 _HARMLESS_XIDS = (63, 106, 107)
 _CLEAN_UP_XID = 45  # follows another error, or any kill of a process that has work on the GPU
+_LACKS_GPU = re.compile(r"cuda|nccl|gpu|nvidia|device ordinal", re.I)
 _LINK_DOWN = "link_downed"
 _ADVICE = {
     FaultKind.GPU: "Look at nvidia-smi and at the kernel's log there, and have the GPU reset or replaced.",
@@ -71,6 +73,16 @@ def blame(
         if damage := [each for each in timely if each.is_damaging]:
             said = has(f"{listed(dict.fromkeys(each.what for each in damage), 3)}, and the job failed with that.")
             faults.append(host_fault(_kind(damage[0]), host, said, _ADVICE[_kind(damage[0])]))
+    return _with_scripts_fault(faults, scripts)
+
+
+def borne_out(suspicions: Sequence[Fault], scripts: Sequence[Fault]) -> list[Fault]:
+    """The hosts whose GPUs torch did not see, if the script has failed there for lack of one."""
+    culprits = {host for fault in scripts if _LACKS_GPU.search(fault.summary) for host in fault.hosts}
+    return _with_scripts_fault([each for each in suspicions if culprits.intersection(each.exclude)], scripts)
+
+
+def _with_scripts_fault(faults: list[Fault], scripts: Sequence[Fault]) -> list[Fault]:
     if faults and scripts:
         faults[0] = replace(faults[0], detail=f"{scripts[0].headline}\n{scripts[0].detail}".rstrip())
     return faults

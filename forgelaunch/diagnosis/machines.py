@@ -2,6 +2,7 @@
 
 import collections
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 
 from forgelaunch.diagnosis.evidence import Machine, Software
 from forgelaunch.diagnosis.fault import Fault, FaultKind, Finding, has, verb
@@ -49,6 +50,15 @@ def odd_ones(machines: Mapping[str, Machine], software: Mapping[str, Software]) 
     for what, values in facts.items():
         if fault := odd_one(what, values):
             yield fault
+
+
+def other_code(digests: Mapping[str, Mapping[str, str]]) -> Iterator[Fault]:
+    """`digests` are by host, and then by path. Where each node has a launcher, the hosts may run other scripts."""
+    for path in dict.fromkeys(path for each in digests.values() for path in each):
+        if fault := odd_one(
+            f"the text of {path}", {host: each[path] for host, each in digests.items() if path in each}
+        ):
+            yield replace(fault, fix="The ranks may train differently. Copy the same file to every host.")
 
 
 def odd_one(what: str, values: Mapping[str, str]) -> Fault | None:

@@ -299,7 +299,8 @@ class WaitGraph:
 
     def _skipped_a_group(self) -> Suspects | None:
         """A group is named by the number of the call that makes it, so ranks whose counts differ cannot meet."""
-        if any(each.progress.waiting != "new_group" for each in self._ranks.values()):
+        calls = {each.progress.waiting for each in self._ranks.values()}
+        if "new_group" not in calls or "" in calls:  # on gloo, a call may return before the rank has met the others
             return None
         parties = _parties({rank: Operation("", each.progress.groups_made, "") for rank, each in self._ranks.items()})
         return replace(_minority(parties), reason=Reason.SKIPPED_GROUP) if len(parties) > 1 else None

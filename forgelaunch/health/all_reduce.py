@@ -7,7 +7,7 @@ from forgelaunch.diagnosis.evidence import Speed
 from forgelaunch.diagnosis.fault import Fault, FaultKind, folded, merged, unique
 from forgelaunch.health import isolation, links
 from forgelaunch.health.checkup import Checkup
-from forgelaunch.health.gates import Gates, Steps, passed
+from forgelaunch.health.gates import Gates, Patience, Steps, passed
 from forgelaunch.runs.events import GatePassed
 from forgelaunch.runs.report import Health
 from forgelaunch.text import listed
@@ -17,7 +17,10 @@ async def check(checkup: Checkup) -> list[Fault]:
     gates = checkup.gates
     if gates.first is None:
         return []
-    steps = await gates.result(gates.first)
+    suspected = checkup.measurements.suspicions_about(checkup.nodes)
+    steps = await gates.result(gates.first, Patience.SUSPICIOUS if suspected else Patience.FULL)
+    if not passed(steps) and suspected and not gate.shows_bad_hardware(steps):
+        return suspected
     if not passed(steps):
         _publish(gates, _suspicions(gates, steps))
         _publish(gates, await links.recheck(checkup.cluster, checkup.nodes))
@@ -85,7 +88,7 @@ def _record(checkup: Checkup, steps: Steps) -> None:
     measurements.transports |= transports
 
     speeds = tuple(map(_mean, zip(*(step.speeds for step in steps.values()), strict=False)))
-    health = Health(checkup.nodes[0].ready.backend, max(step.seconds for step in steps.values()), speeds)
+    health = Health(checkup.gates.backend, max(step.seconds for step in steps.values()), speeds)
     interfaces = unique(node.route.endpoint.interface for node in checkup.nodes if node.route)
     events.emit(GatePassed(health, len(steps), len(used), interfaces, tuple(sorted(set().union(*used.values())))))
 

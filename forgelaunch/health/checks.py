@@ -73,7 +73,8 @@ class Health:
         self.measurements.site_checked.clear()
         wants_speeds = self.thorough or settings.min_bandwidth is not None
         measure = wants_speeds and "bandwidth" not in settings.skip_check and self._is_due(_BANDWIDTH, attempt.nodes)
-        skipped = "all-reduce" in settings.skip_check or (settings.no_health and then_train and not measure)
+        is_needed = measure or not then_train or self.measurements.suspicions_about(attempt.nodes)
+        skipped = "all-reduce" in settings.skip_check or (settings.no_health and not is_needed)
         gates = Gates(attempt, settings, skipped=skipped, measure=measure, has_imports=then_train)
         self._cluster.events.phase("starting the workers" if skipped else "running the health check")
         await attempt.start(starts, gates.first)
@@ -98,7 +99,7 @@ class Health:
         check, checkup = self._under_way
         return check.overdue(checkup, seconds)
 
-    def suspicions(self) -> list[Fault]:
+    def unfinished_findings(self) -> list[Fault]:
         """What a gate that failed had shown, if its diagnosis was cut short."""
         gates = self._under_way[1].attempt_gates if self._under_way else None
         return gates.findings if gates and not gates.passed else []

@@ -5,19 +5,30 @@ from dataclasses import dataclass, field
 
 from forgelaunch.cluster.cluster import Cluster
 from forgelaunch.cluster.roster import Node
+from forgelaunch.diagnosis.fault import Fault, FaultKind
 from forgelaunch.health.gates import Gates
 from forgelaunch.values import frozen
 
 
 @dataclass
 class Measurements:
-    """Each is by host."""
+    """Each table is by host."""
 
     libraries: dict[str, dict[str, str]] = field(default_factory=dict)
     transports: dict[str, tuple[str, ...]] = field(default_factory=dict)
     bandwidths: dict[str, float] = field(default_factory=dict)
     site_checked: set[str] = field(default_factory=set)
     """The hosts that have passed the site's checks since the last attempt."""
+    suspicions: list[Fault] = field(default_factory=list)
+    """What a run's last link check has found. Only an all-reduce can show whether the job needs those links."""
+
+    def suspicions_about(self, nodes: Sequence[Node]) -> list[Fault]:
+        names = {node.name for node in nodes}
+        return [
+            fault
+            for fault in self.suspicions
+            if (names.issuperset if fault.kind == FaultKind.LINK else names.intersection)(fault.hosts)
+        ]
 
 
 @frozen(kw_only=True)

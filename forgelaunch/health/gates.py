@@ -21,6 +21,9 @@ Steps = dict[int, GateStep]
 _SETTLE_S = 0.5
 # A first all-reduce gets this many times --health-timeout. NCCL connects its peers in it.
 _FIRST_CALL_FACTOR = {"nccl": 6, "gloo": 2}
+# Where a link has failed its check, each stage gets this many times --health-timeout. NCCL's set-up is far slower.
+_SUSPICIOUS_FACTOR = {"nccl": 3, "gloo": 0.4}
+_RANKS_A_SECOND = 50
 _MARGIN = 3  # how many times longer than another trial a stage may take
 
 
@@ -31,6 +34,8 @@ class Patience(enum.Enum):
     """Shorter, once a like gate has shown how long a stage takes. Each round of isolation may run to its deadline."""
     SHORT = enum.auto()
     """Short even without a measurement, for trials whose failure blames nobody."""
+    SUSPICIOUS = enum.auto()
+    """Short, since a link has already failed its check."""
 
 
 def passed(steps: Steps) -> bool:
@@ -40,7 +45,7 @@ def passed(steps: Steps) -> bool:
 class Deadlines:
     """How long a gate may take to reach each stage from the one before."""
 
-    def __init__(self, settings: Settings, backend: str) -> None:
+    def __init__(self, settings: Settings, backend: str, ranks: int) -> None:
         init, health = settings.init_timeout, settings.health_timeout
         first_call = max(health, min(init, _FIRST_CALL_FACTOR[backend] * health))
         self.full: dict[GateStage, float] = {
@@ -51,6 +56,7 @@ class Deadlines:
             "passed": first_call + health,  # measuring makes a first call at each size
         }
         self._least = 2 * health + 5
+        self._suspicious_s = _SUSPICIOUS_FACTOR[backend] * health + ranks / _RANKS_A_SECOND
         self._slowest: dict[tuple[GateStage, int], float] = {}
 
     def record(self, stage: GateStage, span: int, seconds: float) -> None:
@@ -59,6 +65,8 @@ class Deadlines:
 
     def allowed(self, stage: GateStage, span: int, patience: Patience) -> float:
         measured = self._slowest.get((stage, span))
+        if patience is Patience.SUSPICIOUS:
+            return min(self.full[stage], self._suspicious_s)
         if patience is Patience.FULL or (patience is Patience.MEASURED and measured is None):
             return self.full[stage]
         return min(self.full[stage], max(self._least, _MARGIN * (measured or 0)))
@@ -71,8 +79,8 @@ class Gates:
         self, attempt: Attempt, settings: Settings, *, skipped: bool, measure: bool, has_imports: bool
     ) -> None:
         self.attempt, self.measure, self._has_imports = attempt, measure, has_imports
-        self._backend = attempt.nodes[0].ready.backend
-        self._deadlines = Deadlines(settings, self._backend)
+        self.backend = "nccl" if all(node.ready.backend == "nccl" for node in attempt.nodes) else "gloo"
+        self._deadlines = Deadlines(settings, self.backend, len(attempt.owners))
         self._check_arithmetic = "arithmetic" not in settings.skip_check
         self._numbers = itertools.count()
         self._waited: dict[str, float] = {}
@@ -106,7 +114,7 @@ class Gates:
 
     def blame(self, steps: Steps) -> list[Fault]:
         seconds = self._waited.get(next(iter(steps.values())).gate, 0)
-        return gate.blame(steps, self.attempt.hosts, self._backend, self.attempt.nccl_version, seconds)
+        return gate.blame(steps, self.attempt.hosts, self.backend, self.attempt.nccl_version, seconds)
 
     async def repeat(self) -> Steps:
         """The whole job's gate once more, unchanged."""
@@ -144,7 +152,7 @@ class Gates:
         # Its own time-outs are longer than ours, so that a rank that only waits never looks like one that failed.
         seconds = sum(self._deadlines.full.values()) + 30
         name = f"{self.attempt.number}-{next(self._numbers)}"
-        return Gate(name, seconds, measure, check_arithmetic=measure and self._check_arithmetic)
+        return Gate(name, self.backend, seconds, measure, check_arithmetic=measure and self._check_arithmetic)
 
     async def _clear(self) -> None:
         await self.attempt.end_gates()

@@ -1,7 +1,8 @@
 """What each host finds out about itself once torch is imported, as faults and warnings."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from forgelaunch.cluster.roster import Node, NodeState
 from forgelaunch.control.updates import Ready
@@ -53,9 +54,27 @@ def _judge(checkup: Checkup, readies: dict[str, Ready]) -> list[Fault]:
     warnings = folded(warnings)
     if "mismatch" not in skipped:
         warnings += machines.odd_ones({host: each.machine for host, each in inventories.items()}, software)
+        warnings += machines.other_code({host: each.code for host, each in readies.items()})
+    suspected = suspicions(readies)
+    if checkup.thorough:
+        faults += suspected
+    else:
+        warnings += (replace(each, kind=FaultKind.GPU, exclude=()) for each in folded(suspected))
     for warning in warnings:
         checkup.cluster.events.warn(warning)
-    return faults + _without_gpus(readies)
+    return faults
+
+
+def suspicions(readies: Mapping[str, Ready]) -> list[Fault]:
+    """What would keep a script that needs the GPUs from running. A run goes on, since its script may not."""
+    some_use_gpus = any(each.backend == "nccl" for each in readies.values())
+    said = has("no GPU that torch sees, unlike the others.")
+    fix = "Check the driver and LD_LIBRARY_PATH there. To run on CPUs, say --backend gloo."
+    return [
+        each.suspicion or host_fault(FaultKind.GPU, host, said, fix)
+        for host, each in readies.items()
+        if each.suspicion or (some_use_gpus and not each.software.gpu_count)
+    ]
 
 
 def _importing(nodes: Sequence[Node]) -> list[Node]:
@@ -65,11 +84,3 @@ def _importing(nodes: Sequence[Node]) -> list[Node]:
 def _uses_those_gpus(ready: Ready) -> bool:
     """A job on the CPU is not refused for a bad GPU, and nor is one that may choose other GPUs."""
     return ready.backend == "nccl" and set(VISIBILITY).isdisjoint(ready.uncertain_variables)
-
-
-def _without_gpus(readies: dict[str, Ready]) -> list[Fault]:
-    if len({each.backend for each in readies.values()}) < 2:
-        return []
-    said = has("no GPU that torch sees, unlike the others.")
-    fix = "Check the driver and LD_LIBRARY_PATH there. To run on CPUs, say --backend gloo."
-    return [host_fault(FaultKind.GPU, host, said, fix) for host, each in readies.items() if each.backend == "gloo"]

@@ -10,7 +10,7 @@ from forgelaunch.cluster.roster import Node, Route
 from forgelaunch.control import orders, updates
 from forgelaunch.diagnosis import interfaces, links
 from forgelaunch.diagnosis.evidence import Link
-from forgelaunch.diagnosis.fault import Fault
+from forgelaunch.diagnosis.fault import Fault, folded
 from forgelaunch.health.checkup import Checkup
 from forgelaunch.network import choice, pairs
 from forgelaunch.network.choice import Network
@@ -20,19 +20,27 @@ from forgelaunch.runs.events import LinksChecked
 
 Pair = tuple[str, str]
 _QUICK_S = 1.5
+_MOST_WARNINGS = 5
 
 
 async def check(checkup: Checkup) -> list[Fault]:
-    """Give each node its route. Returns what is wrong with the network."""
+    """Give each node its route. Returns what is wrong with the network, unless that is only a suspicion."""
     if len(checkup.nodes) > 1:
         checkup.announce(f"checking the links between {len(checkup.nodes)} nodes")
     search = _Search(checkup.cluster, checkup.nodes, thorough=checkup.thorough)
     faults = await search.choose()
-    if not checkup.dry_run:
-        checkup.cluster.roster.set_routes(search.routes)
-        bad = tuple(link for link in search.links if link.outcome != "ok")
-        checkup.cluster.events.emit(LinksChecked(len(search.links), bad))
-    return faults
+    if checkup.dry_run:  # a job that trains although its own links have failed the check learns nothing from it
+        return [] if checkup.measurements.suspicions and search.routes else faults
+    checkup.cluster.roster.set_routes(search.routes)
+    bad = tuple(link for link in search.links if link.outcome != "ok")
+    checkup.cluster.events.emit(LinksChecked(len(search.links), bad))
+    if checkup.thorough or not search.routes:
+        return faults
+    checkup.measurements.suspicions = faults
+    for fault in folded(faults)[:_MOST_WARNINGS]:
+        fix = f"{fault.fix} The job goes on if an all-reduce passes all the same.".lstrip()
+        checkup.cluster.events.warn(replace(fault, fix=fix, exclude=()))
+    return []
 
 
 async def recheck(cluster: Cluster, nodes: Sequence[Node]) -> list[Fault]:
@@ -55,13 +63,17 @@ class _Search:
 
     async def choose(self) -> list[Fault]:
         hosts, offers = self._hosts, self._offers
-        if faults := interfaces.unmet_requests(offers):
-            return await self._with_advice(faults, None) if len(hosts) > 1 else faults
+        unmet = interfaces.unmet_requests(offers)
+        if unmet and len(hosts) > 1:
+            unmet = await self._with_advice(unmet, None)
+        # A variable may be meant for another backend than the job's, but --interface is meant for this job.
+        if unmet and (self._thorough or any(offer.lacks_own_choice for offer in offers.values())):
+            return unmet
         if len(hosts) == 1:
             self.routes = {node: Route(choice.within_one_machine(node.inventory.offer)) for node in self._nodes}
-            return []
+            return unmet
         if not (candidates := choice.candidates(offers)):
-            return [interfaces.nothing_shared(offers)]
+            return unmet or [interfaces.nothing_shared(offers)]
         network, self.links = await self._best(candidates)
         faults = links.blame(self.links, list(hosts), network) or await self._further_rails(network)
         rails = [] if faults else await self._proven(choice.companions(offers, network, candidates))
@@ -70,8 +82,8 @@ class _Search:
             name = names[node.inventory.machine_id]
             self.routes[node] = Route(network[name], tuple(rail[name].interface for rail in rails))
         if faults and any(offer.matches() or offer.gloo_names for offer in offers.values()):
-            return await self._with_advice(faults, network if _failed(self.links) else None)
-        return faults
+            faults = await self._with_advice(faults, network if _failed(self.links) else None)
+        return unmet + faults
 
     async def recheck(self) -> list[Fault]:
         network = {name: node.route.endpoint for name, node in self._hosts.items() if node.route}

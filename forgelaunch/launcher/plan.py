@@ -42,6 +42,10 @@ class Plan:
     notes: tuple[Fault, ...] = ()
     scheduler: Scheduler | None = None
 
+    @property
+    def is_one_host(self) -> bool:
+        return self.meeting.is_one_host if self.meeting else len(self.hosts) == 1
+
     def noting(self, *notes: Fault) -> "Plan":
         return replace(self, notes=(*self.notes, *notes))
 

@@ -39,11 +39,13 @@ def preview(asked: Invocation) -> Preview:
         variables, nodes[own] = built.for_workers(workers), NodeReport(own.name, workers)
         if len(plan.hosts) == 1 and plan.way != "self":
             offer = inventory.offer(job, built)
-            if faults := interface_faults.unmet_requests({own.name: offer}):
+            if (faults := interface_faults.unmet_requests({own.name: offer})) and (
+                offer.lacks_own_choice or not job.entry
+            ):
                 raise Faulted(*faults)
             endpoint = choice.within_one_machine(offer)
             exports = built.with_network(choice.exports(offer, endpoint))
-            withheld = built.withheld(exports, (), has_gpus=bool(built.gpus.entries))
+            withheld = built.withheld(exports, (), is_one_host=True, has_gpus=bool(built.gpus.entries))
             variables = variables | {name: value for name, value in exports.items() if name not in withheld}
             nodes[own] = NodeReport(own.name, workers, endpoint.interface, endpoint.address)
 

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+import tempfile
 import time
 from collections.abc import Awaitable, Callable
 from functools import partial
@@ -18,9 +19,10 @@ from forgelaunch.runs.logs import RankLogs
 from forgelaunch.runs.report import Report, Status
 from forgelaunch.runs.stream import EventStream
 from forgelaunch.settings.schema import Settings
-from forgelaunch.waiting import in_thread
+from forgelaunch.waiting import call_within, in_thread
 
 _OPEN_S = 3.0
+_LEAST_ROOM_BYTES = 64 << 10
 _MOST_BACKLOG_BYTES = 64 << 20
 
 
@@ -158,6 +160,23 @@ def check_writable(path: str | None, flag: str) -> None:
         raise BadInput(f"{flag}: cannot make the folder of {path}: {error.strerror}") from None
     if os.path.isdir(path) or not os.access(Path(path).parent, os.W_OK):
         raise BadInput(f"{flag}: cannot write {path}: it is a folder, or its folder is not writable")
+
+
+def check_room_for_run(chosen: str | None) -> None:
+    """A detached run has only its folder: without that, nobody could read its output, or find it to stop it."""
+
+    def try_to_write() -> None:
+        place.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with tempfile.TemporaryFile(dir=place) as file:
+            os.posix_fallocate(file.fileno(), 0, _LEAST_ROOM_BYTES)
+
+    place = Path(chosen or folder.runs_root())
+    try:
+        call_within(try_to_write, _OPEN_S)
+    except TimeoutError:
+        return
+    except OSError as error:
+        raise BadInput(f"--detach cannot write to {place}: {error.strerror}. Choose another --run-dir") from None
 
 
 def _write(path: Path, now: Report) -> None:

@@ -31,6 +31,11 @@ class Offer:
         return grammar.select(self.request, self.interfaces) if self.request and not self.hands_off else []
 
     @property
+    def lacks_own_choice(self) -> bool:
+        """Whether forgelaunch's own setting, and not a variable of NCCL's, names what the host does not have."""
+        return self.request is not None and not (self.request.read_by_nccl or self.hands_off or self.matches())
+
+    @property
     def hands_off(self) -> bool:
         return self.request is not None and self.request.value == "none" and not self.request.read_by_nccl
 
@@ -97,6 +102,9 @@ def within_one_machine(offer: Offer) -> Endpoint:
     """Loopback, unless something else was asked for."""
     for interface in offer.matches():
         if address := interface.first(4) or interface.first(6):
+            return Endpoint(interface.name, str(address.ip))
+    for interface, address in (*_options(offer, 4), *_options(offer, 6)):
+        if str(address.ip) in offer.preferred_addresses:
             return Endpoint(interface.name, str(address.ip))
     return Endpoint("lo", "127.0.0.1")
 

@@ -105,13 +105,6 @@ async def is_own_host(host: str, seconds: float = 1) -> bool:
     return is_own_name(host) or any(map(is_own_name, await resolve_within(host, seconds)))
 
 
-def listen_everywhere(port: int = 0) -> socket.socket:
-    """A listening socket on all addresses of both families."""
-    if socket.has_dualstack_ipv6():
-        return socket.create_server(("::", port), family=socket.AF_INET6, dualstack_ipv6=True, backlog=4096)
-    return socket.create_server(("0.0.0.0", port), backlog=4096)
-
-
 def _is_running(name: str) -> bool:
     """psutil would also ask each interface for its speed, and fails on them all if one driver refuses that."""
     with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as any_socket:

@@ -5,7 +5,7 @@ import contextlib
 import secrets
 from collections.abc import Sequence
 
-from forgelaunch.network.interfaces import listen_everywhere
+from forgelaunch import linux
 from forgelaunch.network.outcomes import LinkOutcome
 from forgelaunch.values import frozen
 from forgelaunch.waiting import wait_for
@@ -31,11 +31,12 @@ class Responder:
     def __init__(self, patience_s: float) -> None:
         self.key = secrets.token_hex(_KEY_BYTES)
         self._patience_s = patience_s
-        self._socket = listen_everywhere()
-        self.port: int = self._socket.getsockname()[1]
+        self.port = 0
 
     async def start(self) -> None:
-        self._server = await asyncio.start_server(self._answer, sock=self._socket, backlog=4096)
+        listener = linux.listen()
+        self.port = listener.getsockname()[1]
+        self._server = await asyncio.start_server(self._answer, sock=listener, backlog=4096)
 
     async def _answer(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         async def converse() -> None:

@@ -18,6 +18,7 @@ from forgelaunch.control import envelope, tcp
 from forgelaunch.control.channel import MAX_MESSAGE_BYTES, Channel, ChannelClosed
 from forgelaunch.control.handshake import PROTOCOL, Dial, Hello
 from forgelaunch.control.orders import DescribeKept, NodeConfig
+from forgelaunch.control.tokens import Tokens
 from forgelaunch.control.updates import Kept
 from forgelaunch.node import kept, signal_pipe
 from forgelaunch.node.signal_pipe import SignalPipe
@@ -89,7 +90,7 @@ async def _dial(ticket: Dial) -> Channel:
     deadline = time.monotonic() + ticket.seconds
     while True:
         try:
-            return await tcp.dial([(address, ticket.port) for address in ticket.addresses], ticket.token)
+            return await tcp.dial([(address, ticket.port) for address in ticket.addresses], Tokens(ticket.token))
         except OSError as error:
             if time.monotonic() > deadline:
                 sys.exit(f"{socket.gethostname()} cannot reach the launcher on port {ticket.port}: {error}")

@@ -26,14 +26,13 @@ from forgelaunch.node.rank import Rank
 from forgelaunch.node.sockets import Connection
 from forgelaunch.node.torchrun import Torchrun, WorkerCalls
 from forgelaunch.text import listed
-from forgelaunch.waiting import wait_event
+from forgelaunch.waiting import wait_event, wait_for
 from forgelaunch.worker.protocol import (
     Assignment,
     Calling,
     Hold,
     LastTimings,
     Loaded,
-    ServeStore,
     Serving,
     WatchEnded,
     WatchOrder,
@@ -41,7 +40,7 @@ from forgelaunch.worker.protocol import (
     WorkerReport,
 )
 
-_TEE_IDLE_S = 3.0
+_TEE_IDLE_S, _LAST_OUTPUT_S = 3.0, 10.0
 
 
 class _State(enum.Enum):
@@ -70,7 +69,7 @@ class LocalAttempt:
         self.gates = Gates(context, number, setup, self._send)
         self._torchrun = Torchrun(context, self.streams.torchrun_log, self._send)
         self._calls = WorkerCalls(self._assign)
-        self._own_stores = OwnStores(lambda port: self._torchrun.send(ServeStore(port)), context.warn)
+        self._own_stores = OwnStores(self._torchrun.send, context.warn, is_one_host=setup.start.is_one_host)
         if held:
             self._take_over(held)
         else:
@@ -221,8 +220,9 @@ class LocalAttempt:
         elif spare_leftovers:
             await leftovers.await_own_end(self._context.children, ours)
         writers_remain = spare_leftovers and bool(self._context.children.descendants(ours))
-        if politely and self._setup.logs_for_user and self.runs_script:
-            await self._let_torchrun_finish()
+        if politely:
+            with contextlib.suppress(TimeoutError):
+                await wait_for(self.await_output(), _LAST_OUTPUT_S)
         await self._torchrun.end()
         for rank in self._ranks.values():
             rank.kill()  # one that torchrun has started since the stop
@@ -234,8 +234,10 @@ class LocalAttempt:
         ):
             self._context.warn(warning)
 
-    async def _let_torchrun_finish(self) -> None:
-        """It may still have much to copy from --tee's files to the console."""
+    async def await_output(self) -> None:
+        """For as long as torchrun copies from --tee's files to the console, or is held up in that."""
+        if not (self._setup.logs_for_user and self.runs_script):
+            return
         self._torchrun.dismiss()
         copied = self.streams.console_bytes
         while self._torchrun.pid and not await wait_event(self._torchrun.gone, _TEE_IDLE_S):

@@ -18,7 +18,9 @@ class AttemptSetup:
         self.ranks = range(start.first_rank, start.first_rank + ready.workers)
         self.logs_for_user = any(flag.startswith(_LOGGING_FLAGS) for flag in config.torchrun_flags)
         network = built.with_network(start.variables)
-        withheld = built.withheld(network, script.touched, has_gpus=ready.software.gpu_count > 0)
+        withheld = built.withheld(
+            network, script.touched, is_one_host=start.is_one_host, has_gpus=ready.software.gpu_count > 0
+        )
         self.variables = {
             **{name: value for name, value in built.variables.items() if name.startswith("PET_")},
             **flight_recorder({*built.variables, *script.touched}, files.lasting, ready.software.torch),

@@ -12,7 +12,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from forgelaunch import linux
+from forgelaunch import files
 from forgelaunch.control.orders import NodeConfig
 from forgelaunch.diagnosis.fault import Fault, FaultKind
 from forgelaunch.node import scratch
@@ -22,7 +22,6 @@ from forgelaunch.waiting import Tasks, in_thread
 _VARIABLES = {"TORCHINDUCTOR_CACHE_DIR": "inductor", "TRITON_CACHE_DIR": "triton"}
 # inductor keeps its precompiled header elsewhere, and would spend 10 s on it even when it has no kernel to compile.
 _DEFAULTS = {"TORCHINDUCTOR_CPP_CACHE_PRECOMPILE_HEADERS": "0"}
-_NETWORK_DISKS = ("nfs", "nfs4", "lustre", "gpfs", "beegfs", "ceph", "cifs", "smb3", "wekafs", "panfs", "fuse.sshfs")
 _SEED_S, _SAVE_S = 60.0, 15.0
 _SAVE_EVERY_S = 60.0
 _SETTLED_S = 10.0
@@ -115,22 +114,15 @@ class CompileCache:
 
     async def _warn_of_network_disk(self, variables: Mapping[str, str]) -> None:
         folder, kind = await in_thread(lambda: _tritons_cache(variables))
-        if kind in _NETWORK_DISKS:
+        if kind:
             summary = (
                 f"Triton's cache, {folder}, is on a network disk ({kind}), where many ranks can stall or spoil it."
             )
             self._warn(Fault(FaultKind.START, summary, "Use --compile-cache DIR, or a local TRITON_CACHE_DIR."))
 
 
-def disk_kind(path: str, mounts: str) -> str:
-    """The type of the file system that holds `path`, given the text of /proc/mounts."""
-    rows = [line.replace("\\040", "\0").split() for line in mounts.splitlines()]
-    kinds = {Path(row[1].replace("\0", " ")): row[2] for row in rows if len(row) > 2}
-    return next((kinds[folder] for folder in (Path(path), *Path(path).parents) if folder in kinds), "")
-
-
 def _tritons_cache(variables: Mapping[str, str]) -> tuple[str, str]:
-    """With the kind of its disk. The default folder counts only if Triton has been used, and so has made it."""
+    """With the kind of its network disk. The default folder counts only if Triton has been used, and so has made it."""
     default = os.path.join(variables.get("TRITON_HOME") or variables.get("HOME", ""), ".triton")
     folder = variables.get("TRITON_CACHE_DIR") or (default if os.path.isdir(default) else "")
-    return folder, disk_kind(os.path.realpath(folder), linux.read("/proc/self/mounts")) if folder else ""
+    return folder, files.network_disk(folder) if folder else ""

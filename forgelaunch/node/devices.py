@@ -81,7 +81,7 @@ def existing(listed: Listing, total: int | None) -> Listing:
 def compare_with_grant(config: NodeConfig, own: Mapping[str, str]) -> list[Fault]:
     """Warnings, if the environment that the node was started with shows fewer GPUs than SLURM has given it.
 
-    Raises Faulted if that cannot be meant, and would cost workers.
+    A probe raises Faulted if that cannot be meant, and would cost workers.
     """
     listed, granted = listing(own), config.grant.count
     is_task = bool(config.task_variables) or "SLURMD_NODENAME" not in own
@@ -93,49 +93,72 @@ def compare_with_grant(config: NodeConfig, own: Mapping[str, str]) -> list[Fault
     source = f"{listed.source}={own[listed.source]}" if listed.source in own else "no variable lists any"
     said = has(f"{count(granted, 'GPU')} from SLURM, but the job sees only {seen} there ({source}).")
     has_enough = config.workers == "cpu" or ((config.workers or "").isdecimal() and int(config.workers or 0) <= seen)
-    if config.grant.count and config.grant.is_claimed and not has_enough:
+    if config.entry is None and config.grant.count and config.grant.is_claimed and not has_enough:
         fix = "Ask for the GPUs with --gpus-per-node, and look at what a prolog or --node-prefix does to that variable."
         raise Faulted(Finding("gpu-count", FaultKind.GPU, config.host, said, fix).fault())
     return [] if has_enough else [about_host(FaultKind.GPU, config.host, said, "The others stay idle.")]
 
 
 def worker_count(config: NodeConfig, gpus: int, others: Mapping[str, int] = _NO_DEVICES) -> int:
-    """What was asked for, given so many GPUs and `others` of each further type. Refuses more workers than GPUs."""
+    """What was asked for, given so many GPUs and `others` of each further type."""
     cpus = len(os.sched_getaffinity(0))
     counts = {**others, "": gpus or 1, "gpu": gpus, "cpu": cpus, "auto": gpus or max([0, *others.values()]) or cpus}
     asked = config.workers or ""
-    workers = int(asked) if asked.isdecimal() else counts.get(asked, 0)
-    if workers > gpus > 0 and wants_gpus(config):
-        rest = f"{count(gpus, 'GPU')}, and NCCL needs one for each."
-        said = verb(f"is asked for {workers} workers but has", f"are asked for {workers} workers but have", rest)
-        raise Faulted(host_refusal(config.host, said, "Ask for fewer workers, or add --backend gloo if that is meant."))
-    return workers
+    return int(asked) if asked.isdecimal() else counts.get(asked, 0)
 
 
-def settle(config: NodeConfig, listed: Listing, seen: Mapping[str, int], environ: Mapping[str, str]) -> tuple[int, str]:
-    """The number of workers and the gate's backend, now that torch has said which devices it sees."""
+@frozen()
+class Share:
+    """A host's share of the job."""
+
+    workers: int
+    backend: str
+    """The gate's."""
+    suspicion: Fault | None = None
+    """It would be a fault if the script needed a GPU for each worker, which only the script can show."""
+
+
+def settle(config: NodeConfig, listed: Listing, seen: Mapping[str, int], environ: Mapping[str, str]) -> Share:
+    """Now that torch has said which devices it sees. Raises Faulted."""
     gpus, promised = seen.get("gpu", 0), len(listed.entries)
+    follows_list = config.workers is None or not wants_gpus(config)
+    workers = worker_count(config, gpus or (promised if follows_list else 0), seen)
+    suspicion = None
+    if wants_gpus(config):
+        suspicion = _unseen(config, listed, gpus, environ) or _outnumbered(config, workers, gpus)
+    fits_nccl = workers <= gpus and wants_gpus(config)
+    if suspicion and (config.entry is None or not workers or (config.backend == "nccl" and not fits_nccl)):
+        raise Faulted(suspicion)
+    if not workers:
+        raise Faulted(host_refusal(config.host, has(f"no device for --nproc-per-node {config.workers}.")))
+    return Share(workers, "nccl" if fits_nccl else "gloo", suspicion)
+
+
+def _unseen(config: NodeConfig, listed: Listing, gpus: int, environ: Mapping[str, str]) -> Fault | None:
+    promised = len(listed.entries)
     # Device files can belong to other jobs, and CUDA may show a process only one of several MIG devices.
     mig = any(entry.startswith("MIG-") for entry in listed.entries)
     exact = listed.source != DEVICE_FILES and not mig and "gpu-count" not in config.skipped_checks
     short = gpus < promised if exact else promised and not gpus
-    if wants_gpus(config) and (short or (not gpus and (config.backend == "nccl" or config.workers == "gpu"))):
-        claim = f"{count(promised, 'GPU')} according to {listed.source}"
-        seen_text = f"but torch sees {gpus or 'none'}."
-        raise Faulted(
-            host_fault(
-                FaultKind.GPU,
-                config.host,
-                has(f"{claim}, {seen_text}") if promised else invariant(f" should run on GPUs, {seen_text}"),
-                "Check that torch is a GPU build and that the driver library (libcuda.so.1) can be found: add its "
-                "folder to LD_LIBRARY_PATH, or use --library-path. To run on the CPU, say --backend gloo.",
-                f"LD_LIBRARY_PATH={environ.get('LD_LIBRARY_PATH', '')}",
-            )
-        )
-    workers = worker_count(config, gpus or promised, seen)
-    if not workers:
-        raise Faulted(host_refusal(config.host, has(f"no device for --nproc-per-node {config.workers}.")))
-    return workers, "nccl" if gpus and wants_gpus(config) else "gloo"
+    if not short and (gpus or (config.backend != "nccl" and config.workers != "gpu")):
+        return None
+    claim, seen = f"{count(promised, 'GPU')} according to {listed.source}", f"but torch sees {gpus or 'none'}."
+    return host_fault(
+        FaultKind.GPU,
+        config.host,
+        has(f"{claim}, {seen}") if promised else invariant(f" should run on GPUs, {seen}"),
+        "Check that torch is a GPU build and that the driver library (libcuda.so.1) can be found: add its "
+        "folder to LD_LIBRARY_PATH, or use --library-path. To run on the CPU, say --backend gloo.",
+        f"LD_LIBRARY_PATH={environ.get('LD_LIBRARY_PATH', '')}",
+    )
+
+
+def _outnumbered(config: NodeConfig, workers: int, gpus: int) -> Fault | None:
+    if not workers > gpus > 0:
+        return None
+    rest = f"{count(gpus, 'GPU')}, and NCCL needs one for each."
+    said = verb(f"is asked for {workers} workers but has", f"are asked for {workers} workers but have", rest)
+    return host_refusal(config.host, said, "Ask for fewer workers, or add --backend gloo if that is meant.")
 
 
 def ungranted(config: NodeConfig, listed: Listing, backend: str, environ: Mapping[str, str]) -> list[Fault]:

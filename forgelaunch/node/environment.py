@@ -58,15 +58,17 @@ class Environment:
         given = {**self.nccl_conf, **self.variables}
         return {name: value for name, value in exports.items() if name not in _YIELD_TO_USER or not given.get(name)}
 
-    def withheld(self, exports: Mapping[str, str], touched: Collection[str], *, has_gpus: bool) -> set[str]:
+    def withheld(
+        self, exports: Mapping[str, str], touched: Collection[str], *, is_one_host: bool, has_gpus: bool
+    ) -> set[str]:
         """Those of the network's `exports` that only the gate gets. `touched` is what the script may set itself."""
-        if self.request:
+        if self.request and not self.request.read_by_nccl:
             return set()
-        names = {name for name in exports if name.endswith("_SOCKET_IFNAME") and name in touched}
-        # The variable governs every communicator, and a job on one host may still make one with another host.
-        if has_gpus and exports.get(IFNAME) == "=lo":
-            names.add(IFNAME)
-        return names
+        names = {name for name in exports if name.endswith("_SOCKET_IFNAME")}
+        # A variable governs every group, and a job on one host may still make one with another host.
+        if is_one_host:
+            return {name for name in names if name != IFNAME or has_gpus or name in touched}
+        return set() if self.request else names.intersection(touched)
 
     def for_gate(self, *, whole_job: bool) -> dict[str, str | None]:
         """What differs in a gate's process. A trial among some of the ranks is not `whole_job`."""

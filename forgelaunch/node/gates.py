@@ -59,7 +59,6 @@ class Gates:
         def order(rank: int) -> ForkGate:
             return ForkGate(
                 gate=gate,
-                backend=self._setup.ready.backend,
                 rank=rank,
                 position=positions[rank],
                 size=size,
@@ -138,7 +137,7 @@ class Gates:
             os.write(running.pipe, str(self._port).encode())
 
     async def _fork_store(self) -> None:
-        order = ForkStore(self._context.children.inbox_name)
+        order = ForkStore(self._context.children.inbox_name, self._setup.start.address)
         self._store = await self._context.template.fork(order, [self._store_log.descriptor], self._store_ended)
 
     def _store_ended(self, code: int) -> None:

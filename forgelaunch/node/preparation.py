@@ -48,7 +48,7 @@ class Preparation:
         """Called before each attempt, so that each runs the code that is then on disk."""
         config = self._config = replace(self._config, workers=str(workers)) if workers else self._config
         await in_thread(lambda: script.check_present(config, self._environment.variables))
-        self.script = await in_thread(lambda: script.variables(config, self._environment))
+        self.script, code = await in_thread(lambda: script.read(config, self._environment))
         if not self._is_first:
             await self._template.replace_if_outdated()
         self._is_first = False
@@ -56,7 +56,8 @@ class Preparation:
         nvml = await self._survey_gpus()
         while True:
             variables, found = self.start_importing(), await self._template.survey()
-            self.workers, backend = self._settle(found, nvml, variables)
+            share = self._settle(found, nvml, variables)
+            self.workers, backend = share.workers, share.backend
             if variables == self._environment.for_workers(self.workers):
                 break
         for flag in found.unknown_flags:
@@ -65,7 +66,8 @@ class Preparation:
         for warning in devices.ungranted(config, self._listing(), backend, self._environment.variables):
             self._warn(warning)
         software = self._software(found, nvml, backend)
-        return Ready(self.workers, backend, self._template.is_meant_warm, software, self.script.uncertain)
+        is_warm, uncertain = self._template.is_meant_warm, self.script.uncertain
+        return Ready(self.workers, backend, is_warm, software, uncertain, share.suspicion, code)
 
     def gpu_entries(self, gpus: Sequence[Gpu]) -> list[str]:
         """The names by which NVML finds these of the job's GPUs again."""
@@ -102,16 +104,16 @@ class Preparation:
         finally:
             torch.cancel()
 
-    def _settle(self, found: Surveyed, nvml: Nvml, variables: dict[str, str]) -> tuple[int, str]:
-        """The number of workers and the gate's backend."""
+    def _settle(self, found: Surveyed, nvml: Nvml, variables: dict[str, str]) -> devices.Share:
         if not (self.script.device_list() and found.devices.get("gpu")):
             return devices.settle(self._config, self._environment.gpus, found.devices, variables)
         own = devices.existing(self._listing(), nvml.total)
         # A count that was asked for means what it does to torchrun, which knows nothing of the script's list.
         seen = found.devices | ({"gpu": len(own.entries)} if own.entries and self._config.workers is None else {})
-        workers, _ = devices.settle(replace(self._config, backend="gloo"), own, seen, variables)
+        workers = devices.settle(replace(self._config, backend="gloo"), own, seen, variables).workers
         # A script that leaves its workers no GPU each does not mean to use NCCL, and its gate must not take others'.
-        return workers, "nccl" if workers <= len(own.entries) and devices.wants_gpus(self._config) else "gloo"
+        fits_nccl = workers <= len(own.entries) and devices.wants_gpus(self._config)
+        return devices.Share(workers, "nccl" if fits_nccl else "gloo")
 
     def _software(self, found: Surveyed, nvml: Nvml, backend: str) -> Software:
         listed = self._listing()

@@ -32,9 +32,9 @@ class PrintedErrors:
         self._single_line: _Error | None = None
 
     def feed(self, descriptor: int, data: bytes) -> None:
-        lines = self._lines[descriptor].complete(data)
+        lines = self._lines[descriptor].complete(data)[-_MOST_BYTES_AT_ONCE:]
         if descriptor in self._open or any(word in lines for word in (b"Err", b"ERR", b"Exception", b"Traceback")):
-            for line in lines[-_MOST_BYTES_AT_ONCE:].decode(errors="replace").splitlines():
+            for line in lines.decode(errors="replace").splitlines():
                 self._take(descriptor, _RANK_PREFIX.sub("", line[:_LONGEST_LINE]))
 
     def recent(self) -> tuple[PrintedError, ...]:

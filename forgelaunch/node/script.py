@@ -1,9 +1,11 @@
 """What a node reads of the user's script before it runs. This can block on a disk, so it is called in a thread."""
 
+import hashlib
 import importlib.machinery
 import os
 import shutil
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 
 from forgelaunch.control.orders import NodeConfig
@@ -17,14 +19,16 @@ from forgelaunch.worker.protocol import Entry
 _MAX_SOURCE_BYTES = 4 << 20
 
 
-def variables(config: NodeConfig, environment: Environment) -> ScriptVariables:
+def read(config: NodeConfig, environment: Environment) -> tuple[ScriptVariables, dict[str, str]]:
+    """The variables that the script sets, and a digest of each of its files."""
     if config.entry is None or config.entry.kind == "program":
-        return ScriptVariables()
+        return ScriptVariables(), {}
     sources = _entry_sources(config.entry, config.folder, environment.variables)
-    helpers = _helper_sources(sources, config.entry.search_path(config.folder))
+    helpers = _helper_sources(sources.values(), config.entry.search_path(config.folder))
     request = environment.request
     exported = {IFNAME: request.value} if request and not request.read_by_nccl and request.value != "none" else {}
-    return script_variables.read(sources, helpers, environment.variables | exported)
+    digests = {os.path.relpath(path, config.folder): _digest(text) for path, text in (sources | helpers).items()}
+    return script_variables.read(sources.values(), helpers.values(), environment.variables | exported), digests
 
 
 def check_present(config: NodeConfig, variables: dict[str, str]) -> None:
@@ -47,7 +51,7 @@ def check_present(config: NodeConfig, variables: dict[str, str]) -> None:
     raise Faulted(host_refusal(config.host, has(f"{missing}.")))
 
 
-def _entry_sources(entry: Entry, folder: str, variables: dict[str, str]) -> list[bytes]:
+def _entry_sources(entry: Entry, folder: str, variables: dict[str, str]) -> dict[str, bytes]:
     """The text of the script, or of the module and the packages around it."""
     paths = [os.path.join(folder, entry.target), os.path.join(folder, entry.target, "__main__.py")]
     if entry.kind == "module":
@@ -60,7 +64,7 @@ def _entry_sources(entry: Entry, folder: str, variables: dict[str, str]) -> list
     return _sources(paths)
 
 
-def _helper_sources(sources: list[bytes], search_path: str) -> list[bytes]:
+def _helper_sources(sources: Iterable[bytes], search_path: str) -> dict[str, bytes]:
     """The text of the modules beside the script that it imports at its top level."""
     statements = (each for tree in map(syntax.parse, sources) if tree for each in tree.body)
     modules = dict.fromkeys(module for each in statements for module in syntax.imported(each))
@@ -68,6 +72,11 @@ def _helper_sources(sources: list[bytes], search_path: str) -> list[bytes]:
     return _sources([stem + ending for stem in stems for ending in (".py", "/__init__.py")])
 
 
-def _sources(paths: list[str]) -> list[bytes]:
+def _sources(paths: list[str]) -> dict[str, bytes]:
     readable = (path for path in paths if os.path.isfile(path) and os.access(path, os.R_OK))
-    return [Path(path).read_bytes() for path in readable if os.path.getsize(path) < _MAX_SOURCE_BYTES]
+    return {path: Path(path).read_bytes() for path in readable if os.path.getsize(path) < _MAX_SOURCE_BYTES}
+
+
+def _digest(source: bytes) -> str:
+    """Line ends make no difference to Python."""
+    return hashlib.sha256(b"\n".join(source.splitlines())).hexdigest()[:12]

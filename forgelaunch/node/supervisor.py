@@ -188,7 +188,8 @@ class Supervisor:
         if self._scratch.refused:
             said = has(f"a link or another user's folder at {self._scratch.refused}, so it is not used.")
             self._warn(about_host(FaultKind.HOST, config.host, said, "Have it removed."))
-        await self._responder.start()
+        if config.has_links:
+            await self._responder.start()
         port, key = self._responder.port, self._responder.key
         reads_stdin = config.stdin == "inherited"
         return updates.Inventory(linux.namespace_id("net"), offer, port, key, machine, preparation.workers, reads_stdin)
@@ -351,6 +352,8 @@ class Supervisor:
                 await attempt.gates.end(with_store=is_last)
             case orders.Stop(number, seconds) if attempt:
                 await attempt.stop(number, seconds)
+            case orders.AwaitOutput() if attempt:
+                await attempt.await_output()
             case orders.Close(spare_leftovers):
                 await self._close_attempt(spare_leftovers=spare_leftovers)
         return updates.Done()

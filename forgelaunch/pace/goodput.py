@@ -49,13 +49,15 @@ def goodput(stretches: Sequence[Stretch], now: float) -> float:
     return min(1.0, sum(each.productive_s for each in stretches) / now)
 
 
-def losses(stretches: Sequence[Stretch], now: float) -> dict[str, float]:
+def losses(stretches: Sequence[Stretch], now: float, debugging_s: float = 0) -> dict[str, float]:
     """Seconds, by cause. The two waits lie within the steps, and may overlap the pauses."""
-    return {
+    pauses = sum(each.ended - each.began - each.productive_s for each in stretches)
+    at_breakpoints = {"debugger": min(debugging_s, pauses)} if debugging_s else {}
+    return at_breakpoints | {
         "start": stretches[0].began,
         "restarts": sum(later.began - earlier.ended for earlier, later in itertools.pairwise(stretches)),
         "input": sum(each.input_s for each in stretches),
         "waiting": sum(each.waiting_s for each in stretches),
-        "pauses": sum(each.ended - each.began - each.productive_s for each in stretches),
+        "pauses": max(0, pauses - debugging_s),
         "end": now - stretches[-1].ended,
     }

@@ -2,12 +2,14 @@
 
 import bisect
 import collections
+import math
 import statistics
 from collections.abc import Hashable, Sequence
 
 from forgelaunch.values import frozen
 
 _MOST_COLLECTIVES, _LONGEST_PERIOD, _FEWEST_PERIODS = 1000, 200, 5
+_SHORTEST_PAUSE_S, _READING_SHARE = 3.0, 0.0015
 _SAME_KIND = 0.9
 _SHORTEST_SPAN = 0.3  # of the mean. A period that is too short fits wholly into a burst of collectives.
 
@@ -68,6 +70,18 @@ def gpu_wait(collectives: Sequence[Collective], step_ends: Sequence[float]) -> f
         return None
     step_s = statistics.median(step_ends[step] - step_ends[step - 1] for step in longest)
     return min(1.0, statistics.median(longest.values()) / step_s)
+
+
+def next_read(steps: int, step_s: float, cost_s: float, *, is_timed: bool) -> int:
+    """The step at which a rank next reads its whole recorder, which has just held it up for `cost_s`.
+
+    A job waits for whichever rank is held up, so the ranks must read together, and they cannot confer. Each therefore
+    takes a power of two as its period. A rank with a longer period then reads only when those with shorter ones do.
+    """
+    wanted = max(_SHORTEST_PAUSE_S, cost_s / _READING_SHARE) / max(step_s, 1e-6)
+    # Roles and periods hardly change, while the times on the GPU are wanted afresh.
+    period = 1 << math.ceil(math.log2(max(1, wanted, 0 if is_timed else 4 * steps)))
+    return (steps + period // 2) // period * period + period
 
 
 def role(groups: Sequence[GroupUse], steps: int, parameters: int, *, on_gpu: bool) -> str:

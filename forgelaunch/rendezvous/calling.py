@@ -6,7 +6,7 @@ import time
 from collections.abc import Awaitable, Callable
 
 from forgelaunch.control.channel import Channel
-from forgelaunch.control.tcp import WrongToken
+from forgelaunch.control.tcp import WrongSecret, WrongToken
 from forgelaunch.diagnosis.fault import Fault, Faulted, FaultKind, refusal
 from forgelaunch.network import interfaces
 from forgelaunch.rendezvous.meeting import Meeting
@@ -71,7 +71,8 @@ class Caller:
                 channel = await self._meeting.dial(address)
             except OSError as error:
                 self._errors[address] = error
-                if isinstance(error, WrongToken) and len(self._meeting.ports) == 1:
+                is_taken = isinstance(error, WrongToken) and len(self._meeting.ports) == 1
+                if is_taken or (isinstance(error, WrongSecret) and error.is_final):
                     with contextlib.suppress(asyncio.InvalidStateError):
                         self._answer.set_exception(Faulted(refusal(f"At {address}:{self._meeting.ports[0]}, {error}.")))
                 await asyncio.sleep(_REDIAL_S)

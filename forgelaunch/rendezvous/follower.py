@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import signal
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -112,19 +112,31 @@ class Follower:
             await self._node.receive_hello()
             while True:
                 envelope = await self._node.receive()
-                match envelope.message:
-                    case updates.Output() as output:
-                        self._show(output, lambda size: self._node.send(orders.Credit(size)))
-                    case updates.Signalled(number) if number in NOTICE_SIGNALS:
-                        pass  # the scheduler may signal our node as well as us, and we have passed that notice on
-                    case updates.Signalled():
-                        self._has_node_left = True
-                        self._pass_up(envelope)
-                    case updates.Orphaned():
-                        self._pass_up(envelope)
-                        self._fail(launcher_was_silent(self._config.orphan_timeout))
-                    case _:
-                        self._pass_up(envelope)
+                with self._losing_only_this():
+                    self._take_from_node(envelope)
+
+    def _take_from_node(self, envelope: Envelope) -> None:
+        match envelope.message:
+            case updates.Output() as output:
+                self._show(output, lambda size: self._node.send(orders.Credit(size)))
+            case updates.Signalled(number) if number in NOTICE_SIGNALS:
+                pass  # the scheduler may signal our node as well as us, and we have passed that notice on
+            case updates.Signalled():
+                self._has_node_left = True
+                self._pass_up(envelope)
+            case updates.Orphaned():
+                self._pass_up(envelope)
+                self._fail(launcher_was_silent(self._config.orphan_timeout))
+            case _:
+                self._pass_up(envelope)
+
+    @contextlib.contextmanager
+    def _losing_only_this(self) -> Iterator[None]:
+        """One message or beat that we mishandle must not cost the node."""
+        try:
+            yield
+        except Exception as error:
+            self._events.warn_of_error(error)
 
     async def _serve_coordinator(self, join_timeout: float, take_lead: TakeLead) -> None:
         try:
@@ -144,7 +156,9 @@ class Follower:
             channel.send_encoded(envelope.encode())
         try:
             while True:
-                await self._pass_down(await channel.receive())
+                envelope = await channel.receive()
+                with self._losing_only_this():
+                    await self._pass_down(envelope)
         except ChannelClosed:
             if not self._may_be_restarted():
                 raise
@@ -179,20 +193,23 @@ class Follower:
 
     async def _keep_heartbeat(self) -> None:
         """The node's own heartbeats go on to the coordinator, so that it hears nothing if either of us is frozen."""
-        orphan_timeout, address = self._config.orphan_timeout, self._meeting.address
         async for _ in heartbeat.beats():
             self._node.beat()
-            if self._coordinator is None:
-                continue
-            self._coordinator.count_silence()
-            if self._coordinator.silent_s > orphan_timeout:
-                self._lose_coordinator(f"it has been silent for {orphan_timeout:g} s")
-            elif self._coordinator.silent_s > _VANISHED_S and self._may_be_restarted():
-                self._coordinator.abort()  # a pod can vanish without closing its connection
-            elif self._coordinator.silent_s == heartbeat.WARNING_S:
-                summary = f"The job's coordinator on {address} has been silent for {heartbeat.WARNING_S:g} s."
-                fix = f"The workers go on for up to {orphan_timeout:g} s of silence (--orphan-timeout)."
-                self._events.warn(Fault(FaultKind.SILENT, summary, fix, hosts=(address,)))
+            with self._losing_only_this():
+                if self._coordinator:
+                    self._count_silence(self._coordinator)
+
+    def _count_silence(self, coordinator: Channel) -> None:
+        orphan_timeout, address = self._config.orphan_timeout, self._meeting.address
+        coordinator.count_silence()
+        if coordinator.silent_s > orphan_timeout:
+            self._lose_coordinator(f"it has been silent for {orphan_timeout:g} s")
+        elif coordinator.silent_s > _VANISHED_S and self._may_be_restarted():
+            coordinator.abort()  # a pod can vanish without closing its connection
+        elif coordinator.silent_s == heartbeat.WARNING_S:
+            summary = f"The job's coordinator on {address} has been silent for {heartbeat.WARNING_S:g} s."
+            fix = f"The workers go on for up to {orphan_timeout:g} s of silence (--orphan-timeout)."
+            self._events.warn(Fault(FaultKind.SILENT, summary, fix, hosts=(address,)))
 
     def _lose_coordinator(self, how: str) -> None:
         summary = f"The job's coordinator on {self._meeting.address} was lost: {how}."

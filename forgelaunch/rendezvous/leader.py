@@ -56,10 +56,14 @@ class RendezvousLeader:
         if not await _is_eligible(meeting):
             return False
         for port in meeting.ports:
+            # Another job may have the first port, or may have had it when this job's leader came.
+            if meeting.rank is None and await _leader_answers(meeting, "127.0.0.1"):
+                return False
             with contextlib.suppress(OSError):
-                self._listener = tcp.Listener(port, meeting.token, self._admit, self._tasks)
+                address = "127.0.0.1" * meeting.is_one_host
+                self._listener = tcp.Listener(address, port, meeting.tokens, self._admit, self._tasks)
                 return True
-        if meeting.rank is not None and not await self._another_leader_answers():
+        if meeting.rank is not None and not await _leader_answers(meeting, meeting.address):
             raise BadInput(f"port {meeting.ports[0]} is in use on this host; choose another --master-port")
         return False
 
@@ -85,6 +89,7 @@ class RendezvousLeader:
     def end_join(self) -> None:
         """With fixed ranks nobody else is expected, and the port goes to the workers' store."""
         self._is_joining = False
+        self._meeting.tokens.end_join()
         if self._looking:
             self._looking.cancel()
         if self._listener and self._meeting.rank is not None:
@@ -95,13 +100,6 @@ class RendezvousLeader:
         if self._listener:
             self._listener.close()
         await self._own.close(seconds, in_touch)
-
-    async def _another_leader_answers(self) -> bool:
-        try:
-            (await wait_for(self._meeting.dial(self._meeting.address), 3)).abort()
-        except OSError:
-            return False
-        return True
 
     async def _detect_second_rank_0(self, tell: Tell) -> None:
         """If the master's address is another host's, the node there may think that it has rank 0 too."""
@@ -171,3 +169,11 @@ async def _is_eligible(meeting: Meeting) -> bool:
     if meeting.leads is not None:
         return meeting.leads
     return any(await asyncio.gather(*(interfaces.is_own_host(address, 5) for address in meeting.addresses)))
+
+
+async def _leader_answers(meeting: Meeting, address: str) -> bool:
+    try:
+        (await wait_for(meeting.dial(address), 3)).abort()
+    except OSError as error:
+        return isinstance(error, tcp.WrongSecret)
+    return True

@@ -8,6 +8,7 @@ from forgelaunch import __version__
 from forgelaunch.control import tcp
 from forgelaunch.control.channel import Channel
 from forgelaunch.control.handshake import PROTOCOL, Claim, version_fault
+from forgelaunch.control.tokens import Tokens
 from forgelaunch.diagnosis.fault import Fault, FaultKind, Scope, refusal, unique
 from forgelaunch.network import interfaces
 from forgelaunch.values import frozen
@@ -22,7 +23,7 @@ class Meeting:
     """Those that the leader may have. The token tells which one is right."""
     ports: tuple[int, ...]
     """The leader listens on the first that is free."""
-    token: str
+    tokens: Tokens
     host: str
     rank: int | None
     """None where ranks are given out on arrival."""
@@ -33,6 +34,7 @@ class Meeting:
     """Whether this launcher is the leader. None if that depends on whether the address is this host's."""
     started_by: str = ""
     """srun or mpirun, if the launchers are their tasks."""
+    is_one_host: bool = False
     look_up: Callable[[], Awaitable[str]] | None = None
     """Asks the scheduler for the leader's address. Thousands of nodes must not all do that at every start."""
 
@@ -48,7 +50,7 @@ class Meeting:
     async def dial(self, address: str) -> Channel:
         """Raises OSError."""
         resolved = await interfaces.resolve_within(address, 5)
-        return await tcp.dial([(each, port) for each in resolved for port in self.ports], self.token)
+        return await tcp.dial([(each, port) for each in resolved for port in self.ports], self.tokens)
 
     def claim(self) -> Claim:
         return Claim(self.host, self.rank, self.nodes, INSTANCE, __version__, PROTOCOL)

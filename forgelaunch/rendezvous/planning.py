@@ -8,6 +8,7 @@ from dataclasses import replace
 from functools import partial
 
 from forgelaunch.errors import BadInput
+from forgelaunch.rendezvous import home_token
 from forgelaunch.rendezvous.meeting import Meeting
 from forgelaunch.schedulers.detection import Surroundings
 from forgelaunch.schedulers.protocol import Step
@@ -18,14 +19,19 @@ MASTER_PORT, RENDEZVOUS_PORT = 29500, 29400  # torchrun's defaults
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")
 
 
+class OnlyTorchrunCanMeet(BadInput):
+    """The nodes are to meet through a plug-in of torch's, such as etcd."""
+
+
 def by_flags(settings: Settings, environ: Mapping[str, str]) -> Meeting:
     assert settings.nnodes
     most = settings.nnodes[1]
     ranked = settings.rdzv_backend != "c10d" and (settings.rdzv_backend == "static" or settings.node_rank is not None)
     address, port = endpoint(settings)
     rank = settings.node_rank or 0
+    identity = f"job {settings.rdzv_id or 'none'}"
     if _has_plug_in(settings) and not settings.master_addr:
-        raise BadInput(
+        raise OnlyTorchrunCanMeet(
             f"the launchers cannot find each other through --rdzv-backend {settings.rdzv_backend}. Use --rdzv-backend "
             "c10d with the first node as --rdzv-endpoint, or keep the backend and name that node in --master-addr"
         )
@@ -35,8 +41,9 @@ def by_flags(settings: Settings, environ: Mapping[str, str]) -> Meeting:
         raise BadInput("several nodes cannot meet on port 0; give --master-port, or a port in --rdzv-endpoint")
     return Meeting(
         addresses=(address,),
-        ports=(port,),
-        token=environ.get("FORGELAUNCH_TOKEN") or f"job {settings.rdzv_id or 'none'}",
+        # Several jobs may share one c10d endpoint, or one server of a plug-in's.
+        ports=(port, *_ports_of(f"{identity} at {port}")) if settings.rdzv_id and not ranked else (port,),
+        tokens=home_token.tokens(identity, environ),
         host=socket.gethostname(),
         rank=rank if ranked else None,
         nodes=settings.nnodes,
@@ -50,18 +57,18 @@ def of_step(settings: Settings, step: Step, around: Surroundings, environ: Mappi
     if most < 1:
         raise BadInput(f"{count(settings.spares, 'spare')} leave no node to run on")
     counts_tasks = settings.nnodes is not None and settings.nnodes[1] == most and len(step.hosts) in (0, step.size)
-    digest = hashlib.sha256(step.identity.encode()).digest()
     meeting = Meeting(
         addresses=(),
-        # Below the ephemeral range, and different for each step that shares the host.
-        ports=tuple(20000 + int.from_bytes(digest[i : i + 2], "big") % 9000 for i in (0, 2, 4)),
-        token=environ.get("FORGELAUNCH_TOKEN") or f"step {step.identity} of {os.getuid()}",
+        ports=_ports_of(step.identity),
+        tokens=home_token.tokens(f"step {step.identity} of {os.getuid()}", environ),
         host=step.names[step.rank] if step.names else socket.gethostname(),
         rank=step.rank,
         nodes=(settings.nnodes[0] if settings.nnodes and counts_tasks else most, most),
         names=step.names,
         started_by=step.program,
     )
+    if step.local_size == step.size:
+        return replace(meeting, addresses=("127.0.0.1",), leads=step.rank == 0, is_one_host=True)
     return _under_srun(meeting, settings, step, around) if step.names else _under_mpi(meeting, settings, step, around)
 
 
@@ -80,6 +87,12 @@ def endpoint(settings: Settings) -> tuple[str, int]:
     return host.strip("[]"), int(port)
 
 
+def _ports_of(identity: str) -> tuple[int, ...]:
+    """Below the ephemeral range, and different for each job that shares the host."""
+    digest = hashlib.sha256(identity.encode(errors="surrogateescape")).digest()
+    return tuple(20000 + int.from_bytes(digest[i : i + 2], "big") % 9000 for i in (0, 2, 4))
+
+
 def _under_srun(meeting: Meeting, settings: Settings, step: Step, around: Surroundings) -> Meeting:
     """The first task leads. SLURM's name for its host is only an alias, so every address that may be its is called."""
     first = step.names[0]
@@ -91,7 +104,7 @@ def _under_srun(meeting: Meeting, settings: Settings, step: Step, around: Surrou
 def _under_mpi(meeting: Meeting, settings: Settings, step: Step, around: Surroundings) -> Meeting:
     """The first task on the named host leads, whatever its rank."""
     address, look_up = _named_host(settings), None
-    if address in _LOOPBACK and step.local_size < step.size:
+    if address in _LOOPBACK:
         raise BadInput(f"mpirun's tasks are on several hosts, so they cannot meet at {address}; give --master-addr")
     if not address and (hosts := around.hosts()):
         address = hosts[0]

@@ -10,6 +10,7 @@ import shutil
 import socket
 import time
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from pathlib import Path
 
 from forgelaunch import files, linux
@@ -111,25 +112,22 @@ def is_alive(process: ProcessIdentity | None) -> bool | None:
     return _start_ticks(process.pid) == process.start_ticks
 
 
-def recent(keep: int) -> list[tuple[Path, Report]]:
-    """The runs that may be live and those that ended last, with the newest start first."""
-    return [(run.path, run.report) for run in worth_keeping(_own_runs(), keep) if run.report]
+def recent(keep: int, name: str | None = None) -> list[tuple[Path, Report]]:
+    """The runs that may be live and those that ended last, the newest first. `name` is as for `find`."""
+    return [(run.path, run.report) for run in worth_keeping(_fitting(name, list(_own_runs())), keep) if run.report]
 
 
-def find(name: str | None, *, to_stop: bool = False) -> tuple[Path, Report]:
+def find(name: str | None, on_doubt: Callable[[str], None]) -> tuple[Path, Report]:
     """A run by its name, its job id, its folder, or its id or either end of that.
 
-    Of several, or with no `name`, it is the newest live one, or else the latest. `to_stop` refuses such a guess.
+    Of several, or with no `name`, it is the newest live one, or else the latest. `on_doubt` hears of it if a
+    `name` fits several live runs.
     """
     runs = list(_own_runs())
-    fitting = [run for run in runs if name is None or (name and run.report and name in _names(run.report))]
-    if name and (not fitting or os.sep in name) and (found := report.read(Path(name) / REPORT)):
-        return Path(name), found
-    if name and not fitting and len(name) >= _SHORTEST_PART:
-        fitting = [run for run in runs if run.path.name.startswith(name) or run.path.name.endswith(name)]
+    fitting = _fitting(name, runs)
     live = [run for run in fitting if run.is_live(within_s=_FRESH_S)]
-    if name and to_stop and len(live) > 1:
-        raise BadInput(f"{name!r} could be any of the live runs {listed(run.path.name for run in live)}; give the id")
+    if name and len(live) > 1:
+        on_doubt(f"{name!r} could be any of the live runs {listed(run.path.name for run in live)}")
     if (chosen := next(iter(live or fitting), None)) and chosen.report:
         return chosen.path, chosen.report
     if not name:
@@ -206,6 +204,17 @@ def _remove(path: Path) -> None:
         path.unlink()
     else:
         shutil.rmtree(path)
+
+
+def _fitting(name: str | None, runs: list[StoredRun]) -> list[StoredRun]:
+    if not name:
+        return runs if name is None else []
+    named = [run for run in runs if run.report and name in _names(run.report)]
+    if (not named or os.sep in name) and report.read(Path(name) / REPORT):
+        return [replace(_stored(Path(name).resolve()), path=Path(name))]
+    if named or len(name) < _SHORTEST_PART:
+        return named
+    return [run for run in runs if run.path.name.startswith(name) or run.path.name.endswith(name)]
 
 
 def _names(run: Report) -> tuple[str | None, ...]:

@@ -1,5 +1,6 @@
 """What forgelaunch needs to know of a scheduler, and to ask of it."""
 
+import enum
 from collections.abc import Sequence
 from dataclasses import field
 from typing import Protocol
@@ -30,6 +31,14 @@ class Step:
     @property
     def hosts(self) -> tuple[str, ...]:
         return tuple(dict.fromkeys(self.names))
+
+
+class Sharing(enum.Enum):
+    """What a start does about other steps of the job, which may hold its resources."""
+
+    GIVE_UP = enum.auto()
+    WAIT = enum.auto()
+    SHARE = enum.auto()
 
 
 @frozen()
@@ -65,6 +74,8 @@ class StartErrors:
     exited: frozenset[str] = frozenset()
     notice: int = 0
     """SIGUSR1 or SIGUSR2, if a task died of it."""
+    next_try: Sharing | None = None
+    """If it has given up before starting anything."""
 
 
 class Scheduler(Protocol):
@@ -90,7 +101,9 @@ class Scheduler(Protocol):
     def step(self) -> Step:
         """Only when `in_step`. Raises BadInput."""
 
-    async def node_start(self, hosts: Sequence[str], flags: Sequence[str], program: Sequence[str]) -> NodeStart:
+    async def node_start(
+        self, hosts: Sequence[str], flags: Sequence[str], program: Sequence[str], sharing: Sharing
+    ) -> NodeStart:
         """For `program`, with all of the job's resources on `hosts`. Further `flags` overrule our own."""
 
     def start_errors(self, text: str) -> StartErrors: ...

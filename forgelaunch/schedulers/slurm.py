@@ -3,12 +3,13 @@
 import re
 import signal
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from forgelaunch.diagnosis.fault import Fault, FaultKind
 from forgelaunch.hosts import nodelist
 from forgelaunch.linux import NOTICE_SIGNALS
 from forgelaunch.schedulers import slurm_environment, slurm_gpus, slurm_place
-from forgelaunch.schedulers.protocol import NodeStart, StartCommand, StartErrors, Step
+from forgelaunch.schedulers.protocol import NodeStart, Sharing, StartCommand, StartErrors, Step
 from forgelaunch.schedulers.slurm_place import Place
 from forgelaunch.subprocesses import output_of
 from forgelaunch.text import count, last_lines
@@ -22,6 +23,7 @@ _LAYOUT = re.compile(
     r"|EXACT|STD(IN|OUT|ERR)MODE|INPUT|OUTPUT|ERROR|PTY_.*|KILL_BAD_EXIT|WAIT)"
 )
 _NOT_LAUNCHED = re.compile(r"failed on node (\S+?): (.*)")
+_NOT_CREATED = re.compile(r"Unable to create step for job \S+ (.*)")
 _TASK_ENDED = re.compile(r"error: (\S+): tasks? [\d,-]+: ")
 
 
@@ -52,7 +54,9 @@ class Slurm:
     def step(self) -> Step:
         return slurm_environment.step(self._environ)
 
-    async def node_start(self, hosts: Sequence[str], flags: Sequence[str], program: Sequence[str]) -> NodeStart:
+    async def node_start(
+        self, hosts: Sequence[str], flags: Sequence[str], program: Sequence[str], sharing: Sharing
+    ) -> NodeStart:
         _, shown = await _scontrol("--details", "show", "job", self.job_id)
         grant, arguments = slurm_gpus.read_grant(shown), [*flags, *program]
         gpus, warning = grant.gpus, None
@@ -67,6 +71,8 @@ class Slurm:
             gpus = {self.node_name: slurm_environment.gpu_count(self._environ.get("SLURM_GPUS_ON_NODE", ""))}
             summary = f"scontrol does not say which GPUs the job has, so some may go unused: {last_lines(shown, 1)}"
             warning = Fault(FaultKind.GPU, summary[:300], "Compare the number of ranks with what you asked for.")
+        if any(gpus.values()) and self._place is not Place.PTY_SHELL:  # that shell's own step holds them
+            commands = [replace(each, words=slurm_gpus.with_sharing(each.words, sharing)) for each in commands]
         restored = {name: value for name, value in self._environ.items() if _RESOURCES.fullmatch(name)}
         kept = {name: value for name, value in self._environ.items() if not _LAYOUT.fullmatch(name)}
         return NodeStart(
@@ -79,7 +85,11 @@ class Slurm:
         )
 
     def start_errors(self, text: str) -> StartErrors:
+        next_try = None
+        if refused := _NOT_CREATED.search(text):
+            next_try = Sharing.SHARE if "busy" in refused[1] else Sharing.WAIT
         return StartErrors(
+            next_try=next_try,
             unlaunched=dict(_NOT_LAUNCHED.findall(text)),
             exited=frozenset(name for names in _TASK_ENDED.findall(text) for name in nodelist.expand(names)),
             notice=next((each for each in NOTICE_SIGNALS if f": {signal.strsignal(each)}" in text), 0),

@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import field
 
 from forgelaunch.hosts import nodelist
+from forgelaunch.schedulers.protocol import Sharing
 from forgelaunch.schedulers.slurm_environment import gpu_count
 from forgelaunch.values import frozen
 
@@ -59,6 +60,15 @@ def claim_by_variables(environ: Mapping[str, str]) -> list[str]:
     if not total and tasks_per_gpu:
         total = tasks // tasks_per_gpu
     return [f"--gpus={total}"] if total else [OVERLAP]
+
+
+def with_sharing(words: Sequence[str], sharing: Sharing) -> list[str]:
+    """Before SLURM 26.05.3, --overlap can lose the GPUs of a socket on which the job has no core."""
+    ours = {Sharing.GIVE_UP: ["--immediate=1"], Sharing.WAIT: [], Sharing.SHARE: [OVERLAP]}[sharing]
+    if OVERLAP not in words:
+        return list(words)
+    place = words.index(OVERLAP)
+    return [*words[:place], *ours, *words[place + 1 :]]
 
 
 def chooses_gpus(srun_flags: Sequence[str]) -> bool:

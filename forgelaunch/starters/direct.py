@@ -10,6 +10,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 from functools import partial
 
+from forgelaunch import linux
 from forgelaunch.control.channel import Channel, ChannelClosed
 from forgelaunch.diagnosis.fault import Fault, FaultKind, host_fault, invariant, was_woken
 from forgelaunch.hosts.hostfile import Host
@@ -142,7 +143,7 @@ class DirectStarter:
     def _sign_of_life(self) -> int:
         """A port that only takes calls. A host that has lost its ssh learns there whether to wait for us."""
         if self._listener is None:
-            listener = self._listener = interfaces.listen_everywhere()
+            listener = self._listener = linux.listen()
             listener.setblocking(False)
             asyncio.get_running_loop().add_reader(listener, _hang_up, listener)
         return int(self._listener.getsockname()[1])

@@ -16,10 +16,11 @@ from forgelaunch.control.channel import Channel, ChannelClosed
 from forgelaunch.control.envelope import Envelope
 from forgelaunch.control.handshake import Dial, Hello
 from forgelaunch.control.orders import GpuGrant
+from forgelaunch.control.tokens import Tokens
 from forgelaunch.diagnosis.fault import Fault, Faulted, FaultKind, host_fault, invariant, refusal
 from forgelaunch.hosts.hostfile import Host
 from forgelaunch.network import interfaces
-from forgelaunch.schedulers.protocol import NodeStart, Scheduler, StartCommand
+from forgelaunch.schedulers.protocol import NodeStart, Scheduler, Sharing, StartCommand
 from forgelaunch.settings.schema import Settings
 from forgelaunch.starters import wrapping
 from forgelaunch.starters.headstart import NODE_MODULE, node_folder
@@ -55,6 +56,7 @@ class ScheduledStarter:
         self._tell: Tell = lambda news: None
         self._listener: tcp.Listener | None = None
         self._is_joining = True
+        self._sharing = Sharing.GIVE_UP
         self._successors: dict[int, asyncio.Queue[Channel]] = collections.defaultdict(asyncio.Queue)
         self._steps: list[Process] = []
         self._watching: list[asyncio.Task[None]] = []
@@ -104,10 +106,10 @@ class ScheduledStarter:
     async def _start_steps(self) -> None:
         names, flags = [self._hosts[place].name for place in sorted(self._wanted)], self._settings.srun_arg
         if self._is_wrapped:  # a container takes the working folder along, so the step starts there
-            start = await self._scheduler.node_start(names, flags, wrapping.node_command(self._settings, "dial"))
+            program = wrapping.node_command(self._settings, "dial")
         else:
-            program = [sys.executable, "-m", NODE_MODULE, "dial"]
-            start = await self._scheduler.node_start(names, [f"--chdir={node_folder()}"], program)
+            flags, program = (f"--chdir={node_folder()}",), [sys.executable, "-m", NODE_MODULE, "dial"]
+        start = await self._scheduler.node_start(names, flags, program, self._sharing)
         try:
             ticket = await self._listen(start)
             for command in start.commands:
@@ -122,10 +124,13 @@ class ScheduledStarter:
         """Raises Faulted."""
         first, last = self._settings.launcher_port or await self._scheduler.open_ports() or (0, 0)
         token = secrets.token_hex(32)
+        # A container may have a loopback of its own.
+        is_here = [host.name for host in self._hosts] == [self._scheduler.node_name] and not self._is_wrapped
+        admit = partial(self._admit, start=start)
         for port in random.sample(range(first, last + 1), last + 1 - first):
             with contextlib.suppress(OSError):
-                self._listener = tcp.Listener(port, token, lambda channel: self._admit(channel, start), self._tasks)
-                addresses = (*interfaces.own_addresses(), "127.0.0.1")
+                self._listener = tcp.Listener("127.0.0.1" * is_here, port, Tokens(token), admit, self._tasks)
+                addresses = (*([] if is_here else interfaces.own_addresses()), "127.0.0.1")
                 return Dial(addresses, self._listener.port, token, self._settings.join_timeout)
         raise Faulted(refusal(f"No port from {first} to {last} is free on this host.", "Choose a --launcher-port."))
 
@@ -170,6 +175,9 @@ class ScheduledStarter:
         errors = self._scheduler.start_errors(step.errors(40))
         if errors.notice:
             self._tell(NoticeReceived(errors.notice))
+            return True
+        if errors.next_try and self._sharing is Sharing.GIVE_UP:
+            self._sharing = errors.next_try
             return True
         fix = "Check the scheduler's daemon, and that the interpreter and forgelaunch are at the same path there."
         for place in sorted(self._wanted - self._arrived):

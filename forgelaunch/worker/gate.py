@@ -15,6 +15,7 @@ import torch.distributed as dist
 
 from forgelaunch import linux
 from forgelaunch.diagnosis.evidence import GateStep, Speed
+from forgelaunch.worker import stores
 from forgelaunch.worker.protocol import ForkGate, ForkStore, Serving, tell_node
 
 GATE_BYTES = 1 << 20  # a smaller all-reduce can pass through a link that drops large packets
@@ -33,7 +34,7 @@ class WrongProduct(Exception):
 
 def serve_store(order: ForkStore) -> NoReturn:
     """Where an attempt's gates meet, until the node kills this process. They run before there is a torchrun."""
-    store = dist.TCPStore("localhost", 0, is_master=True, wait_for_workers=False)
+    store = stores.serve(order.address, 0)
     tell_node(order.inbox, Serving(store.port))
     while True:
         signal.pause()
@@ -67,7 +68,8 @@ def _take_part(place: ForkGate, port: int, tell: Callable[..., None]) -> None:
     store.set(f"arrived/{place.position}", "")
     tell(stage="arrived")
 
-    device = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if place.backend == "nccl" else torch.device("cpu")
+    is_on_gpu = place.gate.backend == "nccl"
+    device = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if is_on_gpu else torch.device("cpu")
     if device.type == "cuda":
         torch.cuda.set_device(device)
     _pattern(place, device, GATE_BYTES)  # makes the context, and loads the first kernels
@@ -77,7 +79,7 @@ def _take_part(place: ForkGate, port: int, tell: Callable[..., None]) -> None:
     tell(stage="device-ready")
 
     dist.init_process_group(
-        place.backend,
+        place.gate.backend,
         store=store,
         rank=place.position,
         world_size=place.size,

@@ -16,7 +16,7 @@ import time
 from typing import Any, NoReturn
 
 from forgelaunch import linux
-from forgelaunch.worker import protocol
+from forgelaunch.worker import protocol, stores
 from forgelaunch.worker.protocol import (
     Dismiss,
     Ended,
@@ -67,12 +67,12 @@ class Guardian:
     def serve_store(self, address: str, port: int) -> int:
         """The one that torchrun will share. So the port is ours from the start, and no node dials too early."""
         try:
-            port = self._open_store(address, port)
-        except RuntimeError as error:
+            self._stores.append(store := stores.serve(address, port))
+        except (OSError, RuntimeError) as error:
             self.tell_node(Serving(port, str(error).partition("\n")[0]))
             raise
-        self.tell_node(Serving(port))
-        return port
+        self.tell_node(Serving(store.port))
+        return int(store.port)
 
     def status_of(self, worker: int) -> int | None:
         """For torchrun, which learns of no ending until the node is done with the attempt."""
@@ -89,12 +89,6 @@ class Guardian:
     def leave(self, code: int) -> NoReturn:
         with self._news:  # every status that is known has been told
             os._exit(code)
-
-    def _open_store(self, address: str, port: int) -> int:
-        from torch.distributed import TCPStore
-
-        self._stores.append(TCPStore(address, port, is_master=True, wait_for_workers=False, multi_tenant=True))
-        return int(self._stores[-1].port)
 
     def _take_signals(self) -> None:
         """A scheduler may signal every process of a job. The node passes the signal on, so that it comes only once."""
@@ -137,9 +131,9 @@ class Guardian:
                     self._held[name] = message, descriptors
                     self._workers |= {worker} - {0}
                     self._spill.paths |= {descriptors[int(index)]: path for index, path in spill_paths.items()}
-                case ServeStore(port):
-                    with contextlib.suppress(RuntimeError):  # the script has taken the port itself meanwhile
-                        self._open_store("localhost", port)
+                case ServeStore(port, address):
+                    with contextlib.suppress(OSError, RuntimeError):  # the script has taken the port itself meanwhile
+                        self._stores.append(stores.serve_at(address, port))
                 case Dismiss():
                     self._is_dismissed = True
 

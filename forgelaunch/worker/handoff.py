@@ -42,7 +42,7 @@ class Script:
         if folder := first_on_path(entry):
             validity.forget_hidden(folder)
             sys.path.insert(0, folder)
-        _allow_syncing_output()
+        allow_syncing_output()
         self._own_handlers = atexit._ncallbacks()
 
     def run(self, import_error: BaseException | None = None) -> None:
@@ -70,7 +70,7 @@ class Script:
                 tell_node(self._order.inbox, replace(ending, has_exit_work=_has_exit_work(self._own_handlers)), _TELL_S)
 
 
-def _allow_syncing_output() -> None:
+def allow_syncing_output() -> None:
     """Under torchrun the streams may be a batch job's log file. Ours are pipes, for which Linux refuses to sync."""
     pipes = [about for about in map(os.fstat, (1, 2)) if stat.S_ISFIFO(about.st_mode)]
 

@@ -70,6 +70,8 @@ class Keeping:
         if not is_same_folder:
             return "the working folder has been replaced"
         name = validity.changed_variable(self._load.variables, load.variables, self._imports.record.variables)
+        if name == "OMP_NUM_THREADS" and {self._load.variables.get(name), load.variables.get(name)} == {None, "1"}:
+            return f"one worker has no {name}, and several have it set to 1"
         return f"{name} has changed" if name else ""
 
     def describe(self, launches: int, *, stop: bool) -> Description:

@@ -54,6 +54,7 @@ class Gate:
     """One timed all-reduce. `name` is its prefix in the store."""
 
     name: str
+    backend: str
     timeout_s: float
     measure: bool = False
     check_arithmetic: bool = False
@@ -101,7 +102,6 @@ class ForkGate:
     """Descriptors: its output, and a pipe on which it gets its store's port, and whose end it then waits for."""
 
     gate: Gate
-    backend: str
     rank: int
     """In the job."""
     position: int
@@ -116,6 +116,7 @@ class ForkStore:
     """The store at which an attempt's gates meet. Descriptor: its log."""
 
     inbox: str
+    address: str
 
 
 @frozen()
@@ -290,6 +291,8 @@ class ServeStore:
     """A further one, for a script that looks for it where torchrun has none."""
 
     port: int
+    address: str
+    """Empty for all."""
 
 
 @frozen()

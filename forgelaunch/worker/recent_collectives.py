@@ -12,17 +12,22 @@ from forgelaunch.worker.private import Dump, Group
 from forgelaunch.worker.steps import OptimizerSteps
 
 _FEWEST_COLLECTIVES, _FEWEST_STEPS = 10, 4
-_FIRST_PAUSE_S, _LONGEST_PAUSE_S = 3.0, 1800.0
-_CPU_SHARE = 0.002  # a full read holds the GIL for up to 0.1 s
+_FIRST_PAUSE_S = 3.0
+_MOST_ENDS = 50
 
 
 class RecentCollectives:
-    def __init__(self, reader: recorder.Reader) -> None:
-        self._reader = reader
-        self._read_at: float | None = None
-        self._pause_s = _FIRST_PAUSE_S
-        self._read_with_optimizer = False
-        self._recent_ends: collections.deque[float] = collections.deque(maxlen=50)
+    def __init__(self, reader: recorder.Reader, optimizer: OptimizerSteps) -> None:
+        self._reader, self._optimizer = reader, optimizer
+        optimizer.alarm_at = _FEWEST_STEPS
+        self._live: Sequence[Group] = ()
+        self._backends: set[str] = set()
+        self._sending: Collection[str] | None = None  # the groups with transfers, once the recorder has shown any entry
+        # Until there are steps to go by, the reads are due at these times.
+        self._busy_since: float | None = None
+        self._due_after_s = _FIRST_PAUSE_S
+        self._due_at_step = 0
+        self._recent_ends: collections.deque[float] = collections.deque(maxlen=_MOST_ENDS)
         self.role = ""
         self.on_gpu = self.has_transfers = False
         self.gpu_wait: float | None = None
@@ -31,17 +36,24 @@ class RecentCollectives:
         self.steps = 0
         self.step_ends: collections.deque[float] = collections.deque()
 
-    def look(self, live: Sequence[Group], backends: set[str], optimizer: OptimizerSteps, *, is_last: bool) -> None:
+    def look(self, live: Sequence[Group], backends: set[str], *, is_last: bool) -> None:
+        self._live, self._backends = live, backends
         self.on_gpu = any(name != "gloo" for name in backends)
-        if is_last and self.steps and not optimizer.count:
+        if is_last and self.steps and not self._optimizer.count:
             self.count_steps(recorder.read_counters(backends), monotonic())
-        if self._is_due(live, backends, optimizer, is_last) and not private.is_rocm():
-            began_s = thread_time()
-            with contextlib.suppress(*recorder.UNREADABLE):
-                self._read(live, backends, optimizer)
-            # Roles and periods hardly change, while the times on the GPU are wanted afresh.
-            usual_s = _FIRST_PAUSE_S if self.gpu_wait is not None else min(4 * self._pause_s, _LONGEST_PAUSE_S)
-            self._read_at, self._pause_s = monotonic(), max(usual_s, (thread_time() - began_s) / _CPU_SHARE)
+        if self._optimizer.count or self.steps:
+            self._find_role()
+        elif (is_last and backends) or self._is_time_to_look_for_steps():
+            self._read()
+
+    def read_if_due(self) -> None:
+        """A full read holds the GIL for up to 0.1 s, so all ranks make theirs at the same steps."""
+        if count := self._optimizer.count:
+            is_due = count >= self._optimizer.alarm_at
+        else:
+            is_due = self.steps >= self._due_at_step
+        if is_due:
+            self._read()
 
     def note_step(self, ended_at: float) -> None:
         self._recent_ends.append(ended_at)
@@ -54,30 +66,46 @@ class RecentCollectives:
             self.step_ends.extend(self._counted_at + span * number / new for number in range(1, new + 1))
             self.steps, self._counted, self._counted_at = self.steps + new, self._counted + new * self._per_step, now
 
-    def _is_due(self, live: Sequence[Group], backends: set[str], optimizer: OptimizerSteps, is_last: bool) -> bool:
-        if is_last:
-            return bool(backends) and not (optimizer.count or self.steps)
-        if optimizer.count and not self._read_with_optimizer:
-            self._pause_s = _FIRST_PAUSE_S
-            return optimizer.count >= _FEWEST_STEPS and bool(live)
-        if sum(group.count for group in live) < _FEWEST_COLLECTIVES:
+    def _is_time_to_look_for_steps(self) -> bool:
+        if sum(group.count for group in self._live) < _FEWEST_COLLECTIVES:
             return False
-        self._read_at = self._read_at or monotonic()
-        return monotonic() - self._read_at >= self._pause_s
+        self._busy_since = self._busy_since or monotonic()
+        if monotonic() - self._busy_since < self._due_after_s:
+            return False
+        self._due_after_s *= 4
+        return True
 
-    def _read(self, live: Sequence[Group], backends: set[str], optimizer: OptimizerSteps) -> None:
-        self._read_with_optimizer = bool(optimizer.count)
-        activity.spare_graph_captures()
-        dumps = private.recorder_dumps(backends, entries=True)
+    def _read(self) -> None:
+        began_s, optimizer = thread_time(), self._optimizer
+        if self._backends and not private.is_rocm():
+            with contextlib.suppress(*recorder.UNREADABLE):
+                activity.spare_graph_captures()
+                self._take(private.recorder_dumps(self._backends, entries=True))
+        ends = [*self._recent_ends, *(optimizer.ends if optimizer.count else self.step_ends)][-_MOST_ENDS:]
+        step_s = (ends[-1] - ends[0]) / (len(ends) - 1) if len(ends) > 1 else _FIRST_PAUSE_S
+        cost_s, is_timed = thread_time() - began_s, self.gpu_wait is not None or not self._backends
+        self._due_at_step = rhythm.next_read(optimizer.count or self.steps, step_s, cost_s, is_timed=is_timed)
+        if optimizer.count:
+            optimizer.alarm_at = self._due_at_step
+
+    def _take(self, dumps: Sequence[Dump]) -> None:
         recent = _collectives(dumps)
-        if not optimizer.count and (found := rhythm.period(recent)):
+        if not self._optimizer.count and (found := rhythm.period(recent)):
             self._take_period(found, _issued(recorder.counters(dumps)))
-        sending, steps = recorder.groups_with_transfers(dumps, live), optimizer.count or self.steps
+        if recent:
+            self._sending = {*(self._sending or ()), *recorder.groups_with_transfers(dumps, self._live)}
+        self.gpu_wait = rhythm.gpu_wait(recent, [*self._recent_ends, *self._optimizer.ends][-_MOST_ENDS:])
+        self._find_role()
+
+    def _find_role(self) -> None:
+        if (sending := self._sending) is None:
+            return
+        live, steps = self._live, self._optimizer.count or self.steps
         keys = {group.name: self._reader.group_key(group.name, group.ranks) for group in live}
         uses = [GroupUse(keys[each.name], len(each.ranks), each.count, each.name in sending) for each in live]
         self.has_transfers = any(each.has_transfers and 2 * each.operations >= steps for each in uses)
-        self.role = rhythm.role(uses, steps, optimizer.parameters, on_gpu=self.on_gpu) if recent else ""
-        self.gpu_wait = rhythm.gpu_wait(recent, list(self._recent_ends))
+        if live:
+            self.role = rhythm.role(uses, steps, self._optimizer.parameters, on_gpu=self.on_gpu)
 
     def _take_period(self, period: rhythm.Period, issued: int) -> None:
         self._per_step = period.collectives

@@ -24,7 +24,7 @@ _BATCH_S, _BATCH_BY_COLLECTIVES_S = 0.05, 0.5  # the collectives' steps are time
 class Sampler:
     def __init__(self, main: int, steps: OptimizerSteps, reader: recorder.Reader, profile_flag: str) -> None:
         self._main, self._steps, self._profile_flag = main, steps, profile_flag
-        self._loaders, self._collectives = Loaders(), RecentCollectives(reader)
+        self._loaders, self._collectives = Loaders(), RecentCollectives(reader, steps)
         self._random = random.Random()  # the module's own generator is the script's
         self._backends: set[str] = set()
         self._samples: list[Sample] = []
@@ -43,11 +43,11 @@ class Sampler:
         self._steps.install()
         self._loaders.install()
 
-    def next_pause_s(self) -> float:
-        """It varies, so that the samples cannot fall in step with the script."""
+    def pause(self) -> None:
+        """Its length varies, so that the samples cannot fall in step with the script."""
         mean_s = min(max(_PAUSE_S, self._cost_s / _CPU_SHARE), _LONGEST_PAUSE_S)
         self._pause_s, self._cpu_s = mean_s * self._random.uniform(0.75, 1.25), thread_time()
-        return self._pause_s
+        self._steps.sleep(self._pause_s)
 
     def sample(self) -> None:
         now = monotonic()
@@ -56,12 +56,13 @@ class Sampler:
         site = frames.site(self._main) if self._is_profiling else None
         self._samples.append(Sample(round(now, 4), round(min(seconds, _LONGEST_SAMPLE_S), 4), state, site))
         self._cost_s += (thread_time() - self._cpu_s - self._cost_s) / 50
+        self._collectives.read_if_due()
 
     def timings(self, live: Sequence[Group], *, is_last: bool = False) -> Timings | None:
         """What has happened since the last call. None before the first step."""
         self._backends |= {backend for group in live for backend in group.backends}
         collectives = self._collectives
-        collectives.look(live, self._backends, self._steps, is_last=is_last)
+        collectives.look(live, self._backends, is_last=is_last)
         if not self.is_active:
             self._sampled_at = monotonic()
             return None
@@ -84,7 +85,7 @@ class Sampler:
         self._collections = collections
         if was_held_up and collections != before:  # the collector holds the GIL, which this thread needs to wake
             return "collecting"
-        if self._loaders.is_waiting:
+        if self._loaders.is_waiting and not self._loaders.is_hidden():
             return "input"
         if not self._backends or private.is_rocm():  # there a dump calls into RCCL, which may block
             return "compute"

@@ -1,5 +1,6 @@
 """Counting a script's optimizer steps, through torch's global hook. This code runs in the script's own thread."""
 
+import _thread
 import collections
 import contextlib
 import functools
@@ -26,6 +27,10 @@ class OptimizerSteps:
         self.first_at: float | None = None
         self.resumed_from: int | None = None
         self.ends: collections.deque[float] = collections.deque(maxlen=_MOST_UNREAD)
+        self.alarm_at = 0
+        """The step whose end wakes a thread that is in `sleep`."""
+        self._alarm = _thread.allocate_lock()
+        self._alarm.acquire()
         self._this_round: set[int] = set()
         self._is_installed = False
         self._captured: list[Any] | None = None  # the optimizers that have stepped in the capture that is under way
@@ -48,6 +53,9 @@ class OptimizerSteps:
                 (self._follow_graph if _is_capturing() else self._note)(optimizer)
 
         sys.modules["torch.optim.optimizer"].register_optimizer_step_post_hook(after_step)
+
+    def sleep(self, seconds: float) -> None:
+        self._alarm.acquire(timeout=seconds)
 
     def _follow_graph(self, optimizer: Any) -> None:
         """A step that is captured is taken at each replay of its graph."""
@@ -86,6 +94,9 @@ class OptimizerSteps:
             self.count += 1
             self.ends.append(now := monotonic())
             self.first_at = self.first_at or now
+            if self.count == self.alarm_at:
+                with contextlib.suppress(RuntimeError):  # it has not been waited for since the last one
+                    self._alarm.release()
         self._this_round.add(key)
 
 

@@ -115,7 +115,7 @@ class Watch:
         until = monotonic() + WATCH_INTERVAL_S
         while (left := until - monotonic()) > 0:
             if (sampler := self._sampler) and sampler.is_active:
-                sleep(sampler.next_pause_s())
+                sampler.pause()
                 with self._lock, contextlib.suppress(Exception):
                     sampler.sample()
             elif self._milestones.wants_close_watch:

@@ -7,6 +7,7 @@ import threading
 from collections.abc import MutableMapping
 
 from forgelaunch import linux, wire
+from forgelaunch.worker.handoff import allow_syncing_output
 from forgelaunch.worker.protocol import Entry, WatchOrder
 from forgelaunch.worker.watch import Watch
 
@@ -30,6 +31,7 @@ def start_watch() -> None:
     if not is_helper and threading.current_thread() is threading.main_thread():
         order = wire.load(WatchOrder, wire.parse(os.environ[_VARIABLE].encode()))
         Watch(order, is_behind_wrapper=True).start()
+        allow_syncing_output()
 
 
 def _gives_a_default_path(entry: Entry) -> bool:

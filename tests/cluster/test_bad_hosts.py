@@ -19,6 +19,7 @@ def ask(work, make_lab):
     return lambda *arguments: work.forgelaunch(*arguments, on=lab.on("login"))
 
 
+@pytest.mark.long
 def test_a_host_that_fails_its_check_is_named_remembered_and_then_avoided(work, ask):
     hosts, script = "--hosts=node[01-03]:1", work.script('note("host", os.uname().nodename)')
     probe = ask("probe", "--quick", hosts, "--check=true", "--check=./check node01").ends(69)

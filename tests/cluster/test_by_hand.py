@@ -158,6 +158,7 @@ time.sleep(999)
     assert first.err.count("healthy: gloo") == 3
 
 
+@pytest.mark.long
 def test_an_error_in_showing_output_costs_neither_launcher_its_job(work, make_lab):
     work.write("site/sitecustomize.py", "from forgelaunch.launcher.console import Console\ndel Console.take")
     script = work.script('print("x" * (32 << 20)); note("done")')
@@ -177,3 +178,48 @@ def test_a_stray_second_node_0_is_refused_and_the_job_goes_on(work, make_lab):
     assert "both claim node rank 0" in node("node01", 0).ends(2).err
     node("node02", 1).ends(0)
     first.ends(0)
+
+
+def test_two_jobs_share_one_c10d_endpoint(work, make_lab):
+    lab, script = make_lab(2), work.script('note(sys.argv[1], os.environ["WORLD_SIZE"]); await_file("go")')
+    launches = []
+    for job in "ab":
+        flags = ["--nnodes=2", "--rdzv-backend=c10d", "--rdzv-endpoint=node01", f"--rdzv-id={job}", "--no-health"]
+        launches += on_each(work, lab, *flags, script, job, env={"FORGELAUNCH_TOKEN": "the same"})
+        assert work.await_notes(launches[-1], job, 2) == {0: "2", 1: "2"}
+    work.write("go", "")
+    assert len({launch.ends(0).report["run_id"] for launch in launches}) == 2
+
+
+def test_hosts_that_share_a_home_keep_a_stranger_out_and_those_that_share_none_still_meet(work, make_lab):
+    lab, script = make_lab(3), work.script('note(sys.argv[1], os.environ["WORLD_SIZE"]); await_file("go")')
+    flags = ["--nnodes=2:3", "--rdzv-backend=c10d", "--rdzv-conf=last_call_timeout=0", "--no-health"]
+
+    def start(job, host, home):
+        endpoint, variables = f"--rdzv-endpoint=node01:{job}", {"HOME": str(work.path / home)}
+        return work.forgelaunch("run", *flags, endpoint, script, job, on=lab.on(host), env=variables)
+
+    sharing = [start("29401", host, "home") for host in ("node01", "node02")]
+    work.await_notes(sharing[0], "29401", 2)
+    assert "shares no home folder" in start("29401", "node03", "stranger").ends(2).err
+    assert (work.path / "home/.local/state/forgelaunch/token-1").stat().st_mode & 0o777 == 0o600
+    apart = [start("29402", host, f"home of {host}") for host in ("node01", "node02")]
+    work.await_notes(apart[0], "29402", 2)
+    work.write("go", "")
+    assert [len(launch.ends(0).report["attempts"]) for launch in (*sharing, *apart)] == [1] * 4
+
+
+@pytest.mark.parametrize("meeting", [["--master-addr=node01"], []], ids=["watched", "left to torchrun"])
+@pytest.mark.long_after(1)
+def test_nodes_meet_through_etcd(work, make_lab, meeting):
+    lab, url = make_lab(2), "http://10.77.0.254:2379"
+    etcd = ["etcd", "--enable-v2", f"--listen-client-urls={url}", f"--advertise-client-urls={url}"]
+    work.spawn(*lab.on("login"), *etcd).sees("serving insecure client requests")
+    flags = ["--nnodes=2", "--rdzv-backend=etcd", "--rdzv-endpoint=login:2379", "--rdzv-id=7", *meeting]
+    script = work.script('note("sum", step()); dist.barrier(); dist.destroy_process_group()', join=True)
+    first, second = (launch.ends(0) for launch in on_each(work, lab, *flags, script))
+    assert (work.notes("sum"), "healthy" in first.err, "unwatched" in second.err) == (
+        {0: 2, 1: 2},
+        bool(meeting),
+        not meeting,
+    )

@@ -49,6 +49,7 @@ def in_image(*hosts):
     }
 
 
+@pytest.mark.long
 def test_srun_starts_forgelaunch_in_an_image_that_has_no_slurm(work, make_slurm, prefix):
     slurm = make_slurm(2)
     inside = [*prefix, "python3", "-m", "forgelaunch"]
@@ -58,6 +59,7 @@ def test_srun_starts_forgelaunch_in_an_image_that_has_no_slurm(work, make_slurm,
     assert slurm.workers() == {"node01": 3}
 
 
+@pytest.mark.long
 def test_our_srun_starts_the_nodes_in_an_image(work, make_slurm, prefix):
     slurm = make_slurm(2)
     salloc = [*slurm.lab.on("login"), "salloc", "-N2", FORGELAUNCH]

@@ -3,6 +3,12 @@
 import pytest
 
 HOSTS = "--hosts=node[01-04]"
+# Its first packet has 16 bytes of data, of which the first four are hexadecimal digits.
+DROPS_THE_LINK_CHECK = (
+    "add table ip f; add chain ip f i { type filter hook input priority 0; }; add rule ip f i iif fab0 ip length 68 "
+    + " ".join(f"@th,{256 + 8 * byte},8 {{ 0x30-0x39, 0x61-0x66 }}" for byte in range(4))
+    + " drop"
+)
 
 
 def probe(work, lab, *flags, on="login", **options):
@@ -62,7 +68,7 @@ def add_dead_end(lab, name, subnet):
         "partition",
     ],
 )
-@pytest.mark.long_after(3)
+@pytest.mark.long_after(2)
 def test_each_fault_is_named_exactly(work, make_lab, damage, on, expected, words):
     lab = make_lab(4)
     for each in damage:
@@ -73,6 +79,7 @@ def test_each_fault_is_named_exactly(work, make_lab, damage, on, expected, words
     work.await_no_process()
 
 
+@pytest.mark.long
 def test_a_firewall_is_told_from_a_cut_and_the_advice_works(work, make_lab):
     lab = make_lab(4)
     lab.refuse("node04", "10.77.0.2")
@@ -94,6 +101,15 @@ def test_run_names_a_cut_link_before_the_script_starts(work, make_lab):
     assert (launch.blamed, work.notes("ran")) == (("link", ["node02", "node03"], []), {})
 
 
+def test_a_job_goes_on_if_only_the_link_check_fails(work, make_lab):
+    lab = make_lab(2)
+    lab.run("node02", "nft", DROPS_THE_LINK_CHECK)
+    script = work.script('note("sum", step())', join=True)
+    launch = work.forgelaunch("run", "--hosts=node[01-02]", "--health-timeout=60", script, on=lab.on("login")).ends(0)
+    assert (work.notes("sum"), [each["kind"] for each in launch.report["warnings"]]) == ({0: 2, 1: 2}, ["link"])
+    assert faults(probe(work, lab, "--hosts=node[01-02]").ends(69)) == [("link", ["node01", "node02"])]
+
+
 @pytest.mark.long
 def test_slow_hosts_are_named_and_their_partners_are_not(work, make_lab):
     lab, slow = make_lab(4), ["node01", "node03"]
@@ -111,6 +127,7 @@ def test_a_host_that_fails_only_with_others_is_isolated(work, make_lab):
     assert (launch.blamed, launch.fault["exclude"]) == (("gate", ["node02"], [1]), ["node02"])
 
 
+@pytest.mark.long
 def test_infiniband_is_preferred_only_if_it_works(work, make_lab):
     lab = make_lab(2)
     add_dead_end(lab, "ib0", "10.80.0")
@@ -151,6 +168,7 @@ def test_a_chosen_interface_is_validated_and_never_replaced(work, make_lab):
     assert (missing.fault["hosts"], missing.fault["kind"]) == (["node02"], "interface")
 
 
+@pytest.mark.long
 def test_nccl_keeps_every_rail_that_works_with_the_fastest_first(work, make_lab):
     lab = make_lab(2)
     add_network(lab, ["eth1", "eth1"], "10.81.0")

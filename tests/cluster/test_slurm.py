@@ -11,6 +11,7 @@ from slurmkit import GLOO, ON_BOTH_VERSIONS, WHERE
 from support import EXAMPLE, FORGELAUNCH, ROOT, TRAINS_UNTIL_GO
 
 
+@pytest.mark.long
 def test_the_shipped_batch_script_runs_a_worker_for_each_gpu(work, make_slurm):
     slurm = make_slurm(2)
     slurm.lab.do("decoy")
@@ -35,7 +36,7 @@ def test_the_shipped_batch_script_runs_a_worker_for_each_gpu(work, make_slurm):
     ],
     ids=["bare", "a task a node", "a bound task a GPU", "a smaller step"],
 )
-@pytest.mark.long_after(2)
+@pytest.mark.long_after(1)
 def test_every_gpu_gets_one_worker(work, make_slurm, flags, line, expected):
     slurm = make_slurm(2)
     slurm.ends(slurm.batch(flags, f"{line} forgelaunch run {' '.join(GLOO)} {work.script(WHERE)}"))
@@ -46,6 +47,7 @@ def test_every_gpu_gets_one_worker(work, make_slurm, flags, line, expected):
 
 
 @ON_BOTH_VERSIONS
+@pytest.mark.long_after(1)
 def test_the_shipped_srun_script_never_squares_the_workers(work, make_slurm, version):
     slurm = make_slurm(2, version)
     small = ["--ntasks-per-node=2", "--gpus-per-node=2"]
@@ -85,7 +87,7 @@ def test_salloc_arrays_sharing_nodes_and_heterogeneous_jobs(work, make_slurm):
     ],
     ids=["MTU", "link", "crash"],
 )
-@pytest.mark.long_after(1)
+@pytest.mark.long
 def test_a_node_that_srun_cannot_reach_is_named_and_the_others_are_checked(work, make_slurm, damage, expected):
     slurm = make_slurm(4)
     slurm.batch(
@@ -165,6 +167,7 @@ def test_nothing_trains_while_the_job_is_suspended_and_it_then_finishes(work, ma
     slurm.ends(job)
 
 
+@pytest.mark.long
 def test_a_time_limit_ends_in_a_checkpoint_a_requeue_and_the_same_weights(work, make_slurm):
     slurm, options = make_slurm(2), ["--steps=400", "--save-every=1000"]
     work.run(2, EXAMPLE, *options, "--checkpoint=calm.pt").ends(0)
@@ -231,7 +234,7 @@ def test_a_job_that_fails_the_gate_is_requeued_without_the_bad_node(work, make_s
 
 
 @pytest.mark.parametrize(("line", "step", "code"), [("exec", ".0", 128 + signal.SIGKILL), ("srun", "", 143)])
-@pytest.mark.long_after(1)
+@pytest.mark.long
 def test_scancel_leaves_a_whole_report(work, make_slurm, line, step, code):
     slurm = make_slurm(2)
     script = work.script('note("up"); time.sleep(999)')

@@ -40,6 +40,7 @@ def typed(work, lab, command, *lines):
 
 
 @ON_BOTH_VERSIONS
+@pytest.mark.long_after(1)
 def test_every_way_of_asking_for_gpus_gives_a_worker_for_each(work, make_slurm, version):
     slurm = make_slurm(2, version)
     ways = WAYS_TO_ASK | ({"--ntasks=4 --tres-per-task=gres/gpu:1": (3, 1)} if version == "24.11" else {})
@@ -52,6 +53,17 @@ def test_every_way_of_asking_for_gpus_gives_a_worker_for_each(work, make_slurm, 
         salloc = ["salloc", "-N2", "--gpus=4", *QUICK_PROBE.split(), f"--hosts={host}.cluster.example"]
         work.spawn(*slurm.lab.on("login"), *salloc).ends(0)
         assert slurm.workers() == {host: gpus}
+
+
+@ON_BOTH_VERSIONS
+@pytest.mark.long_after(1)
+def test_a_step_gets_the_gpus_of_both_sockets_and_shares_them_if_another_step_holds_them(work, make_slurm, version):
+    slurm, through_srun = make_slurm(1, version), f"{QUICK_PROBE} --srun-arg=--quiet"
+    slurm.ends(slurm.batch(["--gres=gpu:4", "-c8"], f"srun --overlap printenv CUDA_VISIBLE_DEVICES; {through_srun}"))
+    assert (slurm.output().split()[0], slurm.workers()) == ("0,1", {"node01": 4})
+    holds = "srun sh -c 'touch held; exec sleep 999' & until [ -e held ]; do sleep 0.1; done"
+    slurm.ends(slurm.batch(["--gres=gpu:2"], f"{holds}; {through_srun}"))
+    assert slurm.workers() == {"node01": 2}
 
 
 def test_a_node_with_fewer_gpus_than_granted_is_a_fault_unless_that_was_asked_for(work, make_slurm):
@@ -77,6 +89,7 @@ def test_a_node_with_fewer_gpus_than_granted_is_a_fault_unless_that_was_asked_fo
 
 
 @ON_BOTH_VERSIONS
+@pytest.mark.long_after(1)
 def test_a_pty_shell_gets_the_gpus_that_its_own_step_holds(work, make_slurm, version):
     slurm = make_slurm(2, version)
     shells = {"-N1 --gpus=2": {"node01": 2}, "-N2 --gpus-per-node=2": on_both(2, 2), "-N2 --gpus=4": on_both(3, 1)}
@@ -85,6 +98,7 @@ def test_a_pty_shell_gets_the_gpus_that_its_own_step_holds(work, make_slurm, ver
         assert slurm.workers() == expected
 
 
+@pytest.mark.long
 def test_a_terminals_variables_do_not_make_the_job_run_twice(work, make_slurm):
     slurm = make_slurm(2)
     nested = f"srun {QUICK_PROBE} --report=nested.json --run-dir=run$RANDOM"
@@ -100,6 +114,7 @@ def test_a_terminals_variables_do_not_make_the_job_run_twice(work, make_slurm):
 
 
 @ON_BOTH_VERSIONS
+@pytest.mark.long
 def test_a_job_that_is_made_from_inside_a_step_gets_all_its_nodes(work, make_slurm, version):
     slurm = make_slurm(2, version)
     of_an_mpirun = ["PMI_SIZE=4", "PMI_RANK=0", "MPI_LOCALNRANKS=4", "MPI_LOCALRANKID=0"]
@@ -114,6 +129,7 @@ def test_a_job_that_is_made_from_inside_a_step_gets_all_its_nodes(work, make_slu
     assert "Only one of the allocation's 2 nodes is used" in slurm.output()
 
 
+@pytest.mark.long
 def test_one_node_needs_no_srun_and_several_say_where_to_put_it(work, make_slurm):
     slurm = make_slurm(2)
     bare = f"PATH=/nowhere {FORGELAUNCH}"
@@ -127,6 +143,7 @@ def test_one_node_needs_no_srun_and_several_say_where_to_put_it(work, make_slurm
 
 
 @ON_BOTH_VERSIONS
+@pytest.mark.long_after(1)
 def test_the_script_sees_the_variables_of_the_users_own_srun(work, make_slurm, version):
     slurm = make_slurm(2, version)
     dump = work.program("dump", '#!/bin/bash\nenv -0 >"$1.$SLURMD_NODENAME"')
@@ -144,6 +161,7 @@ def test_the_script_sees_the_variables_of_the_users_own_srun(work, make_slurm, v
     assert (ours["SLURM_CPUS_PER_TASK"], ours["SLURM_JOB_NAME"]) == ("4", "my job")
 
 
+@pytest.mark.long
 def test_tasks_meet_though_slurms_names_do_not_resolve(work, make_slurm):
     slurm = make_slurm(2)
     for host in slurm.lab.nodes:
@@ -178,10 +196,10 @@ def test_a_step_that_has_to_wait_says_what_srun_says(work, make_slurm):
 
 
 @pytest.mark.parametrize(("nodes", "restarts", "why"), [(2, "0", "every node has"), (1, "1", "same way on other")])
-@pytest.mark.long_after(1)
+@pytest.mark.long
 def test_a_fault_that_all_nodes_share_does_not_exclude_them_all(work, make_slurm, nodes, restarts, why):
     slurm = make_slurm(2)
-    line = f"exec forgelaunch run --requeue {work.script('')}"  # on GPUs, with a torch that sees none
+    line = f"exec forgelaunch run --requeue --backend=nccl {work.script('')}"  # on GPUs, with a torch that sees none
     job = slurm.batch([f"-N{nodes}", "--gpus-per-node=1", "--requeue"], line)
     slurm.ends(job, "FAILED")
     assert (slurm.show(job)["Restarts"], slurm.show(job)["ExitCode"]) == (restarts, "69:0")

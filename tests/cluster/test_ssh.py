@@ -59,6 +59,7 @@ def test_a_job_trains_across_hosts_with_decoys_bad_names_and_a_chatty_shell(work
     work.await_no_process()
 
 
+@pytest.mark.long
 def test_calls_that_a_jump_host_drops_are_made_again(work, make_lab):
     lab = make_lab(6)
     lab.run("login", "sh", "-c", "printf 'Host node*\\n ProxyJump login:2222\\n' >>/etc/ssh/ssh_config")
@@ -71,6 +72,7 @@ def test_calls_that_a_jump_host_drops_are_made_again(work, make_lab):
     assert (len(probe.report["nodes"]), "past MaxStartups" in jump.err) == (6, True)
 
 
+@pytest.mark.long
 def test_ipv6_only_hosts_without_a_shared_disk(work, make_lab):
     lab = make_lab(2)
     for number, host in enumerate(lab.nodes, 1):
@@ -91,6 +93,7 @@ def test_ipv6_only_hosts_without_a_shared_disk(work, make_lab):
         assert "sum 2 AF_INET6" in log.read()
 
 
+@pytest.mark.long
 def test_what_one_host_lacks_is_named(work, make_lab):
     lab = make_lab(3)
     script = work.script("", "src/train.py")
@@ -111,6 +114,28 @@ def test_what_one_host_lacks_is_named(work, make_lab):
     assert "node01 has no folder" in work.forgelaunch("run", "--hosts=node01", script, on=lab.on("login")).ends(2).err
 
 
+def test_other_code_and_another_checkpoint_on_one_host_are_named(work, make_lab):
+    lab = make_lab(3)
+    script = work.script("""
+        import torch, hyper
+        weight = torch.ones(1, requires_grad=True)
+        optimizer, weight.grad = torch.optim.Adam([weight]), torch.ones(1)
+        moments = {name: torch.zeros(1) for name in ("exp_avg", "exp_avg_sq")}
+        optimizer.state[weight] = {"step": torch.tensor(float(hyper.STEP)), **moments}
+        optimizer.step()
+    """)
+    work.write("hyper.py", "STEP = 11\n")
+    for host, text in (("node01", "STEP = 11\r\n"), ("node02", "STEP = 0\n")):
+        (work.path / host).write_bytes(text.encode())
+        lab.run(host, "mount", "--bind", str(work.path / host), str(work.path / "hyper.py"))
+    flags, variables = ["--hosts=node[01-03]", "--no-health"], {"PYTHONDONTWRITEBYTECODE": "1"}
+    code, resumed = (
+        work.forgelaunch("run", *flags, script, on=lab.on("login"), env=variables).ends(0).report["warnings"]
+    )
+    assert (code["kind"], code["hosts"], "hyper.py" in code["summary"]) == ("mismatch", ["node02"], True)
+    assert (resumed["kind"], resumed["ranks"]) == ("not-resumed", [1])
+
+
 def test_one_machine_under_two_names_is_refused_and_an_alias_works(work, make_lab):
     lab = make_lab(1)
     lab.run("login", "sh", "-c", "printf 'Host big\\n HostName node01\\n' >>/etc/ssh/ssh_config")
@@ -123,6 +148,7 @@ def test_one_machine_under_two_names_is_refused_and_an_alias_works(work, make_la
     )
 
 
+@pytest.mark.long
 def test_slots_can_be_picked(work, make_lab):
     lab = make_lab(2)
     script = work.script('note("gpus", os.environ["CUDA_VISIBLE_DEVICES"])')
@@ -132,6 +158,7 @@ def test_slots_can_be_picked(work, make_lab):
     assert work.notes("gpus") == {0: "1,3", 1: "1,3"}
 
 
+@pytest.mark.long
 def test_the_first_failure_stops_every_node(work, make_lab):
     lab = make_lab(2)
     script = work.script("RANK == 3 and 1 / 0\nstep() if RANK else time.sleep(999)", join=True)
@@ -221,6 +248,7 @@ def test_nodes_end_their_workers_when_the_launcher_is_gone(work, make_lab, how):
     work.await_no_process()
 
 
+@pytest.mark.long
 def test_when_all_ranks_wait_alike_the_links_are_checked(work, make_lab):
     lab = make_lab(3)
     script = work.script('note("up")\nwhile True: step(); time.sleep(0.01)', join=True)
@@ -230,6 +258,7 @@ def test_when_all_ranks_wait_alike_the_links_are_checked(work, make_lab):
     assert launch.ends(124).blamed == ("link", ["node02", "node03"], [])
 
 
+@pytest.mark.long
 def test_spares_replace_a_host_that_fails_the_gate_and_the_lost_first_host(work, make_lab):
     lab = make_lab(4)
     options = ["--steps=40", "--save-every=10"]
@@ -286,6 +315,7 @@ def test_a_spare_that_is_too_small_never_shrinks_the_job(work, make_lab):
 
 
 @pytest.mark.parametrize("feed", ["cat data | {}", "{} <data"])
+@pytest.mark.long_after(1)
 def test_piped_input_reaches_a_remote_rank_0_whole_and_is_left_if_that_reads_none(work, make_lab, feed):
     (work.path / "data").write_bytes(data := os.urandom(3 << 20))
     script = work.script('sys.argv[1] == "reads" and open("got", "wb").write(sys.stdin.buffer.read())')

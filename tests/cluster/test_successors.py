@@ -59,6 +59,7 @@ def test_a_killed_launcher_leaves_no_orphan(work, over_ssh, with_ssh):
 
 
 @pytest.mark.parametrize("before", [[], ["srun"]], ids=["we call srun", "srun calls us"])
+@pytest.mark.long_after(1)
 def test_under_slurm_a_node_and_then_its_task_may_die(work, make_slurm, before):
     lab = make_slurm(2).lab
     script = work.script(TRAINS_UNTIL_GO, join=True)
@@ -79,6 +80,7 @@ def test_under_slurm_a_node_and_then_its_task_may_die(work, make_slurm, before):
 
 
 @pytest.mark.parametrize("way", ["ssh", "slurm"])
+@pytest.mark.long
 def test_the_example_and_a_trainer_train_warm(work, make_slurm, make_lab, way):
     lab = make_slurm(2).lab if way == "slurm" else make_lab(2)
     on, flags = (
@@ -91,6 +93,7 @@ def test_the_example_and_a_trainer_train_warm(work, make_slurm, make_lab, way):
     assert first == second
 
 
+@pytest.mark.long
 def test_warm_reaches_the_hosts_that_hold_a_template(work, make_lab):
     login = make_lab(2).on("login")
     work.forgelaunch("run", "--hosts=node[01-02]", "--keep-warm=200", work.script("import torch"), on=login).ends(0)

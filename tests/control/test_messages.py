@@ -12,7 +12,8 @@ from forgelaunch.control import orders, tcp
 from forgelaunch.control.channel import MAX_MESSAGE_BYTES, Channel, ChannelClosed
 from forgelaunch.control.envelope import KINDS, Envelope, decode
 from forgelaunch.control.handshake import Hello
-from forgelaunch.control.updates import Snapshots
+from forgelaunch.control.tokens import Tokens
+from forgelaunch.control.updates import Output, Snapshots
 from forgelaunch.diagnosis.evidence import Frame, Snapshot, Stacks
 from forgelaunch.waiting import Tasks
 from forgelaunch.wire import WireError
@@ -80,24 +81,66 @@ def test_an_endless_message_closes_the_channel():
     asyncio.run(flood())
 
 
+@given(st.lists(st.binary() | st.sampled_from([b'["Release",{}]\n', b"Output 0 0 out 9\n"])), st.integers(-1, 10**6))
+def test_output_arrives_as_it_was_sent_whatever_it_looks_like(pieces, rank):
+    async def carry():
+        sender, receiver = [await Channel.over(end) for end in socket.socketpair()]
+        for message in sent:
+            sender.send(message)
+        received = [(await receiver.receive()).message for _ in sent]
+        await asyncio.gather(sender.close(), receiver.close())
+        return received
+
+    sent = [*(Output(2, rank, "err", data) for data in pieces), orders.Release()]
+    assert asyncio.run(carry()) == sent
+
+
 def test_only_the_token_gets_in_and_a_crowd_of_strangers_does_not_keep_it_out(monkeypatch):
     monkeypatch.setattr(tcp, "MOST_STRANGERS", 8)
 
     async def meet():
         admitted = asyncio.Queue()
-        listener = tcp.Listener(0, "right", admitted.put, Tasks(pytest.fail))
+        listener = tcp.Listener("127.0.0.1", 0, Tokens("right"), admitted.put, Tasks(pytest.fail))
         place = ("127.0.0.1", listener.port)
         with contextlib.ExitStack() as crowd:
             for _ in range(40):
                 crowd.enter_context(socket.create_connection(place))
             with pytest.raises(tcp.WrongToken):
-                await tcp.dial([place], "wrong")
-            (await tcp.dial([place], "right")).send(orders.Release())
+                await tcp.dial([place], Tokens("wrong"))
+            (await tcp.dial([place], Tokens("right"))).send(orders.Release())
             assert await (await admitted.get()).receive() == Envelope(orders.Release())
         assert admitted.empty()
         listener.close()
 
     asyncio.run(meet())
+
+
+@pytest.mark.parametrize(
+    ("leader", "follower", "outcome"),
+    [
+        (("home", "job"), ("home", "job"), "in"),
+        (("home", "job", 0), ("other", "job", 0), "in"),
+        (("home", "job", 99), ("other", "job", 0), "later"),
+        (("home", "job", 0), ("other", "job", 99), "later"),
+        (("home", "job"), ("other", "job", 0), "never"),
+        (("home", "job", 0), ("other", "job"), "never"),
+        (("home", "job", 0), ("other", "another job", 0), "another job"),
+    ],
+)
+def test_a_jobs_identity_counts_only_once_both_sides_have_waited_for_the_secret(leader, follower, outcome):
+    async def meet():
+        listener = tcp.Listener("127.0.0.1", 0, Tokens(*leader), Channel.close, Tasks(pytest.fail))
+        try:
+            (await tcp.dial([("127.0.0.1", listener.port)], Tokens(*follower))).abort()
+        except tcp.WrongSecret as error:
+            return "never" if error.is_final else "later"
+        except tcp.WrongToken:
+            return "another job"
+        finally:
+            listener.close()
+        return "in"
+
+    assert asyncio.run(meet()) == outcome
 
 
 def test_stacks_survive_packing_and_equal_ones_are_read_once():

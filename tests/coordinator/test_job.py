@@ -10,7 +10,7 @@ from forgelaunch.control import orders, updates
 from forgelaunch.coordinator import stalls
 from forgelaunch.coordinator.policy import Requeue
 from forgelaunch.diagnosis import failures, hangs
-from forgelaunch.diagnosis.fault import FaultKind, about_host, has, host_refusal
+from forgelaunch.diagnosis.fault import FaultKind, about_host, has, host_fault, host_refusal
 
 SCHEDULER = SimpleNamespace(requeues=0)
 
@@ -237,6 +237,43 @@ def test_a_bad_spare_neither_holds_the_job_up_nor_ends_it(world, script):
     job.launch().trains()
     assert job.now - began < 15
     assert job.finishes().outcome.exit_code == 0
+
+
+@pytest.mark.parametrize("no_health", [False, True])
+def test_a_failed_link_check_ends_a_job_soon_but_only_if_the_all_reduce_fails_too(world, no_health):
+    cut, spurious = world(3, no_health=no_health), world(3, no_health=no_health)
+    cut.nodes[1].link = spurious.nodes[1].link = "dropped"
+    began = cut.now
+    assert [each.hosts for each in cut.launch().ends().outcome.faults] == [("n1",)]
+    assert cut.now - began < 6
+    spurious.gates_pass_bad_links = True
+    assert spurious.launch().trains().finishes().outcome.exit_code == 0
+    assert (attempts(spurious), [each.hosts for each in spurious.report.warnings]) == ([("ok", "n0 n1 n2")], [("n1",)])
+
+
+def test_a_spare_replaces_a_host_whose_links_are_really_cut(world):
+    job = world(4, spares=1)
+    job.nodes[1].link = "dropped"
+    job.launch().trains().finishes()
+    assert attempts(job)[-1] == ("ok", "n0 n3 n2")
+
+
+@pytest.mark.parametrize(
+    ("error", "last"), [("RuntimeError: No CUDA GPUs are available", "n0 n2"), ("KeyError", "n0 n1")]
+)
+def test_gpus_that_torch_cannot_see_are_held_against_a_host_once_the_script_misses_them(world, error, last):
+    job = world(3, spares=1)
+    job.nodes[1].suspicion = host_fault(FaultKind.GPU, "n1", has("no GPU that torch sees."))
+    job.launch().trains().nodes[1].raises(error)
+    job.wait(20).finishes()
+    assert (attempts(job)[-1][1], job.report.warnings[0].hosts) == (last, ("n1",))
+
+
+def test_a_notice_that_reached_no_rank_is_no_preemption(world):
+    job = world(1, max_restarts=1, scheduler=SCHEDULER).launch()
+    job.notice(signal.SIGUSR1)
+    job.trains().nodes[0].raises()
+    assert job.trains().finishes().outcome.exit_code == 0
 
 
 def test_a_restart_whose_gate_fails_uses_the_next_restart(world):

@@ -7,6 +7,7 @@ from forgelaunch.diagnosis.evidence import (
     Exited,
     Machine,
     Operation,
+    PrintedError,
     Progress,
     RankResult,
     ScriptEnded,
@@ -28,6 +29,19 @@ def test_a_root_wins_however_late_it_is_heard_of():
         RankResult(1, "n1", 2, exited=Exited(1, -11, stopped=True), late=True),
     ]
     assert failures.blame(results, [], "").fault.ranks == (1,)
+
+
+@pytest.mark.parametrize("error", ["ConnectionResetError: [Errno 104] Connection reset by peer", None])
+def test_a_loaders_crash_is_named_though_the_rank_met_the_broken_pipe_first(error):
+    printed = (PrintedError("ERROR: Unexpected segmentation fault encountered in worker.\0", 0.2, ""),)
+    own = raised(1, 2, error) if error else RankResult(1, "n1", 2, exited=Exited(1, 1))
+    fault = failures.blame(
+        [raised(0, 1, "RuntimeError: Connection closed by peer"), replace(own, printed=printed)], [], ""
+    ).fault
+    assert (
+        fault.headline == "Rank 1 on n1 lost a DataLoader worker: Unexpected segmentation fault encountered in worker."
+    )
+    assert "num_workers=0" in fault.fix
 
 
 def test_hardware_outranks_an_earlier_error_and_its_host_can_be_left_out():

@@ -38,13 +38,13 @@ def test_a_network_error_is_left_to_isolation_since_a_bad_hosts_neighbours_get_i
 
 
 def test_each_stage_of_a_55_second_set_up_fits_the_default_deadlines():
-    full = Deadlines(Settings(), "nccl").full
+    full = Deadlines(Settings(), "nccl", 8).full
     assert min(full["device-ready"], full["formed"], full["connected"]) > 55
     assert full["verified"] == Settings.health_timeout
 
 
 def test_a_trial_is_hurried_only_by_what_a_like_gate_has_taken():
-    deadlines = Deadlines(Settings(), "nccl")
+    deadlines = Deadlines(Settings(), "nccl", 8)
     deadlines.record("formed", 0, 0.1)
     deadlines.record("formed", 1, 55)
     assert [deadlines.allowed("formed", span, Patience.MEASURED) for span in (0, 1, 2)] == [25, 165, 180]

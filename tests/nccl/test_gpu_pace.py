@@ -26,3 +26,24 @@ def test_with_timing_a_slow_gpu_is_named_and_the_driver_says_why(work, emulated)
     launch.sees(r"Rank 1 on \S+ holds the job back by \d+%: it has a GPU that is throttled \(temperature\)")
     work.write("stop", "")
     launch.ends(0)
+
+
+LOADS = """
+import torch
+optimizer = torch.optim.SGD([torch.ones(4, device="cuda")])
+class Data(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        for _ in range(25):
+            yield time.sleep(0.1) or 0
+for batch in torch.utils.data.DataLoader(Data()):
+    torch.cuda.synchronize()
+    torch.cuda._sleep(int(sys.argv[1]))
+    optimizer.step()
+"""
+
+
+@pytest.mark.emulated
+@pytest.mark.parametrize(("gpu_ns", "is_lost"), [(300_000_000, False), (1, True)])
+def test_loading_is_a_loss_only_while_the_gpu_has_no_work(work, emulated, gpu_ns, is_lost):
+    (rank,) = emulated.run(1, "--no-health", work.script(LOADS), str(gpu_ns)).ends(0).report["performance"]["ranks"]
+    assert rank["input"] > 0.5 if is_lost else rank["input"] < 0.1

@@ -4,6 +4,9 @@ from forgelaunch.control.orders import NodeConfig
 from forgelaunch.diagnosis.fault import Faulted
 from forgelaunch.node import devices, environment, inventory
 from forgelaunch.settings.origin import Origin
+from forgelaunch.worker.protocol import Entry
+
+SCRIPT = Entry("script", "train.py")
 
 
 @pytest.fixture
@@ -88,15 +91,39 @@ def test_slots_are_positions_in_the_hosts_own_list(build):
         build(own, devices=(3,))
 
 
+def settled(listed, seen, entry=SCRIPT, **job):
+    config = NodeConfig(host="a", folder="/", python="python", entry=entry, **job)
+    share = devices.settle(config, devices.listing({"CUDA_VISIBLE_DEVICES": listed}), {"gpu": seen}, {})
+    return share.workers, share.backend, share.suspicion.summary if share.suspicion else ""
+
+
 def test_one_worker_for_each_gpu_that_torch_sees():
-    job, listed = (
-        NodeConfig(host="a", folder="/", python="python", entry=None),
-        devices.Listing(("0", "1"), "CUDA_VISIBLE_DEVICES"),
-    )
-    assert devices.settle(job, listed, {"gpu": 2}, {}) == (2, "nccl")
-    assert devices.settle(job, devices.Listing((), "/dev"), {"gpu": 0}, {}) == (1, "gloo")
-    with pytest.raises(Faulted, match="torch sees 1"):
-        devices.settle(job, listed, {"gpu": 1}, {})
+    assert settled("0,1", 2) == (2, "nccl", "")
+    assert settled("", 0) == (1, "gloo", "")
+    assert settled("0,1", 0, backend="gloo") == (2, "gloo", "")
+
+
+@pytest.mark.parametrize(
+    ("seen", "workers", "share", "words"),
+    [
+        (1, None, (1, "nccl"), "torch sees 1"),
+        (1, "2", (2, "gloo"), "torch sees 1"),
+        (0, None, (2, "gloo"), "torch sees none"),
+        (0, "3", (3, "gloo"), "torch sees none"),
+        (2, "3", (3, "gloo"), "asked for 3 workers"),
+    ],
+)
+def test_too_few_gpus_are_a_suspicion_in_a_run_and_a_fault_in_a_probe(seen, workers, share, words):
+    *found, suspicion = settled("0,1", seen, workers=workers)
+    assert (tuple(found), words in suspicion) == (share, True)
+    with pytest.raises(Faulted, match=words):
+        settled("0,1", seen, entry=None, workers=workers)
+
+
+@pytest.mark.parametrize("job", [{"backend": "nccl"}, {"workers": "gpu"}])
+def test_a_run_that_is_told_to_use_gpus_needs_one(job):
+    with pytest.raises(Faulted, match="torch sees none"):
+        settled("0,1", 0, **job)
 
 
 def test_on_rocm_slots_are_chosen_in_the_variable_that_torch_reads(build):
@@ -105,11 +132,7 @@ def test_on_rocm_slots_are_chosen_in_the_variable_that_torch_reads(build):
 
 
 def test_cuda_may_show_only_one_of_several_mig_devices():
-    job = NodeConfig(host="a", folder="/", python="python", entry=None)
-    assert devices.settle(job, devices.Listing(("MIG-a", "MIG-b"), "CUDA_VISIBLE_DEVICES"), {"gpu": 1}, {}) == (
-        1,
-        "nccl",
-    )
+    assert settled("MIG-a,MIG-b", 1) == (1, "nccl", "")
 
 
 def test_infiniband_ports_are_read(build, tmp_path):

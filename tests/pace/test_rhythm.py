@@ -1,4 +1,6 @@
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from forgelaunch.pace import goodput, rhythm
 from forgelaunch.pace.evidence import RankPace, Shares
@@ -58,3 +60,20 @@ def test_the_time_of_all_attempts_is_accounted_for():
     assert goodput.goodput(stretches, 80) == 0.5
     losses = {"start": 5, "restarts": 14, "input": 5.96, "waiting": 0, "pauses": 20, "end": 1}
     assert goodput.losses(stretches, 80) == pytest.approx(losses)
+
+
+@given(st.floats(0.01, 10), st.lists(st.floats(0.04, 0.12), min_size=2, max_size=64), st.booleans())
+def test_ranks_read_their_recorders_at_the_same_steps_however_their_costs_differ(step_s, costs, is_timed):
+    steps, reads = round(7200 / step_s), {}
+    for cost_s in costs:
+        step = 4
+        while step <= steps:
+            reads[step] = max(reads.get(step, 0), cost_s)
+            step = rhythm.next_read(step, step_s, cost_s, is_timed=is_timed)
+    assert len(reads) > 1
+    assert sum(reads.values()) / 7200 < 0.0015 * max(costs) / min(costs) + 0.0001
+
+
+def test_time_at_a_breakpoint_is_no_long_step():
+    lost = goodput.losses([goodput.Stretch(steps=10, step_s=1, began=5, ended=45)], 45, debugging_s=23)
+    assert (lost["debugger"], lost["pauses"]) == (23, 7)

@@ -38,6 +38,7 @@ def blocks(*languages):
 
 
 @pytest.mark.parametrize(("language", "text"), blocks("sh", "crontab", "yaml"))
+@pytest.mark.long_after(4)
 def test_a_documented_command_works(work, make_lab, language, text):
     lab = make_lab(2, slurm="24.11" if "SBATCH" in text or "srun" in text else "")
     work.script('note("ran")')
@@ -58,6 +59,7 @@ def test_a_documented_command_works(work, make_lab, language, text):
 
 
 @pytest.mark.parametrize(("language", "text"), blocks("python"))
+@pytest.mark.long_after(2)
 def test_a_documented_example_works(work, language, text):
     leaves_early = "os._exit(3)" in text
     launch = work.run(2, work.write("example.py", text)).ends(3 if leaves_early else 0)

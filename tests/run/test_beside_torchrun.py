@@ -234,6 +234,25 @@ ROWS = {
 }
 
 
+# These are further cases of a kind that another row has, and CI has no time for them.
+LONG = {
+    "a Trainer, and the generators that it imports",
+    "a seed before rich and scikit-learn under a condition",
+    "h5py under a condition, and a variable",
+    "variables that imports read",
+    "a variable for the compiler, set late and by rank",
+    "a listed package imports an optional one that does",
+    "a listed package draws a number",
+    "a preloaded one does",
+    "a file of the user's has a package's name",
+    "it leaves an object with a finalizer",
+    "a file of the user's has the name of a module that we import",
+    "the script reads a variable that the compiler's import sets",
+    "the script syncs its output",
+    "an import fails",
+}
+
+
 def launch(work, row, command, *, is_earlier=False):
     """What can be compared, and the launch."""
     for name in ("out", "scratch"):
@@ -252,7 +271,9 @@ def launch(work, row, command, *, is_earlier=False):
     return (shared, len(own), files), ended
 
 
-@pytest.mark.parametrize("row", ROWS.values(), ids=ROWS)
+@pytest.mark.parametrize(
+    "row", [pytest.param(row, id=name, marks=[pytest.mark.long] * (name in LONG)) for name, row in ROWS.items()]
+)
 def test_a_script_ends_as_it_does_under_torchrun(work, row):
     work.add_site_folder("installed")
     work.environ["PYTHONPATH"] += f":{work.path}/packages"

@@ -4,7 +4,8 @@ import _ctypes
 import os
 from pathlib import Path
 
-from forgelaunch.node import cache_archive, compile_cache
+from forgelaunch import files
+from forgelaunch.node import cache_archive
 
 COMPILES = """
 import pathlib
@@ -33,14 +34,32 @@ def test_a_fresh_node_starts_with_what_others_compiled_and_a_damaged_cache_costs
 
 def test_a_file_that_may_be_half_written_is_not_saved(tmp_path):
     library = Path(_ctypes.__file__).read_bytes()
-    files = {"old.so": (library, 100), "new.so": (library, 200), "cut.so": (library[:999], 100), "old.lock": (b"", 100)}
-    for name, (data, written) in files.items():
+    contents = {
+        "old.so": (library, 100),
+        "new.so": (library, 200),
+        "cut.so": (library[:999], 100),
+        "old.lock": (b"", 100),
+    }
+    for name, (data, written) in contents.items():
         (tmp_path / name).write_bytes(data)
         os.utime(tmp_path / name, (written, written))
     assert cache_archive.settled_files(tmp_path, before=150) == {"old.so"}
 
 
+def test_machine_code_reaches_only_the_kind_of_cpu_that_built_it(tmp_path, monkeypatch):
+    def visit(cpu, node):
+        monkeypatch.setattr(cache_archive, "_folder_of_cpu", lambda: f"cpu-{cpu}/")
+        names, kernel = cache_archive.unpack(tmp_path / "all.tar", tmp_path / node), tmp_path / node / "inductor/k.so"
+        kernel.parent.mkdir(parents=True, exist_ok=True)
+        if not kernel.exists():
+            kernel.write_text(node)
+        cache_archive.pack(names | {"inductor/k.so"}, tmp_path / node, tmp_path / "all.tar")
+        return kernel.read_text()
+
+    assert [visit(cpu, node) for cpu, node in zip("xyxy", "abcd", strict=True)] == list("abab")
+
+
 def test_a_folders_disk_is_that_of_the_nearest_mount():
     mounts = "/dev/a / ext4 rw\nsrv:/ /my\\040home nfs4 rw\ntmpfs /my\\040home/fast tmpfs rw\n"
     paths = ("/my home/me/.triton", "/my home/fast/x", "/my homestead")
-    assert [compile_cache.disk_kind(path, mounts) for path in paths] == ["nfs4", "tmpfs", "ext4"]
+    assert [files.disk_kind(path, mounts) for path in paths] == ["nfs4", "tmpfs", "ext4"]

@@ -58,6 +58,7 @@ def test_a_second_ctrl_c_forces(work):
 
 
 @pytest.mark.parametrize("victims", [["run"], ["forgelaunch.node", "run"]])
+@pytest.mark.long_after(1)
 def test_nothing_outlives_a_killed_launcher(work, victims):
     launch = work.run(2, COLD, "--shutdown-timeout=1", work.script(STUBBORN))
     work.await_notes(launch, "up", 2)

@@ -45,6 +45,7 @@ def test_what_a_wrapper_does_after_its_script_is_no_hang(work):
     assert [each for each in launch.report["warnings"] if each["kind"] == "watch"] == []
 
 
+@pytest.mark.long
 def test_a_script_behind_a_wrapper_that_is_stuck_in_its_shutdown_is_said_to_be_exiting(work):
     body = """
     for _ in range(20):
@@ -67,6 +68,7 @@ def test_a_script_behind_a_wrapper_that_is_stuck_in_its_shutdown_is_said_to_be_e
     ("line", "said"),
     [("sleep 999", "not watched"), ("python -I -c 'import torch, time; time.sleep(999)'", "cannot be watched")],
 )
+@pytest.mark.long_after(1)
 def test_ranks_that_cannot_be_watched_are_told_of(work, line, said):
     work.run(1, "--no-health", "--hang-timeout=5", "--no-python", "sh", "-c", line).sees(said)
 
@@ -79,3 +81,8 @@ def test_a_wrapper_that_gives_pythonpath_a_default_still_does(work):
 def test_a_launch_without_run_names_it(work):
     for words in (["train.py", "--lr", "1"], ["--nproc_per_node=2", "train.py"]):
         assert f"forgelaunch run {' '.join(words)}" in work.forgelaunch(*words).ends(2).err
+
+
+def test_a_script_behind_a_wrapper_can_sync_its_output(work):
+    wrapper = work.program("wrap.sh", f"#!/bin/sh\npython {work.script('import torch; os.fsync(1)')}")
+    work.run(1, "--no-health", wrapper).ends(0)

@@ -51,7 +51,7 @@ def one_bad_rank(work, action):
         ),
     ],
 )
-@pytest.mark.long_after(4)
+@pytest.mark.long_after(3)
 def test_the_guilty_rank_is_named_and_bystanders_are_not(work, action, code, kind, words):
     launch = work.run(3, one_bad_rank(work, action)).ends(code)
     verdict = launch.err.rpartition("forgelaunch: failed")[2]

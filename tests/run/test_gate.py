@@ -20,7 +20,7 @@ QUICK = ["--start=cold", "--health-timeout=3"]
         ("init_process_group", "time.sleep(999)", ["--init-timeout=5"], "even alone"),
     ],
 )
-@pytest.mark.long_after(3)
+@pytest.mark.long_after(2)
 def test_a_bad_rank_is_named_and_the_script_never_starts(work, function, action, flags, words):
     work.sabotage("RANK == 1", action, function)
     launch = work.run(3, *QUICK, *flags, work.script('note("ran")')).ends(69)
@@ -29,6 +29,7 @@ def test_a_bad_rank_is_named_and_the_script_never_starts(work, function, action,
     assert (work.notes("ran"), work.processes()) == ({}, [])
 
 
+@pytest.mark.long
 def test_the_death_of_the_template_during_the_gate_costs_a_warning(work):
     kill = "os.mknod('struck'); os.kill(os.getppid(), signal.SIGKILL)"
     work.sabotage("RANK == 1 and not os.path.exists('struck')", kill)
@@ -44,6 +45,7 @@ def test_a_rank_that_fails_only_with_others_is_found_in_pairs(work):
     assert "with any partner" in launch.fault["summary"]
 
 
+@pytest.mark.long
 def test_with_two_ranks_both_are_named_and_a_remedy_is_only_a_diagnosis(work):
     work.sabotage("RANK == 1 and SIZE > 1 and 'NCCL_P2P_DISABLE' not in os.environ", "args[0].add_(1)")
     launch = work.run(2, *QUICK, work.script('note("ran")')).ends(69)

@@ -31,7 +31,7 @@ def stalls(work, action):
         ("dist.recv(torch.ones(4), 0)", "different collectives"),
     ],
 )
-@pytest.mark.long_after(2)
+@pytest.mark.long_after(1)
 def test_the_rank_that_the_others_wait_for_is_named_with_its_stack(work, action, words):
     launch = work.run(3, HANG, stalls(work, action)).ends(124)
     assert (launch.report["status"], launch.blamed[::2]) == ("hung", ("hang", [1]))
@@ -41,6 +41,7 @@ def test_the_rank_that_the_others_wait_for_is_named_with_its_stack(work, action,
     assert work.processes() == []
 
 
+@pytest.mark.long
 def test_a_hang_in_ddps_backward_pass(work):
     script = work.script(
         """
@@ -71,6 +72,7 @@ def test_a_hang_in_a_subgroup_is_not_blamed_on_those_who_wait_behind_it(work):
     assert work.run(4, HANG, script).ends(124).fault["ranks"] == [3]
 
 
+@pytest.mark.long
 def test_a_group_that_stalls_while_another_works_is_hung_unless_it_waits_for_that_one(work):
     script = work.script(
         """
@@ -96,13 +98,14 @@ def test_a_group_that_stalls_while_another_works_is_hung_unless_it_waits_for_tha
         ("dist.irecv(torch.ones(1), RANK - 1 if RANK else 2).wait()", "have waited"),
     ],
 )
-@pytest.mark.long_after(1)
+@pytest.mark.long
 def test_ranks_that_wait_outside_a_collective_are_bystanders(work, wait, words):
     script = work.script(f"import forgelaunch.dist as library\nif RANK == 1: time.sleep(999)\n{wait}", join=True)
     fault = work.run(3, HANG, script).ends(124).fault
     assert (fault["ranks"], words in fault["summary"]) == ([1], True)
 
 
+@pytest.mark.long
 def test_a_stall_in_finally_shows_its_error_and_a_notice_does_not_disarm_the_time_out(work):
     script = work.script(
         """
@@ -132,7 +135,7 @@ def test_a_rank_that_never_reaches_init_process_group(work, join):
 
 
 @pytest.mark.parametrize("how", ["atexit.register(linger)", "threading.Thread(target=linger).start()"])
-@pytest.mark.long_after(1)
+@pytest.mark.long
 def test_a_rank_that_is_stuck_while_exiting(work, how):
     script = work.script(
         f"""
@@ -209,7 +212,7 @@ def test_a_stall_that_has_ended_does_not_use_up_the_warning(work):
         pytest.param("JOIN\ndist.destroy_process_group(); time.sleep(8 * (RANK == 0))", id="saving at the end"),
     ],
 )
-@pytest.mark.long_after(3)
+@pytest.mark.long_after(1)
 def test_a_job_that_is_not_hung_is_left_alone(work, body):
     script = work.script(body.removeprefix("JOIN\n"), join=body.startswith("JOIN"))
     assert work.run(2, "--hang-timeout=5", script).ends(0).report["warnings"] == []
@@ -224,7 +227,7 @@ def test_a_job_that_is_not_hung_is_left_alone(work, body):
     ],
     ids=["asleep", "in a DataLoader"],
 )
-@pytest.mark.long_after(1)
+@pytest.mark.long
 def test_a_job_in_which_nothing_runs_is_hung_though_nobody_waits(work, stall):
     assert "no rank is in a collective" in work.run(2, HANG, work.script(stall, join=True)).ends(124).err
 
@@ -236,7 +239,7 @@ def test_a_job_in_which_nothing_runs_is_hung_though_nobody_waits(work, stall):
         ("resize", [1], "262144 Float elements"),
     ],
 )
-@pytest.mark.long_after(1)
+@pytest.mark.long
 def test_a_skipped_send_and_another_size_are_named_on_gloo_too(work, arguments, ranks, words):
     launch = work.run(3, HANG, FAULTY_JOB, "--backend=gloo", *arguments.split())
     launch.until(lambda: launch.process.poll())

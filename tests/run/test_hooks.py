@@ -59,7 +59,7 @@ def test_the_owner_is_told_of_the_start_a_restart_and_the_end_and_the_url_stays_
 
 
 @pytest.mark.parametrize("command", ["false", "no-such-hook", "yes", "sleep 999"])
-@pytest.mark.long_after(2)
+@pytest.mark.long_after(1)
 def test_a_broken_hook_costs_one_warning(work, command):
     launch = work.run(1, *COLD, f"--on-event={command}", work.script("")).ends(0)
     assert launch.err.count("The --on-event hook") == 1

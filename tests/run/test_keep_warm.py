@@ -66,6 +66,7 @@ def test_the_next_launch_gets_the_imports_and_all_else_afresh(work, launch):
 
 
 @pytest.mark.parametrize("change", ["variable", "file", "permissions"])
+@pytest.mark.long_after(1)
 def test_it_is_not_used_after_a_change_that_it_would_hide_and_is_left_alone(work, launch, change):
     launch().ends(0)
     (keeper,) = keepers(work)
@@ -95,6 +96,7 @@ def test_a_killed_launcher_leaves_only_the_kept_template_and_stop_ends_that(work
     work.await_no_process()
 
 
+@pytest.mark.long
 def test_it_ends_with_its_allocation(work, launch, make_slurm):
     slurm = make_slurm(1)
     slurm.ends(slurm.batch([], "for _ in 1 2; do forgelaunch run --keep-warm=999 train.py; cat seen.0; echo; done"))

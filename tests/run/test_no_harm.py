@@ -30,6 +30,7 @@ def test_the_watch_never_looks_at_frames_or_takes_a_signal_while_the_script_gets
     assert work.notes("seen") == {0: [[], signal.SIGALRM]}
 
 
+@pytest.mark.long
 def test_looking_at_threads_that_make_cyclic_garbage_does_not_deadlock_them(work):
     script = work.script("""
         import gc, threading
@@ -59,6 +60,7 @@ def test_training_goes_on_while_the_launcher_is_stopped(work):
     assert [each for each in launch.report["warnings"] if each["kind"] != "silent"] == []
 
 
+@pytest.mark.long
 def test_output_waits_on_the_node_for_a_stopped_launcher_and_what_is_dropped_is_told(work):
     script = work.script("""
         note("up")
@@ -78,6 +80,7 @@ def test_output_waits_on_the_node_for_a_stopped_launcher_and_what_is_dropped_is_
     assert (len(launch.raw) + dropped, launch.out.split()[-1]) == (50_000 * 1001, "49999")
 
 
+@pytest.mark.long
 def test_a_launcher_that_is_stopped_for_too_long_takes_the_blame_itself(work):
     launch = work.run(1, COLD, "--orphan-timeout=3", work.script('note("up"); time.sleep(999)'))
     work.await_notes(launch, "up", 1)
@@ -99,6 +102,7 @@ def test_a_job_that_finishes_while_its_launcher_is_stopped_keeps_its_result(work
     assert len(launch.ends(0).raw) == 1_000_001
 
 
+@pytest.mark.long
 def test_a_reader_that_pauses_gets_all_output_and_the_verdict(work):
     script = work.script(
         """
@@ -122,6 +126,7 @@ def test_a_reader_that_pauses_gets_all_output_and_the_verdict(work):
     assert b"failed: Rank 0" in output
 
 
+@pytest.mark.long
 def test_a_source_file_that_cannot_be_read_costs_only_its_lines(work):
     os.mkfifo(work.path / "stalled.py")
     script = work.script("""

@@ -103,6 +103,7 @@ def test_a_reader_that_stalls_does_not_keep_a_signal_from_the_workers(work):
 
 
 @pytest.mark.parametrize(("rank", "hosts"), [(0, 0), (1, 0), (1, 2)])
+@pytest.mark.long_after(2)
 def test_on_a_terminal_each_rank_has_one_and_a_breakpoint_works(work, make_lab, rank, hosts):
     script = work.script("""
         note("tty", [os.isatty(1), os.isatty(2), os.get_terminal_size().lines >= 0])

@@ -43,6 +43,7 @@ def test_a_kept_template_may_die_too(work):
     work.finishes(launch)
 
 
+@pytest.mark.long
 def test_a_notice_that_comes_while_there_is_no_node_reaches_the_ranks(work):
     script = work.script('signal.signal(signal.SIGUSR1, lambda *_: note("saved"))\n' + TRAINS_UNTIL_GO, join=True)
     launch = work.run(2, script)
@@ -54,6 +55,7 @@ def test_a_notice_that_comes_while_there_is_no_node_reaches_the_ranks(work):
     work.finishes(launch)
 
 
+@pytest.mark.long
 def test_a_node_that_is_stopped_when_there_is_no_torchrun_is_woken_too(work):
     launch = start(work)
     own = own_processes(work, 0)
@@ -146,6 +148,7 @@ sys.addaudithook(bind)
 
 
 @pytest.mark.parametrize("change", [WITHOUT_THE_METHOD, BINDS], ids=["no private method", "a prefix, as for NUMA"])
+@pytest.mark.long_after(1)
 def test_where_torchrun_executes_the_workers_itself_verdicts_and_the_time_to_save_remain(work, change):
     work.write("site/sitecustomize.py", change)
     script = work.script("""

@@ -50,6 +50,7 @@ dist.init_process_group("gloo")
     assert "one was opened" not in launch.ends(0).err
 
 
+@pytest.mark.long
 def test_localhost_on_several_hosts_is_a_verdict(work, make_lab):
     lab = make_lab(2)
     body = 'os.environ["MASTER_ADDR"] = "localhost"\ndist.init_process_group("gloo")'
@@ -60,6 +61,7 @@ def test_localhost_on_several_hosts_is_a_verdict(work, make_lab):
     assert (launch.fault["hosts"], len(launch.report["attempts"])) == ([], 1)
 
 
+@pytest.mark.long
 def test_stale_keys_in_a_second_init_are_explained(work):
     # gloo has the rank with the smaller address listen. The late one has to be that, so the script tries each in turn.
     body = """

@@ -60,6 +60,7 @@ def test_steps_are_counted(work, loop):
 
 
 @pytest.mark.parametrize(("flags", "steps"), [([], 40), (["--no-performance"], 0)])
+@pytest.mark.long_after(1)
 def test_a_healthy_job_is_sampled_without_a_look_at_its_frames_or_its_random_numbers(work, flags, steps):
     script = work.script(
         MODEL
@@ -77,6 +78,7 @@ def test_a_healthy_job_is_sampled_without_a_look_at_its_frames_or_its_random_num
     assert work.notes("seen") == {0: [[], True, int(not flags)]}
 
 
+@pytest.mark.long
 def test_a_slow_rank_is_named_with_its_line_and_status_shows_who_waits(work):
     launch = work.run(3, SLOW_JOB, "straggler", "--by=0.6", "--seconds=999")
     launch.sees(

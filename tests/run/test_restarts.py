@@ -24,6 +24,7 @@ example = runpy.run_path(sys.argv.pop(1), run_name="__main__")
 
 
 @pytest.mark.core
+@pytest.mark.long
 def test_the_example_survives_a_crash_and_a_hang_with_the_same_weights(work):
     options = ["--steps=60", "--save-every=10"]
     work.run(3, EXAMPLE, *options, "--checkpoint=calm.pt").ends(0)
@@ -74,6 +75,7 @@ def test_fifty_restarts_leak_nothing_and_then_run_out(work):
     assert len(launch.ends(3).report["attempts"]) == 51
 
 
+@pytest.mark.long
 def test_a_restart_runs_the_code_that_is_now_on_disk(work):
     work.write("helper.py", "VERSION = 1")
     script = work.script("""
@@ -92,6 +94,7 @@ def test_a_restart_runs_the_code_that_is_now_on_disk(work):
 @pytest.mark.parametrize(
     ("entry", "code"), [(["train.py"], 1), (["-m", "absent_module"], 1), (["train.py", "--lf"], 2)]
 )
+@pytest.mark.long_after(1)
 def test_an_error_that_seldom_passes_is_given_up_on_once_it_has_repeated(work, entry, code):
     work.script("import argparse; argparse.ArgumentParser().parse_args(); import absent_module")
     launch = work.run(2, "--start=cold", "--max-restarts=10", *entry).ends(code)
@@ -166,6 +169,7 @@ def test_a_lone_notice_outside_a_scheduler_is_no_preemption(work):
     assert len(launch.ends(0).report["attempts"]) == 2
 
 
+@pytest.mark.long
 def test_the_last_screen_keeps_the_first_cause_when_a_restarts_gate_fails_too(work):
     work.sabotage("os.path.exists('crashed.0')", "os.abort()")
     launch = work.run(1, "--start=cold", "--max-restarts=2", work.script('note("crashed"); 1 / 0')).ends(69)

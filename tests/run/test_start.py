@@ -81,6 +81,7 @@ def test_the_environment_is_in_place_before_exec(work):
     assert (text, stat.S_IMODE(mode)) == (f"{socket.gethostname()} slots=2\n", 0o700)
 
 
+@pytest.mark.long
 def test_interface_none_exports_nothing_and_the_given_port_is_seen(work):
     with socket.create_server(("127.0.0.1", 0)) as finder:
         port = finder.getsockname()[1]
@@ -115,6 +116,7 @@ def test_ten_launches_at_once(work):
     assert len({launch.ends(0).out for launch in launches}) == 10
 
 
+@pytest.mark.long
 def test_a_host_name_that_does_not_resolve_and_a_very_long_tmpdir_change_nothing(work, make_lab):
     lab, long = make_lab(1), work.path / ("d" * 200) / ("e" * 200)
     long.mkdir(parents=True)
@@ -134,12 +136,20 @@ def test_torchruns_own_logging_flags_work(work):
     assert {"err 0", "[default1]:err 1"} <= set(launch.err.splitlines())
 
 
+def test_tee_reaches_its_end_for_a_reader_that_is_slower_than_the_job(work):
+    script = work.script('for number in range(40_000): print(number, "x" * 70)\nnote("done")')
+    slow = "until [ -e done.0 ]; do sleep 0.1; done; sleep 5; tail -n 1"
+    launch = work.spawn("bash", "-o", "pipefail", "-c", f"forgelaunch run --no-health --tee=3 {script} | ({slow})")
+    assert launch.ends(0).out == f"[default0]:39999 {'x' * 70}\n"
+
+
 def test_a_python_built_for_an_old_libc_works(work):
     work.write("site/sitecustomize.py", "import os\nvars(os).pop('memfd_create', None)")  # as conda's is
     work.run(1, "--start=cold", work.script('note("ran")')).ends(0)
     assert work.notes("ran") == {0: None}
 
 
+@pytest.mark.long
 def test_workers_can_use_an_interpreter_without_forgelaunch(work):
     work.spawn(sys.executable, "-m", "venv", "--without-pip", "other").ends(0)
     python = str(work.path / "other/bin/python")

@@ -6,6 +6,7 @@ import signal
 import stat
 from pathlib import Path
 
+import pytest
 from support import wait_for
 
 
@@ -55,6 +56,7 @@ def test_a_run_is_seen_live_then_stalled_then_ended(work):
     assert not any(stat.S_IMODE(path.stat().st_mode) & 0o077 for path in [Path(folder), *Path(folder).rglob("*")])
 
 
+@pytest.mark.long
 def test_a_killed_run_is_never_shown_as_running(work):
     launch = work.run(1, "--start=cold", work.script('note("up"); time.sleep(999)'))
     work.await_notes(launch, "up", 1)

@@ -65,6 +65,7 @@ def test_a_detached_run_outlives_the_login_and_is_found_read_signalled_and_stopp
         (["--no-performance", "--give-up-after=2"], "", 2, "--give-up-after counts on the script's steps"),
     ],
 )
+@pytest.mark.long_after(1)
 def test_a_detached_start_that_fails_is_reported_with_its_status(work, flags, body, code, said):
     launch = work.run(1, *COLD, "--detach", *flags, work.script(body))
     launch.process.wait()
@@ -81,6 +82,9 @@ def test_stop_works_where_the_launchers_id_means_nothing_and_refuses_to_guess(wo
     for launch, name in zip(runs, "ab", strict=True):
         work.await_notes(launch, name, 1)
     assert "give the id" in work.forgelaunch("stop", "sweep").ends(2).err
+    for command in ("status", "logs"):
+        assert "this is the newest" in work.forgelaunch(command, "sweep").ends(0).err
+    assert json.loads(work.forgelaunch("status", "other", "--list", "--json").ends(0).out) == []
     assert "--signal takes" in work.forgelaunch("stop", "sweep", "--signal=STOP").ends(2).err
     listed = json.loads(work.forgelaunch("status", "--live", "--json").ends(0).out)
     first = next(each for each in listed if each["command"][-1] == "a")
@@ -94,6 +98,7 @@ def test_stop_works_where_the_launchers_id_means_nothing_and_refuses_to_guess(wo
     assert runs[1].process.wait() != 0
 
 
+@pytest.mark.long
 def test_an_ended_run_shows_its_restarts_and_last_lines_and_keeps_each_attempts_log(work):
     script = work.script("""
         print(f"attempt {ATTEMPT} of rank {RANK}")
@@ -114,6 +119,7 @@ def test_an_ended_run_shows_its_restarts_and_last_lines_and_keeps_each_attempts_
     assert "no logs of attempt 3" in work.forgelaunch("logs", "--attempt=3").ends(2).err
 
 
+@pytest.mark.long
 def test_restarts_stop_once_attempts_get_no_further(work):
     script = work.script("""
         import torch
@@ -162,6 +168,7 @@ def test_a_notice_for_a_run_that_is_still_starting_is_refused(work):
     launch.ends(143)
 
 
+@pytest.mark.long
 def test_a_run_between_its_gate_and_its_workers_is_still_starting(work):
     work.write("site/slow.py", "import os, time\nwhile not os.path.exists('go'): time.sleep(0.05)")
     launch = work.run(2, "--name=demo", "--preload=slow", work.script(""))
@@ -184,3 +191,15 @@ def test_a_dry_run_warns_of_what_would_not_work_in_the_night(work):
     ]
     work.program("notify", "#!/bin/sh\n")
     assert warnings("--on-event=./notify --all", "--max-restarts=3") == []
+
+
+def test_a_run_that_could_never_be_found_again_is_not_detached(work, root):
+    fill = 'mount -t tmpfs -o size=4k small "$HOME"; exec "$@"'
+    launch = work.run(1, "--detach", work.script(""), on=["unshare", "--mount", "sh", "-ec", fill, "-"])
+    assert "No space left on device. Choose another --run-dir" in launch.ends(2).err
+
+
+def test_logs_shows_the_runs_warnings_too(work):
+    work.run(1, "--no-health", "--give-up-after=1", "--no-python", "echo", "hello").ends(0)
+    shown = work.forgelaunch("logs").ends(0)
+    assert (shown.out, "has no effect without --max-restarts" in shown.err) == ("hello\n", True)

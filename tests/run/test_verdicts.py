@@ -7,6 +7,7 @@ import pytest
 HANGS = ["--no-health", "--hang-timeout=3"]
 
 
+@pytest.mark.long
 def test_a_deep_stack_keeps_the_users_frames_and_is_whole_in_the_runs_folder(work):
     script = work.script(
         """
@@ -96,6 +97,7 @@ SWALLOWED = """
 
 
 @pytest.mark.parametrize(("how", "code", "words"), [("leaves", 1, "printed this"), ("waits", 124, "thread prefetch")])
+@pytest.mark.long_after(1)
 def test_an_error_that_the_culprit_did_not_die_of_is_in_the_verdict(work, how, code, words):
     fault = work.run(2, *HANGS, work.script(SWALLOWED, join=True), how).ends(code).fault
     assert (fault["ranks"], words in fault["detail"], "bystander" in fault["detail"]) == ([1], True, False)
@@ -133,7 +135,7 @@ DISAGREEMENTS = {
     "a skipped new_group": (
         """
         if RANK != 2: dist.new_group([0, 1])
-        dist.new_group([0, 1, 2])  # odd
+        step(dist.new_group([0, 1, 2]))  # odd
         """,
         [2],
         ["rank 2: 1 call and ranks 0 and 1: 2 calls", "line {odd}, in"],
@@ -152,6 +154,7 @@ DISAGREEMENTS = {
 
 
 @pytest.mark.parametrize(("body", "odd", "words"), DISAGREEMENTS.values(), ids=DISAGREEMENTS)
+@pytest.mark.long_after(3)
 def test_of_ranks_that_disagree_the_minority_is_named_with_each_sides_line(work, body, odd, words):
     script = work.script(body, join=True)
     launch = work.run(3, *HANGS, script)
@@ -180,6 +183,7 @@ def test_a_stale_build_lock_is_named(work):
     ],
     ids=["a handler for every signal", "an exec"],
 )
+@pytest.mark.long_after(1)
 def test_looking_at_a_healthy_script_does_not_end_it(work, body):
     limit = ["--hang-timeout=3"] * ("exec" in body)
     work.run(2, *limit, work.script(body, join=True), env={"FORGELAUNCH_HANG_WARNING": "3"}).ends(0)

@@ -61,6 +61,7 @@ def observe(work, launch):
 
 @pytest.mark.core
 @pytest.mark.parametrize(("entry", "starts"), [(["src/train.py"], ["auto", "cold"]), (["-m", "src.train"], ["auto"])])
+@pytest.mark.long_after(1)
 def test_a_script_sees_what_it_sees_under_torchrun(work, entry, starts):
     work.script(PROBE, "src/train.py")
     expected = observe(work, work.spawn(BIN / "torchrun", "--standalone", "--nproc-per-node=2", *entry, "a", "b c"))
@@ -99,6 +100,7 @@ def test_a_script_ends_as_it_does_under_python(work, ending):
         ),
     ],
 )
+@pytest.mark.long_after(2)
 def test_the_start_goes_cold_and_says_why(work, files, flags, reason):
     for name, text in files.items():
         work.write(name, text)
@@ -146,6 +148,7 @@ def test_an_import_that_fails_in_the_worker_is_the_scripts_own_error(work):
 
 
 @pytest.mark.parametrize("folder", ["robot-packages", "installed"])
+@pytest.mark.long_after(1)
 def test_a_restart_runs_the_code_that_is_then_on_disk(work, folder):
     work.add_site_folder("installed")
     work.environ["PYTHONPATH"] += f":{work.path}/robot-packages"
@@ -161,6 +164,7 @@ def test_a_restart_runs_the_code_that_is_then_on_disk(work, folder):
 
 
 @pytest.mark.parametrize("harm", ["import ctypes; ctypes.string_at(0)", "import posix; posix.pipe()"])
+@pytest.mark.long_after(1)
 def test_an_import_that_kills_the_template_or_spoils_it_unseen_makes_the_start_cold(work, harm):
     work.add_site_folder("installed")
     work.write("installed/sentencepiece.py", f"import posix\nif b'RANK' not in posix.environ: exec({harm!r})")
@@ -168,6 +172,7 @@ def test_an_import_that_kills_the_template_or_spoils_it_unseen_makes_the_start_c
     assert (launch.report["nodes"][0]["start"], len(work.notes("ran"))) == ("cold", 2)
 
 
+@pytest.mark.long
 def test_the_gate_passes_while_the_template_imports_and_the_report_says_where_the_start_went(work):
     work.write("slow.py", "import os, time\nwhile not os.path.exists('go'): time.sleep(0.02)")
     script = work.script(f"""{JOIN}

@@ -99,7 +99,7 @@ def test_a_live_run_is_never_pruned_or_hidden(store):
     store(1, launcher=elsewhere, written_ago=DAY)
     for number in range(2, 30):
         store(number, ended_ago=50 - number)
-    assert folder.find(None)[1].run_id.endswith("000000-000000")
+    assert folder.find(None, pytest.fail)[1].run_id.endswith("000000-000000")
     assert [int(path.name[-6:], 16) for path, _ in folder.recent(1)] == [29, 1, 0]
     assert kept_after_pruning(1) == [0, 1, 29]
 
