@@ -13,7 +13,7 @@ from forgelaunch.control.updates import PROMPTS, TORCHRUN_RANK, Output
 from forgelaunch.waiting import call_from_thread, wait_event
 
 MAX_LINE_BYTES = 1 << 20
-_HOLD_S = 1.0
+_HOLD_S, _MOST_HELD_BYTES = 1.0, 16 << 20
 _IMPATIENT_S = 1.0
 _DESCRIPTORS = {"out": 1, "err": 2}
 _CURSOR_UP = b"\x1b[A"
@@ -28,8 +28,9 @@ class Writer:
         self.writes = 0
         self.mid_line = False
         """Whether the last thing queued left a line open."""
-        self.held: list[Task] = []
-        """Whole lines that wait for rank 0 to finish the line that it is on."""
+        self.held: list[tuple[int, bytes]] = []
+        """Whole lines, with their descriptor, that wait for rank 0 to finish the line that it is on."""
+        self.held_bytes = 0
         self.timer: asyncio.TimerHandle | None = None
         threading.Thread(target=self._work, daemon=True).start()
 
@@ -101,10 +102,10 @@ class Console:
             self._whole_lines(descriptor, lines)
         if is_prompt:
             self.typing_rank = output.rank
-        if writer.held:  # no credit until it is written, or the held lines could grow without bound
-            writer.held.append(lambda: writer.do(shown))
-        else:
-            writer.do(shown)
+        # Lines that are held get their credit too, or their node could not send the end of rank 0's line.
+        if writer.held_bytes > _MOST_HELD_BYTES:
+            self._release(descriptor)
+        writer.do(shown)
 
     def own(self, text: bytes) -> None:
         """forgelaunch's own lines."""
@@ -150,18 +151,19 @@ class Console:
         if not writer.mid_line:
             writer.write(descriptor, lines)
             return
-        writer.held.append(lambda: writer.write(descriptor, lines))
+        writer.held.append((descriptor, lines))
+        writer.held_bytes += len(lines)
         writer.timer = writer.timer or asyncio.get_running_loop().call_later(_HOLD_S, self._release, descriptor)
 
     def _release(self, descriptor: int) -> None:
         writer = self._writers[descriptor]
         if writer.timer:
             writer.timer.cancel()
-        held, writer.held, writer.timer = writer.held, [], None
+        held, writer.held, writer.held_bytes, writer.timer = writer.held, [], 0, None
         if held and writer.mid_line:
             writer.write(descriptor, b"\n")
-        for task in held:
-            task()
+        for piece in held:
+            writer.write(*piece)
 
     def _tagged(self, host: str, output: Output) -> bytes:
         unfinished = self._partial.setdefault((output.rank, output.stream), bytearray())

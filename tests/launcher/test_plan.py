@@ -73,7 +73,7 @@ def test_the_way_and_the_size(flags, environ, way, nodes):
 @pytest.mark.parametrize(
     ("flags", "environ", "said"),
     [
-        ("", mpi(2, 2), "give --master-addr"),
+        ("", mpi(4, 2), "give --master-addr"),
         ("", {"LSB_HOSTS": "a b", "LSF_PM_TASKID": "1"}, "each task would start"),
         ("--nnodes=1 --node-rank=0", mpi(2, 1), "give --master-addr"),
         ("--master-addr=localhost", mpi(4, 2), "several hosts"),

@@ -48,5 +48,5 @@ def test_a_rank_that_has_no_process_yet_shows_no_figures():
 
 def test_a_long_path_in_a_table_is_broken_between_its_names():
     path = "/".join(f"folder-number-{number}" for number in range(12))
-    lines = drawing.render(1, drawing.table(["run", "what"], [["1", path]])).decode().split()[3:]
+    lines = " ".join(drawn(drawing.table(["run", "what"], [["1", path]]))).split()[3:]
     assert ("".join(lines), [line[-1] for line in lines[:-1]]) == (path, ["/"] * max(1, len(lines) - 1))

@@ -210,3 +210,18 @@ def test_a_verdict_wraps_between_words_and_the_traceback_follows_the_headline(wo
     assert " ".join(verdict.split()).count(words) >= 2
     assert verdict.count("Traceback") == 1
     assert verdict.index("Traceback") < verdict.index("Bystanders")
+
+
+def test_a_flood_from_another_rank_does_not_keep_rank_0_from_ending_its_line(work):
+    work.write("site/sitecustomize.py", "from forgelaunch.launcher import console\nconsole._HOLD_S = 999")
+    script = work.script("""
+        if RANK == 0:
+            print("begun", end=" "); await_file("flooded.1"); print("and ended")
+        else:
+            await_file("go"); print(("x" * 99 + "\\n") * 40_000, end=""); note("flooded")
+    """)
+    launch = work.run(2, "--no-health", script)
+    launch.sees("begun")
+    work.write("go", "")
+    lines = launch.ends(0).out.splitlines()
+    assert (lines[0], len(lines)) == ("begun and ended", 40_001)
