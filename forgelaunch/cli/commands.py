@@ -33,7 +33,7 @@ def run(flags: Mapping[str, Any], config: str | None, script: list[str], *, dry_
     try:
         asked = invocation.make(resolved, entry)
     except OnlyTorchrunCanMeet as reason:
-        if dry_run or resolved.settings.detach:
+        if dry_run or not stock_torchrun.can_run(resolved.settings):
             raise
         streams.write(2, f"forgelaunch: warning: torchrun runs this job unwatched, since {reason}.\n".encode())
         headstart.discard()

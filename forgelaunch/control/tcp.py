@@ -111,10 +111,7 @@ async def _challenge(connection: socket.socket, tokens: Tokens) -> None:
         await loop.sock_sendall(connection, refusal)
         raise WrongToken
     await loop.sock_sendall(connection, _proof(token, b"coordinator", their_nonce))
-    if token == tokens.public:
-        tokens.has_used_public = True
-    elif connection.getpeername()[0] != connection.getsockname()[0]:
-        tokens.note_shared_home()
+    tokens.has_used_public |= token == tokens.public
 
 
 async def _call_with_either(address: str, port: int, tokens: Tokens) -> socket.socket:

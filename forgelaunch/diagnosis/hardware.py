@@ -26,7 +26,10 @@ _AMBIGUOUS_XIDS = {94: "a contained error", **dict.fromkeys(range(144, 151), "an
 _APPLICATIONS_XIDS = (11, 13, 25, 31, 32, 43, 68, 69, 80, 137)
 _HARMLESS_XIDS = (63, 106, 107)
 _CLEAN_UP_XID = 45  # follows another error, or any kill of a process that has work on the GPU
-_LACKS_GPU = re.compile(r"cuda|nccl|gpu|nvidia|device ordinal", re.I)
+_LACKS_GPU = re.compile(
+    "No CUDA GPUs|no GPUs found|invalid device ordinal|no NVIDIA driver|driver on your system is too old"
+    "|not compiled with CUDA|have NCCL built in|Duplicate GPU detected|CUDA driver initialization failed"
+)
 _LINK_DOWN = "link_downed"
 _ADVICE = {
     FaultKind.GPU: "Look at nvidia-smi and at the kernel's log there, and have the GPU reset or replaced.",

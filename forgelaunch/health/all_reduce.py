@@ -18,9 +18,10 @@ async def check(checkup: Checkup) -> list[Fault]:
     if gates.first is None:
         return []
     suspected = checkup.measurements.suspicions_about(checkup.nodes)
-    steps = await gates.result(gates.first, Patience.SUSPICIOUS if suspected else Patience.FULL)
+    names, unproven = {node.name for node in checkup.nodes}, checkup.measurements.awaiting_proof
+    steps = await gates.result(gates.first, Patience.SUSPICIOUS if suspected and names & unproven else Patience.FULL)
     if not passed(steps) and suspected and not gate.shows_bad_hardware(steps):
-        return suspected
+        return [] if _script_may_differ(checkup, steps) else suspected
     if not passed(steps):
         _publish(gates, _suspicions(gates, steps))
         _publish(gates, await links.recheck(checkup.cluster, checkup.nodes))
@@ -30,6 +31,7 @@ async def check(checkup: Checkup) -> list[Fault]:
             return await _judge_failure(checkup, steps)
         _warn(gates, gates.findings, "The health check passed when it was repeated, so the job goes on.")
     gates.passed = steps
+    unproven -= names
     _record(checkup, steps)
     return []
 
@@ -42,14 +44,19 @@ def overdue(checkup: Checkup, seconds: float) -> list[Fault]:
     return [replace(each, fix=f"{each.fix} A longer --timeout may narrow it down.".strip()) for each in found]
 
 
+def _script_may_differ(checkup: Checkup, steps: Steps) -> bool:
+    """If so, the gate's failure is only a warning."""
+    uncertain = sorted({name for node in checkup.nodes for name in node.ready.uncertain_variables})
+    if not uncertain or gate.shows_bad_hardware(steps):
+        return False
+    why = f"The script may set {listed(uncertain)} in a way that the health check cannot follow, so the job goes on."
+    _warn(checkup.gates, _suspicions(checkup.gates, steps), why)
+    return True
+
+
 async def _judge_failure(checkup: Checkup, steps: Steps) -> list[Fault]:
     gates = checkup.gates
-    uncertain = sorted({name for node in checkup.nodes for name in node.ready.uncertain_variables})
-    if uncertain and not gate.shows_bad_hardware(steps):
-        why = (
-            f"The script may set {listed(uncertain)} in a way that the health check cannot follow, so the job goes on."
-        )
-        _warn(gates, _suspicions(gates, steps), why)
+    if _script_may_differ(checkup, steps):
         return []
     if faults := gates.blame(steps):
         gates.findings = faults

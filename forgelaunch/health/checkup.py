@@ -21,6 +21,8 @@ class Measurements:
     """The hosts that have passed the site's checks since the last attempt."""
     suspicions: list[Fault] = field(default_factory=list)
     """What a run's last link check has found. Only an all-reduce can show whether the job needs those links."""
+    awaiting_proof: set[str] = field(default_factory=set)
+    """The hosts with a link that has failed its check, and that have passed no all-reduce since."""
 
     def suspicions_about(self, nodes: Sequence[Node]) -> list[Fault]:
         names = {node.name for node in nodes}

@@ -21,7 +21,7 @@ Steps = dict[int, GateStep]
 _SETTLE_S = 0.5
 # A first all-reduce gets this many times --health-timeout. NCCL connects its peers in it.
 _FIRST_CALL_FACTOR = {"nccl": 6, "gloo": 2}
-# Where a link has failed its check, each stage gets this many times --health-timeout. NCCL's set-up is far slower.
+# Where a link has failed its check, a stage gets this many times --health-timeout. NCCL's set-up is far slower.
 _SUSPICIOUS_FACTOR = {"nccl": 3, "gloo": 0.4}
 _RANKS_A_SECOND = 50
 _MARGIN = 3  # how many times longer than another trial a stage may take
@@ -56,7 +56,13 @@ class Deadlines:
             "passed": first_call + health,  # measuring makes a first call at each size
         }
         self._least = 2 * health + 5
-        self._suspicious_s = _SUSPICIOUS_FACTOR[backend] * health + ranks / _RANKS_A_SECOND
+        short_s = min(init, _SUSPICIOUS_FACTOR[backend] * health + ranks / _RANKS_A_SECOND)
+        # Only the stages that need the network are cut short. A gate that has yet to arrive may be importing torch.
+        self._suspicious: dict[GateStage, float] = {
+            "arrived": 2 * short_s,
+            "formed": short_s,
+            "connected": short_s,
+        }
         self._slowest: dict[tuple[GateStage, int], float] = {}
 
     def record(self, stage: GateStage, span: int, seconds: float) -> None:
@@ -66,7 +72,7 @@ class Deadlines:
     def allowed(self, stage: GateStage, span: int, patience: Patience) -> float:
         measured = self._slowest.get((stage, span))
         if patience is Patience.SUSPICIOUS:
-            return min(self.full[stage], self._suspicious_s)
+            return self._suspicious.get(stage) or self.full[stage]
         if patience is Patience.FULL or (patience is Patience.MEASURED and measured is None):
             return self.full[stage]
         return min(self.full[stage], max(self._least, _MARGIN * (measured or 0)))
@@ -93,7 +99,8 @@ class Gates:
     async def result(self, which: Gate, patience: Patience = Patience.FULL) -> Steps:
         """How far each rank got by the deadlines. Raises Faulted if the attempt has broken."""
         attempt, steps = self.attempt, self.attempt.steps[which.name]
-        for stage in self._deadlines.full:
+        at_the_store: list[GateStage] = ["arrived"] if patience is Patience.SUSPICIOUS else []
+        for stage in (*at_the_store, *self._deadlines.full):
             if not await self._all_reach(which, stage, patience):
                 for each in (await attempt.inspect(thorough=False)).snapshots:
                     if each.state == "stopped" and each.rank in steps:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from forgelaunch.cluster.cluster import Cluster
-from forgelaunch.cluster.roster import Node, Route
+from forgelaunch.cluster.roster import Node, Role, Route
 from forgelaunch.control import orders, updates
 from forgelaunch.diagnosis import interfaces, links
 from forgelaunch.diagnosis.evidence import Link
@@ -30,13 +30,15 @@ async def check(checkup: Checkup) -> list[Fault]:
     search = _Search(checkup.cluster, checkup.nodes, thorough=checkup.thorough)
     faults = await search.choose()
     if checkup.dry_run:  # a job that trains although its own links have failed the check learns nothing from it
-        return [] if checkup.measurements.suspicions and search.routes else faults
+        running = [node for node in checkup.nodes if node.role is Role.ACTIVE]
+        return [] if checkup.measurements.suspicions_about(running) and search.routes else faults
     checkup.cluster.roster.set_routes(search.routes)
     bad = tuple(link for link in search.links if link.outcome != "ok")
     checkup.cluster.events.emit(LinksChecked(len(search.links), bad))
     if checkup.thorough or not search.routes:
         return faults
     checkup.measurements.suspicions = faults
+    checkup.measurements.awaiting_proof = {host for each in faults if each not in search.unmet for host in each.hosts}
     for fault in folded(faults)[:_MOST_WARNINGS]:
         fix = f"{fault.fix} The job goes on if an all-reduce passes all the same.".lstrip()
         checkup.cluster.events.warn(replace(fault, fix=fix, exclude=()))
@@ -58,6 +60,8 @@ class _Search:
         self._offers = {name: node.inventory.offer for name, node in self._hosts.items()}
         self._passed_over: set[str] = set()  # networks whose faults have been warned of
         self.routes: dict[Node, Route] = {}
+        self.unmet: list[Fault] = []
+        """The interfaces that were asked for, and do not exist."""
         self.links: list[Link] = []
         """What was found on the network that was chosen, or that came nearest."""
 
@@ -66,6 +70,7 @@ class _Search:
         unmet = interfaces.unmet_requests(offers)
         if unmet and len(hosts) > 1:
             unmet = await self._with_advice(unmet, None)
+        self.unmet = unmet
         # A variable may be meant for another backend than the job's, but --interface is meant for this job.
         if unmet and (self._thorough or any(offer.lacks_own_choice for offer in offers.values())):
             return unmet

@@ -3,9 +3,25 @@
 import os
 from typing import NoReturn
 
+from forgelaunch.node import devices
 from forgelaunch.settings.layers import Resolved
-from forgelaunch.settings.schema import OPTIONS, flag
+from forgelaunch.settings.schema import OPTIONS, Settings, flag
 from forgelaunch.worker.protocol import Entry
+
+_NEED_OUR_NODES = (
+    "config_file",
+    "num_processes",
+    "mixed_precision",
+    "node_prefix",
+    "interface",
+    "interfaces",
+    "detach",
+)
+
+
+def can_run(settings: Settings) -> bool:
+    """Whether the workers would be the same."""
+    return not any(getattr(settings, name) for name in _NEED_OUR_NODES)
 
 
 def command(resolved: Resolved, entry: Entry) -> list[str]:
@@ -17,6 +33,8 @@ def command(resolved: Resolved, entry: Entry) -> list[str]:
             flags += [flag(name)] * value
         elif value is not None:
             flags.append(f"{flag(name)}={_text(value)}")
+    if not settings.nproc_per_node and (gpus := devices.listing({**os.environ, **settings.env}).entries):
+        flags.append(f"--nproc-per-node={len(gpus)}")
     return [settings.interpreter(), "-m", "torch.distributed.run", *flags, entry.target, *entry.arguments]
 
 

@@ -238,6 +238,8 @@ class LocalAttempt:
         """For as long as torchrun copies from --tee's files to the console, or is held up in that."""
         if not (self._setup.logs_for_user and self.runs_script):
             return
+        if self._torchrun.pid:  # its orphans would go to a kept template, out of this node's sight
+            self._context.children.foreign_roots.update(linux.descendants(self._torchrun.pid))
         self._torchrun.dismiss()
         copied = self.streams.console_bytes
         while self._torchrun.pid and not await wait_event(self._torchrun.gone, _TEE_IDLE_S):

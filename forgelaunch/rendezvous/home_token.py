@@ -11,10 +11,12 @@ from forgelaunch.control.tokens import Tokens
 from forgelaunch.waiting import call_within
 
 _NAME = "token-1"  # the number is the version of the format
-_HOME_S = 3.0
+_HOME_S = 10.0
+_APART_S = 3.0  # about as long as torch's import, which runs meanwhile
+_SHARED_S = 300.0
 
 
-def tokens(identity: str, environ: Mapping[str, str]) -> Tokens:
+def tokens(identity: str, environ: Mapping[str, str], join_timeout: float) -> Tokens:
     """`identity` is part of the secret too, so that one user's jobs stay apart."""
     if given := environ.get("FORGELAUNCH_TOKEN"):
         return Tokens(f"{given} {identity}", identity)
@@ -23,7 +25,8 @@ def tokens(identity: str, environ: Mapping[str, str]) -> Tokens:
         secret, is_shared = call_within(lambda: (_read_or_create(path), bool(files.network_disk(str(path)))), _HOME_S)
     except OSError:
         return Tokens(secrets.token_hex(32), identity, public_after_s=0)
-    return Tokens.from_home(f"{secret} {identity}", identity, is_on_network_disk=is_shared)
+    shared_s = min(_SHARED_S, join_timeout / 2)
+    return Tokens(f"{secret} {identity}", identity, shared_s if is_shared else min(_APART_S, shared_s / 2), shared_s)
 
 
 def _read_or_create(path: Path) -> str:

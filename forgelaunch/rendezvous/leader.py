@@ -122,6 +122,8 @@ class RendezvousLeader:
             channel.abort()
             return
         tell, meeting = await self._tell, self._meeting
+        if claim.host != meeting.host:
+            meeting.tokens.note_other_host()
         if claim.rank is not None and (holder := self._holders.get(claim.rank)):
             if holder.claim.instance == claim.instance:  # it was given up on, and has called again
                 channel.abort()

@@ -43,7 +43,7 @@ def by_flags(settings: Settings, environ: Mapping[str, str]) -> Meeting:
         addresses=(address,),
         # Several jobs may share one c10d endpoint, or one server of a plug-in's.
         ports=(port, *_ports_of(f"{identity} at {port}")) if settings.rdzv_id and not ranked else (port,),
-        tokens=home_token.tokens(identity, environ),
+        tokens=home_token.tokens(identity, environ, settings.join_timeout),
         host=socket.gethostname(),
         rank=rank if ranked else None,
         nodes=settings.nnodes,
@@ -60,7 +60,7 @@ def of_step(settings: Settings, step: Step, around: Surroundings, environ: Mappi
     meeting = Meeting(
         addresses=(),
         ports=_ports_of(step.identity),
-        tokens=home_token.tokens(f"step {step.identity} of {os.getuid()}", environ),
+        tokens=home_token.tokens(f"step {step.identity} of {os.getuid()}", environ, settings.join_timeout),
         host=step.names[step.rank] if step.names else socket.gethostname(),
         rank=step.rank,
         nodes=(settings.nnodes[0] if settings.nnodes and counts_tasks else most, most),

@@ -104,6 +104,8 @@ class ScheduledStarter:
         self.start(self._tell)
 
     async def _start_steps(self) -> None:
+        if self._ending:  # or they would be taken for another's steps that hold the resources
+            await asyncio.wait(self._ending)
         names, flags = [self._hosts[place].name for place in sorted(self._wanted)], self._settings.srun_arg
         if self._is_wrapped:  # a container takes the working folder along, so the step starts there
             program = wrapping.node_command(self._settings, "dial")

@@ -251,6 +251,15 @@ def test_a_failed_link_check_ends_a_job_soon_but_only_if_the_all_reduce_fails_to
     assert (attempts(spurious), [each.hosts for each in spurious.report.warnings]) == ([("ok", "n0 n1 n2")], [("n1",)])
 
 
+def test_a_host_that_was_dropped_for_its_links_does_not_excuse_a_later_newcomers(world):
+    job = world(3, least=2, most=4, elastic=True)
+    job.nodes[1].link = "dropped"
+    job.launch().trains()
+    before = attempts(job)
+    job.newcomer(link="dropped")
+    assert attempts(job.wait(30)) == before
+
+
 def test_a_spare_replaces_a_host_whose_links_are_really_cut(world):
     job = world(4, spares=1)
     job.nodes[1].link = "dropped"
@@ -259,7 +268,7 @@ def test_a_spare_replaces_a_host_whose_links_are_really_cut(world):
 
 
 @pytest.mark.parametrize(
-    ("error", "last"), [("RuntimeError: No CUDA GPUs are available", "n0 n2"), ("KeyError", "n0 n1")]
+    ("error", "last"), [("RuntimeError: No CUDA GPUs are available", "n0 n2"), ("CUDA out of memory", "n0 n1")]
 )
 def test_gpus_that_torch_cannot_see_are_held_against_a_host_once_the_script_misses_them(world, error, last):
     job = world(3, spares=1)

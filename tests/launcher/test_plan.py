@@ -8,9 +8,10 @@ from forgelaunch.cli import arguments
 from forgelaunch.errors import BadInput
 from forgelaunch.hosts import selection
 from forgelaunch.hosts.hostfile import Host
-from forgelaunch.launcher import accelerate, plan
+from forgelaunch.launcher import accelerate, plan, stock_torchrun
 from forgelaunch.schedulers import detection
 from forgelaunch.settings import layers
+from forgelaunch.worker.protocol import Entry
 
 ALLOCATION = {"SLURM_JOB_ID": "7", "SLURM_JOB_NODELIST": "n[1-2]", "SLURMD_NODENAME": "n1"}
 ONE_NODE = ALLOCATION | {"SLURM_JOB_NODELIST": "n1"}
@@ -132,3 +133,12 @@ def test_accelerates_machines_count_only_where_nothing_else_places_the_job():
     settings, chosen = make("", ALLOCATION, replace(TWO_MACHINES, num_machines=1))
     assert (chosen.way, chosen.most, settings.nproc_per_node) == ("srun", 2, "8")
     assert "and so 16 workers" in chosen.notes[0].summary
+
+
+def test_stock_torchrun_gets_the_flags_that_were_given_and_no_job_that_needs_more(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3,4")
+    resolved = layers.resolve({"nnodes": "2:3", "rdzv_backend": "etcd"}, None, {})
+    words = stock_torchrun.command(resolved, Entry("script", "train.py", ("--lr", "1")))
+    assert words[3:] == ["--nnodes=2:3", "--rdzv-backend=etcd", "--nproc-per-node=2", "train.py", "--lr", "1"]
+    assert stock_torchrun.can_run(resolved.settings)
+    assert not stock_torchrun.can_run(layers.resolve({"mixed_precision": "bf16"}, None, {}).settings)
