@@ -24,7 +24,7 @@ def chaos(work, root):
 
 
 @pytest.mark.parametrize(("what", "shape"), [("harm", "loaders"), ("faults", "ddp")])
-@pytest.mark.long_after(1)
+@pytest.mark.long
 def test_on_gloo(chaos, what, shape):
     assert chaos(what, "--seeds=2", "--shapes", shape) == 2
 

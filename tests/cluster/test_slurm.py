@@ -47,7 +47,7 @@ def test_every_gpu_gets_one_worker(work, make_slurm, flags, line, expected):
 
 
 @ON_BOTH_VERSIONS
-@pytest.mark.long_after(1)
+@pytest.mark.long
 def test_the_shipped_srun_script_never_squares_the_workers(work, make_slurm, version):
     slurm = make_slurm(2, version)
     small = ["--ntasks-per-node=2", "--gpus-per-node=2"]

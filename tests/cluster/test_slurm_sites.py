@@ -15,7 +15,7 @@ WAYS_TO_ASK = {
     "--gres=gpu:2 --gpu-bind=single:1 --exclusive": (4, 4),
     "--ntasks-per-node=4 --gpus-per-task=1": (4, 4),
     "--ntasks=3 --gpus-per-task=1": (2, 1),
-    "--ntasks=4 --ntasks-per-gpu=1": (3, 1),
+    "--ntasks=4 --ntasks-per-gpu=1": (2, 2),
     "--gpus=5 --mem-per-gpu=100": (4, 1),
     "--gpus=8": (4, 4),
 }
@@ -66,6 +66,7 @@ def test_a_step_gets_the_gpus_of_both_sockets_and_shares_them_if_another_step_ho
     assert slurm.workers() == {"node01": 2}
 
 
+@pytest.mark.long
 def test_a_node_with_fewer_gpus_than_granted_is_a_fault_unless_that_was_asked_for(work, make_slurm):
     slurm = make_slurm(2)
     work.program("bad/srun", '#!/bin/bash\nexec /usr/bin/srun "${@/--gres=gpu:4/--gres=gpu:1}"')

@@ -114,6 +114,7 @@ def test_what_one_host_lacks_is_named(work, make_lab):
     assert "node01 has no folder" in work.forgelaunch("run", "--hosts=node01", script, on=lab.on("login")).ends(2).err
 
 
+@pytest.mark.long
 def test_other_code_and_another_checkpoint_on_one_host_are_named(work, make_lab):
     lab = make_lab(3)
     script = work.script("""
@@ -315,7 +316,7 @@ def test_a_spare_that_is_too_small_never_shrinks_the_job(work, make_lab):
 
 
 @pytest.mark.parametrize("feed", ["cat data | {}", "{} <data"])
-@pytest.mark.long_after(1)
+@pytest.mark.long
 def test_piped_input_reaches_a_remote_rank_0_whole_and_is_left_if_that_reads_none(work, make_lab, feed):
     (work.path / "data").write_bytes(data := os.urandom(3 << 20))
     script = work.script('sys.argv[1] == "reads" and open("got", "wb").write(sys.stdin.buffer.read())')

@@ -16,6 +16,7 @@ def run(work, emulated):
     return launch
 
 
+@pytest.mark.long
 def test_each_stage_has_a_deadline_of_its_own(work, run):
     slow = "slow-device=9 slow-init=9 slow-connect=6"
     launch = run(2, slow, "--device-timeout=24", "--init-timeout=22", "--health-timeout=4").ends(0)

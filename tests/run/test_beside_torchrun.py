@@ -91,6 +91,8 @@ USES_IT = """
 """
 CONFIGURED = "import json, sys\nRATE, SETTINGS = sys.argv[-1], json.load(open('settings.json'))"
 BFLOAT = "import torch\ntorch.set_default_dtype(torch.bfloat16)"
+# MONAI imports them if they are there, which takes several times as long as the rest.
+WITHOUT_MONAIS_EXTRAS = "import sys; sys.modules |= dict.fromkeys(['transformers', 'sklearn', 'scipy', 'pandas'])"
 SPLIT = "say(RANK, random.sample(range(100), 4))"
 
 ROWS = {
@@ -103,6 +105,7 @@ ROWS = {
         say("OWN", RandGaussianNoise(prob=1.0)(torch.zeros(1, 1)).item())
         """,
         "warm",
+        files={"site/sitecustomize.py": WITHOUT_MONAIS_EXTRAS},
     ),
     "a seed before rich": Row(f"import random\nrandom.seed(42)\nimport torch, rich.progress\n{SPLIT}", "cold"),
     "a seed before rich and scikit-learn under a condition": Row(
@@ -244,6 +247,9 @@ LONG = {
     "a listed package imports an optional one that does",
     "a listed package draws a number",
     "a preloaded one does",
+    "a newer version of a listed package does",
+    "the script upgrades a package",
+    "the script leaves a file open",
     "a file of the user's has a package's name",
     "it leaves an object with a finalizer",
     "a file of the user's has the name of a module that we import",

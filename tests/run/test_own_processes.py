@@ -148,7 +148,7 @@ sys.addaudithook(bind)
 
 
 @pytest.mark.parametrize("change", [WITHOUT_THE_METHOD, BINDS], ids=["no private method", "a prefix, as for NUMA"])
-@pytest.mark.long_after(1)
+@pytest.mark.long
 def test_where_torchrun_executes_the_workers_itself_verdicts_and_the_time_to_save_remain(work, change):
     work.write("site/sitecustomize.py", change)
     script = work.script("""

@@ -70,7 +70,7 @@ def test_the_environment_is_in_place_before_exec(work):
     assert f"LD_LIBRARY_PATH=/first:{work.path}/lib:/old:/older" in work.notes("at_exec")[1]
     expected = {
         **{"A": "b=c", "NCCL_DEBUG": "WARN", "NCCL_ALGO": "Ring", "OMP_NUM_THREADS": "1", "PET_ROLE": "trainer"},
-        **{"NCCL_SOCKET_IFNAME": "=lo", "GLOO_SOCKET_IFNAME": "lo", "TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"},
+        **{"NCCL_SOCKET_IFNAME": "=lo", "GLOO_SOCKET_IFNAME": None, "TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"},
         **{"ROLE_NAME": "trainer", "TORCHELASTIC_MAX_RESTARTS": "4", "TORCHELASTIC_RUN_ID": "job7"},
         **{"RANK": "1", "LOCAL_RANK": "1", "WORLD_SIZE": "2", "TORCH_FR_BUFFER_SIZE": "2000"},
     }

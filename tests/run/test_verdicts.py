@@ -28,6 +28,7 @@ def test_a_deep_stack_keeps_the_users_frames_and_is_whole_in_the_runs_folder(wor
     assert (Path(launch.report["run_dir"]) / "attempt-0/stacks.txt").read_text().count("in _call_impl") > 50
 
 
+@pytest.mark.long
 def test_a_rank_that_waits_for_its_loader_is_shown_with_the_loaders_stack(work):
     script = work.script(
         """

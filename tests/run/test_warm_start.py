@@ -61,7 +61,7 @@ def observe(work, launch):
 
 @pytest.mark.core
 @pytest.mark.parametrize(("entry", "starts"), [(["src/train.py"], ["auto", "cold"]), (["-m", "src.train"], ["auto"])])
-@pytest.mark.long_after(1)
+@pytest.mark.long
 def test_a_script_sees_what_it_sees_under_torchrun(work, entry, starts):
     work.script(PROBE, "src/train.py")
     expected = observe(work, work.spawn(BIN / "torchrun", "--standalone", "--nproc-per-node=2", *entry, "a", "b c"))
@@ -164,7 +164,7 @@ def test_a_restart_runs_the_code_that_is_then_on_disk(work, folder):
 
 
 @pytest.mark.parametrize("harm", ["import ctypes; ctypes.string_at(0)", "import posix; posix.pipe()"])
-@pytest.mark.long_after(1)
+@pytest.mark.long
 def test_an_import_that_kills_the_template_or_spoils_it_unseen_makes_the_start_cold(work, harm):
     work.add_site_folder("installed")
     work.write("installed/sentencepiece.py", f"import posix\nif b'RANK' not in posix.environ: exec({harm!r})")
