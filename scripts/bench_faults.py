@@ -122,7 +122,8 @@ def forgelaunch(lab: Lab, case: Case, *command: str) -> str:
     process.wait()
     seconds = time.time() - (began if case.damage else stamps("struck", 1, [], 0)[0])
     report = json.loads(Path("report.json").read_text())
-    found = report["fault"] or next(iter(report["warnings"]), {"kind": "none", "hosts": []})
+    warnings = (each for each in report["warnings"] if each["kind"] != "history")  # that one tells of earlier cases
+    found = report["fault"] or next(warnings, {"kind": "none", "hosts": []})
     right = (found["kind"], tuple(found["hosts"])) == (case.kind, case.hosts)
     return f"{found['kind']}: {', '.join(found['hosts'])} ({judged(case, right)}), {seconds:.1f} s"
 

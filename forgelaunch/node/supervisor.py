@@ -113,6 +113,14 @@ class Supervisor:
         if self._leave_on.done() or not (self._attempt and self._attempt.runs_script):
             self.on_signal(signal.SIGKILL)
         else:
+            self._tasks.start(self._outlive_task())
+
+    async def _outlive_task(self) -> None:
+        from forgelaunch.schedulers import slurm  # no start waits for this import
+
+        if await slurm.has_taken_host_away(os.environ):
+            self.on_signal(signal.SIGKILL)
+        else:
             fix = "The job goes on, but the scheduler's signals no longer reach it there."
             self._warn(own_process(FaultKind.LAUNCHER, self._config.host, "task has been killed", fix))
 

@@ -169,6 +169,15 @@ class Slurm:
         return _fields(text)
 
 
+async def has_taken_host_away(environ: Mapping[str, str]) -> bool:
+    """For a task's host, as after it was marked down. False if SLURM cannot be asked."""
+    # A node reaps all of its children itself, so the status is not known.
+    _, said = await _scontrol("--oneliner", "show", "job", environ.get("SLURM_JOB_ID", "0"))
+    if not (hosts := _fields(said).get("NodeList")) or not (name := environ.get("SLURMD_NODENAME")):
+        return False
+    return hosts == "(null)" or name not in nodelist.expand(hosts)
+
+
 def _srun(hosts: Sequence[str], arguments: Sequence[str]) -> StartCommand:
     words = [
         "srun",

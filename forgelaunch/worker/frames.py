@@ -44,6 +44,7 @@ _SIGNS: dict[Doing, tuple[tuple[str, str], ...]] = {
     "compiling": (
         *(("torch/_dynamo/convert_frame.py", ""), ("torch/_inductor/compile_fx.py", "compile_fx")),
         *(("torch/_inductor/async_compile.py", ""), ("torch/_inductor/runtime/triton_heuristics.py", "autotune")),
+        *(("torch/__init__.py", "compile"), ("torch/_dynamo/__init__.py", "<module>")),  # the compiler's own import
         *(("/triton/compiler/", ""), ("torch/utils/cpp_extension.py", "_jit_compile")),
     ),
     "input": ((_LOADER, "__next__"), (_LOADER, "__iter__")),

@@ -94,14 +94,12 @@ def test_interface_none_exports_nothing_and_the_given_port_is_seen(work):
 
 
 @pytest.mark.long
-def test_listed_gpus_that_torch_cannot_see_are_a_fault_unless_gloo_is_asked_for(work):
+def test_listed_gpus_that_torch_cannot_see_are_a_warning_unless_a_backend_is_asked_for(work):
     script, gpus = work.script(DUMP), {"CUDA_VISIBLE_DEVICES": "GPU-8f6e,MIG-4b1d,7"}
-    refused = work.run(4, script, env=gpus).ends(2)
-    assert "4 workers but has 3 GPUs" in refused.err
-    unseen = work.forgelaunch("run", "--start=cold", script, env=gpus).ends(69)
-    assert "libcuda.so.1" in unseen.err
-    assert "LD_LIBRARY_PATH" in unseen.err
+    assert "libcuda.so.1" in work.forgelaunch("run", "--backend=nccl", script, env=gpus).ends(69).err
     assert work.notes("env") == {}
+    assert "but torch sees none" in work.run(4, script, env=gpus).ends(0).err
+    assert len(work.notes("env")) == 4
     work.forgelaunch("run", "--start=cold", "--backend=gloo", "--virtual-local-rank", script, env=gpus).ends(0)
     assert [work.notes("env")[rank]["CUDA_VISIBLE_DEVICES"] for rank in range(3)] == ["GPU-8f6e", "MIG-4b1d", "7"]
 

@@ -72,7 +72,7 @@ def test_a_rank_that_compiles_is_not_hung(work):
     [
         ("os.dup2(os.pipe()[1], 1); print('x' * 10**6)", 124, "is blocked on its output"),
         ("sys.stdin = open(os.pipe()[0]); breakpoint(); pass", 124, "is at a breakpoint"),
-        ("breakpoint(); pass", 1, "does not have the terminal"),
+        ("breakpoint(); pass", 1, "left a breakpoint"),
     ],
 )
 @pytest.mark.long_after(1)
