@@ -64,6 +64,7 @@ weight.grad = torch.zeros(4, device=device)
 for _ in range(2000):
     dist.all_reduce(weight.grad)
 optimizer = torch.optim.SGD([weight], lr=0)
+stalls.clear()
 began = time.monotonic()
 for _ in range(int(sys.argv[1])):
     dist.all_reduce(weight.grad)
@@ -76,8 +77,8 @@ dist.destroy_process_group()
 """
 
 
-def stalls(ranks: int = 16, steps: int = 600) -> None:
-    """A step is as late as the rank that was held up for longest in it."""
+def stalls(ranks: int = 16, steps: int = 1000) -> None:
+    """A step is as late as the rank that was held up for longest in it. It counts from the first step on."""
     variables = {"TORCH_NCCL_ENABLE_TIMING": "1", "FAKEGPU_DEVICES": str(ranks)}
     flags = [f"--env={name}={value}" for name, value in variables.items()]
     process = start(FORGELAUNCH, "run", f"--nproc-per-node={ranks}", *flags, "stalls.py", str(steps))

@@ -9,7 +9,7 @@ from collections.abc import Hashable, Sequence
 from forgelaunch.values import frozen
 
 _MOST_COLLECTIVES, _LONGEST_PERIOD, _FEWEST_PERIODS = 1000, 200, 5
-_SHORTEST_PAUSE_S, _READING_SHARE = 3.0, 0.0015
+_SHORTEST_PAUSE_S, _READING_SHARE = 3.0, 0.001
 _SAME_KIND = 0.9
 _SHORTEST_SPAN = 0.3  # of the mean. A period that is too short fits wholly into a burst of collectives.
 

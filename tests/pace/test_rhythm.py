@@ -71,7 +71,7 @@ def test_ranks_read_their_recorders_at_the_same_steps_however_their_costs_differ
             reads[step] = max(reads.get(step, 0), cost_s)
             step = rhythm.next_read(step, step_s, cost_s, is_timed=is_timed)
     assert len(reads) > 1
-    assert sum(reads.values()) / 7200 < 0.0015 * max(costs) / min(costs) + 0.0001
+    assert sum(reads.values()) / 7200 < 0.001 * max(costs) / min(costs) + 0.0001
 
 
 def test_time_at_a_breakpoint_is_no_long_step():
