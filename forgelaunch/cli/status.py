@@ -27,10 +27,8 @@ _REDRAW = b"\x1b[H\x1b[J"
 
 def show(run: str | None, stalled_after: str, *, stacks: bool, as_json: bool, watch: bool) -> int:
     """With `watch`, again and again until the run has ended."""
-    seconds, found = (
-        layers.convert(kinds.SECONDS, stalled_after, "--stalled-after"),
-        folder.find(run, drawing.tell_of_guess),
-    )
+    seconds = layers.convert(kinds.SECONDS, stalled_after, "--stalled-after")
+    found = folder.find(run, drawing.tell_of_guess)
     while True:
         answer = asking.current([found], thorough=stacks)[0]
         now = _judged(answer, seconds)

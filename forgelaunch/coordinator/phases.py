@@ -97,12 +97,9 @@ class Phases:
         self._attempts += 1
         self.publish_nodes()
         faults = await self._health.check_ranks(self.attempt, starts, then_train=then_train)
-        of_links = self._health.measurements.suspicions
-        return (
-            self._put_down_to(self._newcomers, faults, self.attempt.nodes)
-            if faults and faults[0] in of_links
-            else faults
-        )
+        if faults and faults[0] in self._health.measurements.suspicions:
+            return self._put_down_to(self._newcomers, faults, self.attempt.nodes)
+        return faults
 
     async def close(self, *, spare_leftovers: bool = False) -> None:
         """Returns once no worker is left."""

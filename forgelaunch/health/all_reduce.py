@@ -20,9 +20,9 @@ async def check(checkup: Checkup) -> list[Fault]:
     suspected = checkup.measurements.suspicions_about(checkup.nodes)
     names, unproven = {node.name for node in checkup.nodes}, checkup.measurements.awaiting_proof
     steps = await gates.result(gates.first, Patience.SUSPICIOUS if suspected and names & unproven else Patience.FULL)
-    if not passed(steps) and suspected and not gate.shows_bad_hardware(steps):
-        return [] if _script_may_differ(checkup, steps) else suspected
     if not passed(steps):
+        if suspected and not gate.shows_bad_hardware(steps):
+            return [] if _script_may_differ(checkup, steps) else suspected
         _publish(gates, _suspicions(gates, steps))
         _publish(gates, await links.recheck(checkup.cluster, checkup.nodes))
         checkup.announce("repeating the health check")

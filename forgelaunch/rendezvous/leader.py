@@ -60,7 +60,7 @@ class RendezvousLeader:
             if meeting.rank is None and await _leader_answers(meeting, "127.0.0.1"):
                 return False
             with contextlib.suppress(OSError):
-                address = "127.0.0.1" * meeting.is_one_host
+                address = "127.0.0.1" if meeting.is_one_host else ""
                 self._listener = tcp.Listener(address, port, meeting.tokens, self._admit, self._tasks)
                 return True
         if meeting.rank is not None and not await _leader_answers(meeting, meeting.address):

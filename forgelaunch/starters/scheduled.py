@@ -131,7 +131,7 @@ class ScheduledStarter:
         admit = partial(self._admit, start=start)
         for port in random.sample(range(first, last + 1), last + 1 - first):
             with contextlib.suppress(OSError):
-                self._listener = tcp.Listener("127.0.0.1" * is_here, port, Tokens(token), admit, self._tasks)
+                self._listener = tcp.Listener("127.0.0.1" if is_here else "", port, Tokens(token), admit, self._tasks)
                 addresses = (*([] if is_here else interfaces.own_addresses()), "127.0.0.1")
                 return Dial(addresses, self._listener.port, token, self._settings.join_timeout)
         raise Faulted(refusal(f"No port from {first} to {last} is free on this host.", "Choose a --launcher-port."))
