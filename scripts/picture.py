@@ -4,13 +4,16 @@ import contextlib
 import io
 import os
 import subprocess
+import sys
 import termios
 from pathlib import Path
 
-from benchkit import FORGELAUNCH, workspace
-from labkit import Lab
 from rich.console import CONSOLE_SVG_FORMAT, Console
 from rich.text import Text
+
+sys.path.append(str(Path(__file__).absolute().parents[1] / "benchmarks"))
+from benchkit import FORGELAUNCH, workspace
+from lab.labkit import Lab
 
 COMMAND = ["probe", "--hostfile", "hostfile"]
 COLUMNS = 80

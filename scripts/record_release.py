@@ -11,6 +11,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+sys.path.append(str(Path(__file__).absolute().parents[1] / "benchmarks"))
 from benchkit import workspace
 
 ROOT = Path(__file__).resolve().parents[1]

@@ -3,9 +3,9 @@ import contextlib
 import os
 
 import hypothesis
-import labkit
 import pytest
-from slurmkit import Slurm
+from lab import labkit
+from lab.slurmkit import Slurm
 from support import Workspace
 
 # Seeded, so that a failure repeats. HYPOTHESIS_PROFILE=fuzz explores instead.

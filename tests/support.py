@@ -22,6 +22,7 @@ BIN = Path(sys.executable).parent
 QUICK_PROBE = "forgelaunch probe --quick --report=r.json"  # it counts the workers, and imports no torch
 FORGELAUNCH = str(BIN / "forgelaunch")
 EXAMPLE = str(ROOT / "scripts/train_example.py")
+FAULTY_JOB = str(ROOT / "benchmarks/faulty_job.py")
 PATIENCE_S = 150
 
 # Every test script starts with this. `note` leaves a file that the test can read, even from a silenced rank.

@@ -5,7 +5,7 @@ import sys
 import pytest
 from support import ROOT
 
-BENCHMARK = ROOT / "scripts/bench_chaos.py"
+BENCHMARK = ROOT / "benchmarks/bench_chaos.py"
 pytestmark = [pytest.mark.kernel, pytest.mark.timeout(600)]
 
 

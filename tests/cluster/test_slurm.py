@@ -7,7 +7,7 @@ import time
 import psutil
 import pytest
 import torch
-from slurmkit import GLOO, ON_BOTH_VERSIONS, WHERE
+from lab.slurmkit import GLOO, ON_BOTH_VERSIONS, WHERE
 from support import EXAMPLE, FORGELAUNCH, ROOT, TRAINS_UNTIL_GO
 
 
@@ -16,7 +16,7 @@ def test_the_shipped_batch_script_runs_a_worker_for_each_gpu(work, make_slurm):
     slurm = make_slurm(2)
     slurm.lab.do("decoy")
     job = slurm.submit(
-        str(ROOT / "scripts/batch.sbatch"), "--backend=gloo", work.script(WHERE + 'await_file("go")', join=True)
+        str(ROOT / "examples/batch.sbatch"), "--backend=gloo", work.script(WHERE + 'await_file("go")', join=True)
     )
     slurm.until(lambda: len(work.notes("where")) == 8)
     assert (slurm.report(job)["status"], len(slurm.report(job)["ranks"])) == ("running", 8)
@@ -51,7 +51,7 @@ def test_every_gpu_gets_one_worker(work, make_slurm, flags, line, expected):
 def test_the_shipped_srun_script_never_squares_the_workers(work, make_slurm, version):
     slurm = make_slurm(2, version)
     small = ["--ntasks-per-node=2", "--gpus-per-node=2"]
-    job = slurm.submit(*small, str(ROOT / "scripts/srun.sbatch"), *GLOO, "--nproc-per-node=2", work.script(WHERE))
+    job = slurm.submit(*small, str(ROOT / "examples/srun.sbatch"), *GLOO, "--nproc-per-node=2", work.script(WHERE))
     slurm.ends(job)
     assert work.notes("where") == {rank: [f"node0{1 + rank // 2}", 4, rank % 2, "0,1"] for rank in range(4)}
     assert [(node["host"], node["workers"]) for node in slurm.report(job)["nodes"]] == [("node01", 2), ("node02", 2)]
@@ -178,7 +178,15 @@ def test_a_time_limit_ends_in_a_checkpoint_a_requeue_and_the_same_weights(work, 
             register_optimizer_step_post_hook(lambda *_: (note("training"), time.sleep(0.5)))
         example = runpy.run_path(sys.argv.pop(1), run_name="__main__")
     """)
-    batch = [str(ROOT / "scripts/requeue.sbatch"), "--backend=gloo", script, EXAMPLE, *options, "--checkpoint=upset.pt"]
+    batch = [str(ROOT / "examples/requeue.sbatch"), "--backend=gloo", script, EXAMPLE, *options]
+    batch += ["--checkpoint=upset.pt"]
+        str(ROOT / "examples/requeue.sbatch"),
+        "--backend=gloo",
+        script,
+        EXAMPLE,
+        *options,
+        "--checkpoint=upset.pt",
+    ]
     job = slurm.submit("--gpus-per-node=1", *batch)
     slurm.until(lambda: len(work.notes("training")) == 2)
     slurm.do("scontrol", "update", f"JobId={job}", "TimeLimit=2")  # so SLURM's own warning is due

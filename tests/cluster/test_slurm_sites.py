@@ -5,7 +5,7 @@ import re
 import subprocess
 
 import pytest
-from slurmkit import GLOO, ON_BOTH_VERSIONS, WHERE
+from lab.slurmkit import GLOO, ON_BOTH_VERSIONS, WHERE
 from support import FORGELAUNCH, QUICK_PROBE
 
 # With the GPUs of both hosts together. How SLURM spreads them depends on its version.

@@ -1,7 +1,7 @@
 import os
 
-import gpukit
 import pytest
+from lab import gpukit
 
 
 class Gpus:
@@ -23,7 +23,7 @@ class Gpus:
 
 @pytest.fixture
 def gpus(work):
-    assert gpukit.gpu_count(), "these tests need a GPU build of torch, and a GPU or scripts/fakegpu"
+    assert gpukit.gpu_count(), "these tests need a GPU build of torch, and a GPU or tests/lab/fakegpu/run"
     del work.environ["CUDA_VISIBLE_DEVICES"]
     work.environ |= {name: value for name, value in os.environ.items() if name.startswith(("CUDA_", "NCCL_"))}
     return Gpus(work)
@@ -31,5 +31,5 @@ def gpus(work):
 
 @pytest.fixture
 def emulated(gpus):
-    assert gpukit.is_emulated(), "these tests inject faults, so they need scripts/fakegpu"
+    assert gpukit.is_emulated(), "these tests inject faults, so they need tests/lab/fakegpu/run"
     return gpus

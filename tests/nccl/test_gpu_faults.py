@@ -5,7 +5,7 @@ import sys
 
 import bench_faults
 import pytest
-from gpukit import FAULTY_JOB
+from support import FAULTY_JOB
 
 pytestmark = pytest.mark.gpu
 

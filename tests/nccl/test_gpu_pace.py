@@ -3,7 +3,7 @@
 import pytest
 from support import ROOT
 
-SLOW_JOB = str(ROOT / "scripts/slow_job.py")
+SLOW_JOB = str(ROOT / "benchmarks/slow_job.py")
 
 
 @pytest.mark.gpu

@@ -3,7 +3,7 @@
 import re
 
 import pytest
-from gpukit import FAULTY_JOB
+from support import FAULTY_JOB
 
 pytestmark = pytest.mark.emulated
 

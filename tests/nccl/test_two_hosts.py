@@ -1,8 +1,7 @@
 """NCCL jobs over ssh on two lab hosts, with emulated GPUs."""
 
 import pytest
-from gpukit import FAULTY_JOB
-from support import EXAMPLE
+from support import EXAMPLE, FAULTY_JOB
 
 pytestmark = pytest.mark.emulated
 

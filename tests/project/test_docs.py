@@ -84,7 +84,7 @@ def test_links_lead_somewhere_and_named_scripts_exist():
             headings = re.findall(r"^#+ (.*)", PAGES[linked], re.M) if anchor else []
             anchors = [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings]
             assert not anchor or anchor in anchors, (path, anchor)
-        for script in re.findall(r"scripts/[\w.-]*\w", text):
+        for script in re.findall(r"\b(?:scripts|benchmarks|examples)/[\w.-]*\w", text):
             assert os.access(ROOT / script, os.R_OK if "." in script else os.X_OK), (path, script)
 
 

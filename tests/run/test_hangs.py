@@ -3,7 +3,7 @@
 import signal
 
 import pytest
-from gpukit import FAULTY_JOB
+from support import FAULTY_JOB
 
 HANG = "--hang-timeout=4"
 

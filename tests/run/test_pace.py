@@ -6,7 +6,7 @@ import textwrap
 import pytest
 from support import ROOT
 
-SLOW_JOB = str(ROOT / "scripts/slow_job.py")
+SLOW_JOB = str(ROOT / "benchmarks/slow_job.py")
 MODEL = """
 import torch
 model = torch.nn.Linear(4, 4)

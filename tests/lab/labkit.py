@@ -1,4 +1,4 @@
-"""`scripts/lab` from Python, for the tests and the benchmarks."""
+"""`tests/lab/lab` from Python, for the tests and the benchmarks."""
 
 import contextlib
 import ctypes

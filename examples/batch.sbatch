@@ -1,5 +1,5 @@
 #!/bin/bash
-# sbatch scripts/batch.sbatch train.py --lr 3e-4
+# sbatch examples/batch.sbatch train.py --lr 3e-4
 # forgelaunch calls srun itself, and starts one worker for each GPU of each node.
 #SBATCH --nodes=2
 #SBATCH --gpus-per-node=4

@@ -17,10 +17,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-import gpukit
 from benchkit import FORGELAUNCH, TORCHRUN, heading, kill, row, stamps, start, workspace
-from labkit import Lab
+from lab import gpukit
+from lab.labkit import Lab
 
+FAULTY_JOB = str(Path(__file__).absolute().with_name("faulty_job.py"))
 HOSTS = "--hosts=node[01-04]"
 HANG_TIMEOUT_S = 5
 JOB = """
@@ -154,7 +155,7 @@ def outcome(processes: list[subprocess.Popen], began: float, patience_s: float) 
 
 def start_on_gpus(case: GpuCase, *launcher: str, **options) -> list[subprocess.Popen]:
     timing = {"TORCH_NCCL_ENABLE_TIMING": "1"} if case.timing else {}
-    job = [gpukit.FAULTY_JOB, *case.arguments.split()]
+    job = [FAULTY_JOB, *case.arguments.split()]
     return [
         start(*launcher, *flags, *job, env=os.environ | variables | timing, **(options if number == 0 else {}))
         for number, (flags, variables) in enumerate(gpukit.nodes(GPU_RANKS, gpukit.gpu_count()))

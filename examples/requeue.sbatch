@@ -1,5 +1,5 @@
 #!/bin/bash
-# sbatch scripts/requeue.sbatch scripts/train_example.py --steps 1000000
+# sbatch examples/requeue.sbatch scripts/train_example.py --steps 1000000
 # Two minutes before the time limit the ranks get SIGUSR1. Once they have saved and left, the job is requeued.
 #SBATCH --nodes=2
 #SBATCH --gpus-per-node=4

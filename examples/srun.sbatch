@@ -1,5 +1,5 @@
 #!/bin/bash
-# sbatch scripts/srun.sbatch train.py --lr 3e-4
+# sbatch examples/srun.sbatch train.py --lr 3e-4
 # One task for each GPU, and one worker in each task. One task a node works too, and starts sooner.
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=4

@@ -12,11 +12,11 @@ import tempfile
 import time
 from pathlib import Path
 
-import labkit
 import openings
 import psutil
 from benchkit import FORGELAUNCH, TORCHRUN, family, heading, kill, row, spread, stamps, start, workspace
-from gpukit import free_port
+from lab import labkit
+from lab.gpukit import free_port
 
 JOB = """
 import os, sys, time, torch, torch.distributed as dist
@@ -137,7 +137,7 @@ def end_kept_template() -> None:
 
 
 def gate(options: argparse.Namespace) -> None:
-    """Under scripts/fakegpu, with each communicator taking 3 s to make."""
+    """Under tests/lab/fakegpu/run, with each communicator taking 3 s to make."""
     os.environ["FAKEGPU_FAULT"] = "slow-init=3"
     flags = {"forgelaunch": [], "forgelaunch --no-health": ["--no-health"]}
     results: dict[str, list[float]] = {name: [] for name in flags}

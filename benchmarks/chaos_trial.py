@@ -10,10 +10,10 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-import gpukit
 import psutil
 from benchkit import FORGELAUNCH, start
-from labkit import Lab
+from lab import gpukit
+from lab.labkit import Lab
 
 JOB = str(Path(__file__).with_name("chaos_job.py"))
 PATIENCE_S = 400

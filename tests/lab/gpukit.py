@@ -5,9 +5,6 @@ import os
 import socket
 import subprocess
 import sys
-from pathlib import Path
-
-FAULTY_JOB = str(Path(__file__).with_name("faulty_job.py"))
 
 
 @functools.cache

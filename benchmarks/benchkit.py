@@ -12,6 +12,8 @@ from pathlib import Path
 
 import psutil
 
+sys.path.append(str(Path(__file__).absolute().parents[1] / "tests"))  # the benchmarks borrow the tests' `lab`
+
 BIN = Path(sys.executable).parent
 FORGELAUNCH, TORCHRUN = str(BIN / "forgelaunch"), str(BIN / "torchrun")
 

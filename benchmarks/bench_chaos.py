@@ -1,6 +1,6 @@
 """Jobs of several shapes with every feature on, among disturbances or faults that are drawn from a seed.
 
-Needs root, and Transformers for the trainer shape. Under scripts/fakegpu the jobs run on NCCL.
+Needs root, and Transformers for the trainer shape. Under tests/lab/fakegpu/run the jobs run on NCCL.
 It exits with 1 if any seed goes wrong. A seed fixes what is drawn, but not the timing of the machine.
 """
 
@@ -16,9 +16,9 @@ from pathlib import Path
 
 import chaos_faults
 import chaos_harm
-import gpukit
 from benchkit import TORCHRUN, heading, row, start, workspace
 from chaos_trial import JOB, Trial, describe, weights
+from lab import gpukit
 
 SHAPES = ("ddp", "fsdp", "pipeline", "loaders", "trainer")
 

@@ -3,8 +3,8 @@
 import random
 from pathlib import Path
 
-import gpukit
 from chaos_trial import PATIENCE_S, Trial
+from lab import gpukit
 
 _OF_RANKS = ("exception", "segfault", "kill", "early-exit", "sleep", "gil", "stop")
 _RANKS, _HANG_TIMEOUT_S = 3, 12
