@@ -180,13 +180,6 @@ def test_a_time_limit_ends_in_a_checkpoint_a_requeue_and_the_same_weights(work, 
     """)
     batch = [str(ROOT / "examples/requeue.sbatch"), "--backend=gloo", script, EXAMPLE, *options]
     batch += ["--checkpoint=upset.pt"]
-        str(ROOT / "examples/requeue.sbatch"),
-        "--backend=gloo",
-        script,
-        EXAMPLE,
-        *options,
-        "--checkpoint=upset.pt",
-    ]
     job = slurm.submit("--gpus-per-node=1", *batch)
     slurm.until(lambda: len(work.notes("training")) == 2)
     slurm.do("scontrol", "update", f"JobId={job}", "TimeLimit=2")  # so SLURM's own warning is due
