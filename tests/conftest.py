@@ -4,7 +4,8 @@ import os
 
 import hypothesis
 import pytest
-from lab import labkit
+import scripted
+from lab import gpukit, labkit
 from lab.slurmkit import Slurm
 from support import Workspace
 
@@ -60,3 +61,25 @@ def make_lab(root):
 @pytest.fixture
 def make_slurm(work, make_lab):
     return lambda nodes, version="24.11": Slurm(work, make_lab(nodes, slurm=version))
+
+
+@pytest.fixture
+def gpus(work):
+    assert gpukit.gpu_count(), "these tests need a GPU build of torch, and a GPU or tests/lab/fakegpu/run"
+    del work.environ["CUDA_VISIBLE_DEVICES"]
+    work.environ |= {name: value for name, value in os.environ.items() if name.startswith(("CUDA_", "NCCL_"))}
+    return gpukit.Gpus(work)
+
+
+@pytest.fixture
+def emulated(gpus):
+    assert gpukit.is_emulated(), "these tests inject faults, so they need tests/lab/fakegpu/run"
+    return gpus
+
+
+@pytest.fixture
+def world():
+    made = []
+    yield lambda size, **options: made.append(scripted.World(size, **options)) or made[-1]
+    for each in made:
+        each.close()

@@ -6,6 +6,7 @@ import contextlib
 import selectors
 import socket
 import time
+from types import SimpleNamespace
 from unittest import mock
 
 from forgelaunch import __version__, waiting
@@ -18,6 +19,7 @@ from forgelaunch.control.handshake import PROTOCOL, Hello, Welcome
 from forgelaunch.coordinator.job import Job
 from forgelaunch.coordinator.phases import Shape
 from forgelaunch.diagnosis.evidence import Exited, GateStep, Machine, Progress, ScriptEnded, Snapshot, Software, Speed
+from forgelaunch.diagnosis.fault import has, host_refusal
 from forgelaunch.hosts.hostfile import Host
 from forgelaunch.network.choice import Offer
 from forgelaunch.network.interfaces import Interface
@@ -26,6 +28,7 @@ from forgelaunch.runs.stream import EventStream
 from forgelaunch.settings.schema import Settings
 from forgelaunch.starters.protocol import Arrived
 
+SCHEDULER = SimpleNamespace(requeues=0)
 NEVER = 1e6
 
 
@@ -334,3 +337,15 @@ class Starter:
 
     def end_join(self):
         pass
+
+
+def attempts(world):
+    return [(each.status, " ".join(each.hosts)) for each in world.report.attempts]
+
+
+def blamed(decision):
+    return [(fault.kind, fault.hosts) for fault in decision.outcome.faults]
+
+
+def no_script(name):
+    return host_refusal(name, has("no script train.py."))

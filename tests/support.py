@@ -71,7 +71,16 @@ note("result", [arguments.world_size, sum(each.sum().item() for each in model.pa
 torch.distributed.barrier()
 torch.distributed.destroy_process_group()
 """
-# Spoils one function of torch.distributed in every fork of the template, which is where the gate runs.
+ON_NCCL = """
+import torch, torch.distributed as dist
+torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+dist.init_process_group("nccl")
+values = torch.ones(4, device="cuda")
+dist.all_reduce(values)
+torch.cuda._sleep(1)
+torch.cuda.synchronize()
+"""
+# Spoils one function of torch.distributed in every fork of the template, which is where the health check runs.
 SABOTAGE = """\
 import os, signal, sys, time
 def patch():
@@ -255,6 +264,10 @@ class Workspace:
         for launch in self._launches:
             launch.process.kill()
             launch.process.wait()
+
+
+def on_nccl(work, *bodies):
+    return work.script(ON_NCCL + "".join(map(textwrap.dedent, bodies)))
 
 
 def own_processes(work, rank):

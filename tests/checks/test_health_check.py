@@ -1,4 +1,4 @@
-"""The gate, with real workers that are wedged, stopped, killed or wrong."""
+"""The health check, with real workers that are wedged, stopped, killed or wrong."""
 
 import pytest
 
@@ -30,7 +30,7 @@ def test_a_bad_rank_is_named_and_the_script_never_starts(work, function, action,
 
 
 @pytest.mark.long
-def test_the_death_of_the_template_during_the_gate_costs_a_warning(work):
+def test_the_death_of_the_template_during_the_health_check_costs_a_warning(work):
     kill = "os.mknod('struck'); os.kill(os.getppid(), signal.SIGKILL)"
     work.sabotage("RANK == 1 and not os.path.exists('struck')", kill)
     launch = work.run(2, work.script('import torch\nnote("ran")')).ends(0)
@@ -78,7 +78,7 @@ def test_a_failure_that_does_not_repeat_is_a_warning_and_the_script_runs_once(wo
 
 @pytest.mark.parametrize("flag", ["--no-health", "--skip-check=all-reduce"])
 @pytest.mark.long_after(1)
-def test_the_gate_can_be_skipped(work, flag):
+def test_the_health_check_can_be_skipped(work, flag):
     work.sabotage("True", "time.sleep(999)")
     launch = work.run(2, "--start=cold", flag, work.script('note("ran")')).ends(0)
     assert (launch.report["health"], len(work.notes("ran"))) == (None, 2)

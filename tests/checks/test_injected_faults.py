@@ -1,9 +1,8 @@
-"""The gate and the verdicts, with faults that only emulated GPUs can be given."""
+"""The health check, with faults that only emulated GPUs can be given."""
 
 import re
 
 import pytest
-from support import FAULTY_JOB
 
 pytestmark = pytest.mark.emulated
 
@@ -35,14 +34,14 @@ def test_no_first_call_is_timed(emulated):
     assert max(report["seconds"], *(each["seconds"] for each in report["speeds"][:3])) < 3
 
 
-def test_a_gate_that_passes_when_it_is_repeated_is_a_warning(work, run):
+def test_a_health_check_that_passes_when_it_is_repeated_is_a_warning(work, run):
     launch = run(3, f"init-error rank=1 once={work.path}/struck").ends(0)
     assert [(each["kind"], each["ranks"]) for each in launch.report["warnings"]] == [("gate", [1])]
     assert (len(launch.report["attempts"]), len(work.notes("ran"))) == (1, 3)
 
 
 @pytest.mark.long
-def test_a_gate_that_raises_gets_its_remedy(run):
+def test_a_health_check_that_raises_gets_its_remedy(run):
     fault = run(2, "init-error rank=1 unless=NCCL_NVLS_ENABLE").ends(69).fault
     assert (fault["ranks"], "It passes with NCCL_NVLS_ENABLE=0" in fault["fix"]) == ([1], True)
     assert "NCCL WARN an injected fault" in fault["detail"]
@@ -62,7 +61,7 @@ def test_a_probe_that_runs_out_of_time_keeps_what_it_has_found(work, emulated):
     assert (launch.ends(69).fault["ranks"], "NCCL WARN an injected fault" in launch.fault["detail"]) == ([1], True)
 
 
-def test_the_gate_runs_with_the_scripts_constants_and_on_its_gpus(work, emulated):
+def test_the_health_check_runs_with_the_scripts_constants_and_on_its_gpus(work, emulated):
     script = work.script("""
         os.environ["NCCL_P2P_DISABLE"] = "1"
         os.environ["CUDA_VISIBLE_DEVICES"] = "2,3"
@@ -80,7 +79,7 @@ def test_the_gate_runs_with_the_scripts_constants_and_on_its_gpus(work, emulated
     assert sorted(re.findall(r"context on GPU (\d)", (work.path / "log").read_text())) == ["2", "3"]
 
 
-def test_a_gate_that_cannot_copy_the_scripts_variables_only_warns(work, run):
+def test_a_health_check_that_cannot_copy_the_scripts_variables_only_warns(work, run):
     script = 'os.environ["NCCL_P2P_DISABLE"] = str(len(sys.argv)); note("ran")'
     (warning,) = run(2, "init-error unless=NCCL_P2P_DISABLE", script=script).ends(0).report["warnings"]
     assert (warning["kind"], "NCCL_P2P_DISABLE" in warning["fix"], len(work.notes("ran"))) == ("gate", True, 2)
@@ -92,41 +91,7 @@ def test_wrong_sums_are_a_fault_whatever_the_script_may_set(run):
 
 
 @pytest.mark.long
-def test_a_watchdog_line_counts_in_a_rank_that_waits_with_the_gil(work, emulated):
-    script = work.script("""
-        import ctypes, datetime, torch, torch.distributed as dist
-        torch.cuda.set_device(RANK)
-        dist.init_process_group("nccl")
-        for _ in range(30): dist.barrier(); time.sleep(0.1)
-        dist.set_timeout(datetime.timedelta(seconds=8))
-        time.sleep(999) if RANK else dist.all_reduce(torch.ones(1, device="cuda"))
-        ctypes.PyDLL(None).cudaDeviceSynchronize()
-    """)
-    launch = emulated.run(2, script, env={"TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "9999000"})
-    assert launch.ends(134).blamed[::2] == ("hang", [1])
-
-
-@pytest.mark.long
 def test_a_trial_among_some_ranks_leaves_out_the_graph_file(work, emulated):
     work.sabotage("SIZE < 3 and 'NCCL_GRAPH_FILE' in os.environ", "raise RuntimeError('no such GPU')")
     env = {"NCCL_GRAPH_FILE": "graph.xml", "FAKEGPU_FAULT": "async-error rank=2 among=2"}
     assert emulated.run(3, work.script(""), env=env).ends(69).fault["ranks"] == [2]
-
-
-@pytest.mark.parametrize(
-    ("fault", "words"),
-    [("async-error empty", "remote process exited"), ("async-error empty code=2", "Unknown NCCL error|system error")],
-)
-@pytest.mark.long_after(1)
-def test_an_asynchronous_error_is_told_as_that_and_at_once(emulated, fault, words):
-    env = {"FAKEGPU_FAULT": f"{fault} rank=1 at=9", "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "9999000"}
-    launch = emulated.run(3, FAULTY_JOB, "none", env=env)
-    launch.until(lambda: launch.process.poll())  # newer versions of torch raise, where older ones only abort
-    assert launch.blamed[::2] == ("nccl", [1])
-    assert re.search(words, launch.fault["summary"])
-
-
-def test_a_slow_gpu_is_no_hang(emulated):
-    env = {"FAKEGPU_FAULT": "slow-kernels=0.2 rank=1"}
-    launch = emulated.run(2, "--hang-timeout=5", FAULTY_JOB, "none", "--steps=40", env=env).ends(0)
-    assert launch.report["warnings"] == []

@@ -169,7 +169,7 @@ def test_a_notice_for_a_run_that_is_still_starting_is_refused(work):
 
 
 @pytest.mark.long
-def test_a_run_between_its_gate_and_its_workers_is_still_starting(work):
+def test_a_run_between_its_health_check_and_its_workers_is_still_starting(work):
     work.write("site/slow.py", "import os, time\nwhile not os.path.exists('go'): time.sleep(0.05)")
     launch = work.run(2, "--name=demo", "--preload=slow", work.script(""))
     launch.sees("healthy")

@@ -170,7 +170,7 @@ def test_a_lone_notice_outside_a_scheduler_is_no_preemption(work):
 
 
 @pytest.mark.long
-def test_the_last_screen_keeps_the_first_cause_when_a_restarts_gate_fails_too(work):
+def test_the_last_screen_keeps_the_first_cause_when_a_restarts_health_check_fails_too(work):
     work.sabotage("os.path.exists('crashed.0')", "os.abort()")
     launch = work.run(1, "--start=cold", "--max-restarts=2", work.script('note("crashed"); 1 / 0')).ends(69)
     assert [each["status"] for each in launch.report["attempts"]] == ["failed", "unhealthy", "unhealthy"]

@@ -1,4 +1,4 @@
-"""The verdict on a gate, its deadlines, and the judging of GPUs and of speeds."""
+"""The verdict on a health check, its deadlines, and the judging of GPUs and of speeds."""
 
 import pytest
 
@@ -43,7 +43,7 @@ def test_each_stage_of_a_55_second_set_up_fits_the_default_deadlines():
     assert full["verified"] == Settings.health_timeout
 
 
-def test_a_trial_is_hurried_only_by_what_a_like_gate_has_taken():
+def test_a_trial_is_hurried_only_by_what_a_like_health_check_has_taken():
     deadlines = Deadlines(Settings(), "nccl", 8)
     deadlines.record("formed", 0, 0.1)
     deadlines.record("formed", 1, 55)

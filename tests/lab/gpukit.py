@@ -35,3 +35,20 @@ def nodes(ranks: int, gpus: int) -> list[tuple[list[str], dict[str, str]]]:
         return [(["--standalone", f"--nproc-per-node={ranks}"], variables)]
     meeting = [f"--nnodes={ranks}", "--nproc-per-node=1", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
     return [([*meeting, f"--node-rank={rank}"], variables | {"NCCL_HOSTID": f"node{rank}"}) for rank in range(ranks)]
+
+
+class Gpus:
+    """Launches NCCL jobs on this host's GPUs, real or emulated."""
+
+    def __init__(self, work):
+        self._work = work
+        self.count = gpu_count()
+
+    def run(self, ranks, *arguments, env=None, command="run"):
+        """Returns the launch that has the verdict. Other tests may hold the same GPUs, and the CPUs may be few."""
+        skipped = ["--skip-check=gpu-holders", "--skip-check=cpus"]
+        launches = [
+            self._work.forgelaunch(command, *skipped, *flags, *arguments, env=variables | (env or {}))
+            for flags, variables in nodes(ranks, self.count)
+        ]
+        return launches[0]

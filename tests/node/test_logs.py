@@ -70,7 +70,7 @@ def test_a_dump_of_many_threads_does_not_push_out_what_came_before_it(size):
         (["0[0] -> 8[0] [receive] via NET/AWS Libfabric/3"], ("NET/AWS Libfabric",)),
     ],
 )
-def test_the_transports_are_read_from_the_gates_log(routes, transports):
+def test_the_transports_are_read_from_the_health_checks_log(routes, transports):
     log, lines = GateLog(), ["Using network IB", *(f"Channel 00/0 : {route}" for route in routes)]
     assert not log.feed("".join(f"n1:1:1 [0] NCCL INFO {line}\n" for line in lines).encode())
     assert log.transports() == transports

@@ -27,7 +27,7 @@ def read(source, helper="", **environ):
         "if __name__ == '__main__':\n    os.environ['NCCL_P2P_DISABLE'] = '1'",
     ],
 )
-def test_a_constant_is_given_to_the_gate(source):
+def test_a_constant_is_given_to_the_health_check(source):
     assert (read(source).constants, read(source).uncertain) == ({P2P: "1"}, ())
 
 
@@ -57,7 +57,7 @@ def test_what_only_running_would_tell_is_uncertain(source, constants):
         "os.environ[",
     ],
 )
-def test_the_rest_is_nothing_to_the_gate(source):
+def test_the_rest_is_nothing_to_the_health_check(source):
     assert (read(source).constants, read(source).uncertain) == ({}, ())
 
 

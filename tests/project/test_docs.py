@@ -38,12 +38,11 @@ def blocks(*languages):
 
 
 @pytest.mark.parametrize(("language", "text"), blocks("sh", "crontab", "yaml"))
-@pytest.mark.long_after(4)
 def test_a_documented_command_works(work, make_lab, language, text):
     lab = make_lab(2, slurm="24.11" if "SBATCH" in text or "srun" in text else "")
     work.script('note("ran")')
     work.write("hostfile", "node01 slots=1\nnode02 slots=2\n")
-    work.environ |= {"FORGELAUNCH_BACKEND": "gloo", "FORGELAUNCH_START": "cold"}  # the lab's GPUs are only variables
+    work.environ["FORGELAUNCH_BACKEND"] = "gloo"  # the lab's GPUs are only variables
     shell, placed = ["bash", "-ec"], re.findall(r"^(.*)# on (\w+)$", text, re.M)
     if language == "yaml":
         commands = [("node01", json.loads(re.search(r"command: (.*)", text)[1]))]
@@ -59,7 +58,6 @@ def test_a_documented_command_works(work, make_lab, language, text):
 
 
 @pytest.mark.parametrize(("language", "text"), blocks("python"))
-@pytest.mark.long_after(2)
 def test_a_documented_example_works(work, language, text):
     leaves_early = "os._exit(3)" in text
     launch = work.run(2, work.write("example.py", text)).ends(3 if leaves_early else 0)

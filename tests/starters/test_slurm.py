@@ -222,7 +222,7 @@ def test_only_the_warned_array_task_is_requeued_and_only_so_often(work, make_slu
 
 @ON_BOTH_VERSIONS
 @pytest.mark.long_after(1)
-def test_a_job_that_fails_the_gate_is_requeued_without_the_bad_node(work, make_slurm, version):
+def test_a_job_that_fails_the_health_check_is_requeued_without_the_bad_node(work, make_slurm, version):
     slurm = make_slurm(3, version)
     work.sabotage("os.uname().nodename == 'node02'", "os.abort()")
     job = slurm.batch(["-N2", "--requeue"], f"exec forgelaunch run --start=cold --requeue {work.script(WHERE)}")

@@ -173,7 +173,7 @@ def test_an_import_that_kills_the_template_or_spoils_it_unseen_makes_the_start_c
 
 
 @pytest.mark.long
-def test_the_gate_passes_while_the_template_imports_and_the_report_says_where_the_start_went(work):
+def test_the_health_check_passes_while_the_template_imports_and_the_report_says_where_the_start_went(work):
     work.write("slow.py", "import os, time\nwhile not os.path.exists('go'): time.sleep(0.02)")
     script = work.script(f"""{JOIN}
 time.sleep(1)
