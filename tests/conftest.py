@@ -1,19 +1,33 @@
-import collections
 import contextlib
 import os
+import tempfile
 
 import hypothesis
 import pytest
 import scripted
-from lab import gpukit, labkit
+from lab import gpukit, labkit, preimport
 from lab.slurmkit import Slurm
-from support import Workspace
+from support import Workspace, plain_environment
 
 # Seeded, so that a failure repeats. HYPOTHESIS_PROFILE=fuzz explores instead.
 _QUIET = {"deadline": None, "database": None, "suppress_health_check": list(hypothesis.HealthCheck)}
 hypothesis.settings.register_profile("seeded", derandomize=True, max_examples=40, **_QUIET)
 hypothesis.settings.register_profile("fuzz", derandomize=False, max_examples=10_000, **_QUIET)
 hypothesis.settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "seeded"))
+SERVERS = "PYTEST_PREIMPORT_FOLDER"
+
+
+def pytest_addoption(parser):
+    parser.addoption("--fresh", action="store_true", help="each process makes its own imports; see lab/preimport.py")
+
+
+def pytest_configure(config):
+    """All of xdist's processes share the servers of the first."""
+    if not hasattr(config, "workerinput"):
+        undo = contextlib.ExitStack()
+        config.add_cleanup(undo.close)
+        os.environ[SERVERS] = folder = undo.enter_context(tempfile.TemporaryDirectory())
+        undo.enter_context(preimport.serving(folder, plain_environment() | {"TMPDIR": folder}))
 
 
 @pytest.hookimpl(wrapper=True)
@@ -27,23 +41,30 @@ def pytest_runtest_makereport(item, call):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Sorts the tests into tiers. The quick one is every test that starts no process, and the few that are marked."""
-    cases_seen = collections.Counter()
+    """The quick tier is every test that starts no process, and the few that are marked."""
     for item in items:
         if {"work", "root", "states"}.isdisjoint(item.fixturenames):
             item.add_marker("quick")
-        if limit := item.get_closest_marker("long_after"):
-            cases_seen[item.function] += 1
-            if cases_seen[item.function] > limit.args[0]:
-                item.add_marker("long")
+
+
+def assert_no_internal_error(request, found):
+    """forgelaunch survives an error of its own, so no test would notice one by itself."""
+    if request.node.get_closest_marker("internal_error"):
+        assert found, "the test is marked internal_error, but there was none"
+    else:
+        assert not found, "\n".join(found)
 
 
 @pytest.fixture
-def work(tmp_path_factory):
+def work(request, tmp_path_factory):
     """The folder's name is short, since a DataLoader's socket lies below it, and such a path has at most 107 bytes."""
-    workspace = Workspace(tmp_path_factory.mktemp("w"))
+    servers = preimport.addresses(os.environ[SERVERS], compiler=bool(request.node.get_closest_marker("compiler")))
+    for mark in request.node.iter_markers("fresh"):
+        servers = {kind: address for kind, address in servers.items() if kind not in (mark.args or servers)}
+    workspace = Workspace(tmp_path_factory.mktemp("w"), {} if request.config.getoption("fresh") else servers)
     yield workspace
     workspace.close()
+    assert_no_internal_error(request, workspace.internal_errors())
 
 
 @pytest.fixture
@@ -78,8 +99,10 @@ def emulated(gpus):
 
 
 @pytest.fixture
-def world():
+def world(request):
     made = []
     yield lambda size, **options: made.append(scripted.World(size, **options)) or made[-1]
     for each in made:
         each.close()
+    faults = [fault for each in made for fault in (*each.report.warnings, *each.report.faults)]
+    assert_no_internal_error(request, [fault.detail for fault in faults if fault.kind == "internal"])

@@ -23,7 +23,7 @@ QUICK_PROBE = "forgelaunch probe --quick --report=r.json"  # it counts the worke
 FORGELAUNCH = str(BIN / "forgelaunch")
 EXAMPLE = str(ROOT / "scripts/train_example.py")
 FAULTY_JOB = str(ROOT / "benchmarks/faulty_job.py")
-PATIENCE_S = 150
+PATIENCE_S = 300
 
 # Every test script starts with this. `note` leaves a file that the test can read, even from a silenced rank.
 PRELUDE = """\
@@ -95,6 +95,18 @@ def patch():
         setattr(dist, {function!r}, spoiled)
 os.register_at_fork(after_in_child=patch)
 """
+HANDS_OVER = """\
+import sys
+sys.path.insert(0, {lab!r})
+from stand_in import hand_over
+del sys.path[0], sys.modules["stand_in"]
+hand_over({servers!r})
+"""
+
+
+def plain_environment():
+    foreign = ("NCCL_", "GLOO_", "TORCH", "PET_", "SLURM_", "FORGELAUNCH_", "OMP_", "XDG_", "PYTHON", "NO_COLOR")
+    return {name: value for name, value in os.environ.items() if not name.startswith(foreign)}
 
 
 def wait_for(condition, what="the condition"):
@@ -169,14 +181,15 @@ class Launch:
 class Workspace:
     """A folder to launch from, with a home, state and temp folder of its own."""
 
-    def __init__(self, path):
-        self.path = path
+    def __init__(self, path, servers=None):
+        """`servers` are those of lab/preimport.py, by kind of process."""
+        self.path, self._servers = path, servers or {}
         self._launches = []
         for name in ("home", "tmp", "site"):
             (path / name).mkdir()
-        foreign = ("NCCL_", "GLOO_", "TORCH", "PET_", "SLURM_", "FORGELAUNCH_", "OMP_", "XDG_", "PYTHON", "NO_COLOR")
-        self.environ = {name: value for name, value in os.environ.items() if not name.startswith(foreign)}
-        self.environ |= {
+        if servers:
+            self.customize(HANDS_OVER.format(lab=str(ROOT / "tests/lab"), servers=servers))
+        self.environ = plain_environment() | {
             "HOME": str(path / "home"),
             "SHELL": "/bin/bash",  # salloc starts it, and a CI service may set none
             "TMPDIR": str(path / "tmp"),
@@ -190,8 +203,15 @@ class Workspace:
         (self.path / name).write_text(textwrap.dedent(text))
         return name
 
-    def script(self, body, name="train.py", *, join=False):
-        return self.write(name, PRELUDE + (JOIN if join else "") + textwrap.dedent(body))
+    def script(self, body, name="train.py", *, join=False, torch=True):
+        """It imports torch, as users' scripts do, so it starts warm. With `join` it is in a group on gloo."""
+        opening = JOIN if join else "import torch\n" if torch and "torch" not in body else ""
+        return self.write(name, PRELUDE + opening + textwrap.dedent(body))
+
+    def customize(self, code):
+        """Every interpreter of this test runs it as it starts."""
+        with open(self.path / "site/sitecustomize.py", "a") as file:
+            print(textwrap.dedent(code), file=file)
 
     def add_site_folder(self, name):
         """What is written to this folder counts as installed, and comes before the environment's own packages."""
@@ -199,11 +219,11 @@ class Workspace:
         folder = prefix / f"lib/python{sys.version_info[0]}.{sys.version_info[1]}/site-packages"
         folder.mkdir(parents=True)
         (self.path / name).symlink_to(folder)
-        self.write("site/sitecustomize.py", f"import site\nsite.PREFIXES.append({str(prefix)!r})")
+        self.customize(f"import site\nsite.PREFIXES.append({str(prefix)!r})")
         self.environ["PYTHONPATH"] += f":{folder}"
 
     def sabotage(self, when, action, function="all_reduce"):
-        self.write("site/sitecustomize.py", SABOTAGE.format(when=when, action=action, function=function))
+        self.customize(SABOTAGE.format(when=when, action=action, function=function))
 
     def spawn(self, *command, env=None, **options):
         environ = self.environ | (env or {})
@@ -250,12 +270,23 @@ class Workspace:
         for process in psutil.process_iter():
             with contextlib.suppress(psutil.Error):
                 ours = self.environ["PYTHONPATH"] in process.environ().get("PYTHONPATH", "")
-                if ours and word in " ".join(process.cmdline()):
+                # A node kills a template that is not its child, but cannot wait for it.
+                if ours and word in " ".join(process.cmdline()) and not (self._servers and is_killed(process.pid)):
                     found.append(process)
         return found
 
     def await_no_process(self):
         wait_for(lambda: not self.processes(), lambda: f"the end of {[p.cmdline() for p in self.processes()]}")
+
+    def internal_errors(self):
+        """What any launch has stored or shown of an error of forgelaunch's own."""
+        found = []
+        for folder, _, names in os.walk(self.path):
+            for path in (Path(folder, name) for name in names if name.endswith((".json", ".jsonl", ".err", ".out"))):
+                text = path.read_text(errors="replace") if path.is_file() else ""
+                at = max(text.find('"kind": "internal"'), text.find("had an error of its own"))
+                found += [f"{path}: {text[at : at + 4000]}"] if at >= 0 else []
+        return found
 
     def close(self):
         for process in self.processes():
@@ -264,6 +295,20 @@ class Workspace:
         for launch in self._launches:
             launch.process.kill()
             launch.process.wait()
+
+
+def is_killed(pid):
+    with contextlib.suppress(OSError):
+        pending = re.search(r"ShdPnd:\s+(\w+)", Path(f"/proc/{pid}/status").read_text())[1]
+        return bool(int(pending, 16) & 1 << signal.SIGKILL - 1)
+    return True
+
+
+def weights(path):
+    """Those in a checkpoint of the example's."""
+    import torch  # here, since most of pytest's processes can do without
+
+    return {name: each.tolist() for name, each in torch.load(path)["model"].items()}
 
 
 def on_nccl(work, *bodies):

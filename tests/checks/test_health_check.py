@@ -2,7 +2,7 @@
 
 import pytest
 
-QUICK = ["--start=cold", "--health-timeout=3"]
+QUICK = ["--health-timeout=3"]
 
 
 @pytest.mark.parametrize(
@@ -20,7 +20,6 @@ QUICK = ["--start=cold", "--health-timeout=3"]
         ("init_process_group", "time.sleep(999)", ["--init-timeout=5"], "even alone"),
     ],
 )
-@pytest.mark.long_after(2)
 def test_a_bad_rank_is_named_and_the_script_never_starts(work, function, action, flags, words):
     work.sabotage("RANK == 1", action, function)
     launch = work.run(3, *QUICK, *flags, work.script('note("ran")')).ends(69)
@@ -29,7 +28,6 @@ def test_a_bad_rank_is_named_and_the_script_never_starts(work, function, action,
     assert (work.notes("ran"), work.processes()) == ({}, [])
 
 
-@pytest.mark.long
 def test_the_death_of_the_template_during_the_health_check_costs_a_warning(work):
     kill = "os.mknod('struck'); os.kill(os.getppid(), signal.SIGKILL)"
     work.sabotage("RANK == 1 and not os.path.exists('struck')", kill)
@@ -45,7 +43,6 @@ def test_a_rank_that_fails_only_with_others_is_found_in_pairs(work):
     assert "with any partner" in launch.fault["summary"]
 
 
-@pytest.mark.long
 def test_with_two_ranks_both_are_named_and_a_remedy_is_only_a_diagnosis(work):
     work.sabotage("RANK == 1 and SIZE > 1 and 'NCCL_P2P_DISABLE' not in os.environ", "args[0].add_(1)")
     launch = work.run(2, *QUICK, work.script('note("ran")')).ends(69)
@@ -57,7 +54,7 @@ def test_with_two_ranks_both_are_named_and_a_remedy_is_only_a_diagnosis(work):
 
 def test_a_torchrun_that_dies_during_a_trial_is_named_and_no_rank_is(work):
     work.sabotage("True", "args[0].add_(RANK) if SIZE > 1 else (open('alone', 'w'), time.sleep(999))")
-    launch = work.run(2, "--start=cold", work.script(""))
+    launch = work.run(2, work.script(""))
     launch.until((work.path / "alone").exists)
     launch.until(lambda: work.processes("(forgelaunch rank 0)") and work.processes("torchrun (forgelaunch)"))[0].kill()
     assert launch.ends(69).blamed[::2] == ("torchrun", [])
@@ -77,10 +74,9 @@ def test_a_failure_that_does_not_repeat_is_a_warning_and_the_script_runs_once(wo
 
 
 @pytest.mark.parametrize("flag", ["--no-health", "--skip-check=all-reduce"])
-@pytest.mark.long_after(1)
 def test_the_health_check_can_be_skipped(work, flag):
     work.sabotage("True", "time.sleep(999)")
-    launch = work.run(2, "--start=cold", flag, work.script('note("ran")')).ends(0)
+    launch = work.run(2, flag, work.script('note("ran")')).ends(0)
     assert (launch.report["health"], len(work.notes("ran"))) == (None, 2)
 
 
@@ -96,6 +92,7 @@ def test_a_probe_measures_as_nccl_tests_does(work):
         assert each["busbw"] == pytest.approx(each["algbw"] * 2 * 2 / 3)
 
 
+@pytest.mark.fresh("template")
 def test_a_probe_ends_at_its_bound_whatever_is_wedged(work):
     work.write("site/torch.py", "import time\ntime.sleep(60)\nopen('outlived', 'w')")
     launch = work.forgelaunch("probe", "--timeout=6").ends(69)
@@ -105,10 +102,9 @@ def test_a_probe_ends_at_its_bound_whatever_is_wedged(work):
     assert work.processes() == []
 
 
-@pytest.mark.long
 def test_a_run_can_demand_bandwidth(work):
     script = work.script('note("ran", ATTEMPT)')
-    assert work.run(2, "--start=cold", "--min-bandwidth=100000", script).ends(69).fault["kind"] == "slow"
+    assert work.run(2, "--min-bandwidth=100000", script).ends(69).fault["kind"] == "slow"
     assert work.notes("ran") == {}
-    assert len(work.run(2, "--start=cold", "--min-bandwidth=0.000001", script).ends(0).report["attempts"]) == 1
+    assert len(work.run(2, "--min-bandwidth=0.000001", script).ends(0).report["attempts"]) == 1
     assert work.notes("ran") == {0: 0, 1: 0}

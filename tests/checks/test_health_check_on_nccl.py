@@ -6,6 +6,7 @@ from support import EXAMPLE
 pytestmark = pytest.mark.gpu
 
 
+@pytest.mark.compiler
 def test_the_example_trains_behind_an_nccl_health_check(gpus):
     launch = gpus.run(2, EXAMPLE).ends(0)
     assert (launch.report["health"]["backend"], launch.report["warnings"]) == ("nccl", [])
@@ -22,7 +23,6 @@ def test_a_probe_measures_and_names_the_libraries(gpus):
     assert "librccl" in loaded or ("libcuda" in loaded and report["nodes"][0]["driver"])
 
 
-@pytest.mark.long
 def test_a_wedged_health_check_ends_at_its_deadline(work, gpus):
     work.sabotage("RANK == 1", "time.sleep(999)")
     launch = gpus.run(2, "--health-timeout=2", work.script('note("ran")')).ends(69)
@@ -30,7 +30,6 @@ def test_a_wedged_health_check_ends_at_its_deadline(work, gpus):
     work.await_no_process()
 
 
-@pytest.mark.long
 def test_the_users_debug_files_and_recorder_size_are_the_scripts_alone(work, gpus):
     script = work.script("""
         time.sleep(1.5)  # the watch has looked by now

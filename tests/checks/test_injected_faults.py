@@ -15,7 +15,6 @@ def run(work, emulated):
     return launch
 
 
-@pytest.mark.long
 def test_each_stage_has_a_deadline_of_its_own(work, run):
     slow = "slow-device=9 slow-init=9 slow-connect=6"
     launch = run(2, slow, "--device-timeout=24", "--init-timeout=22", "--health-timeout=4").ends(0)
@@ -27,7 +26,6 @@ def test_a_device_that_is_never_ready_is_named(run):
     assert (launch.fault["ranks"], "never got its device ready" in launch.err) == ([1], True)
 
 
-@pytest.mark.long
 def test_no_first_call_is_timed(emulated):
     report = emulated.run(2, command="probe", env={"FAKEGPU_FAULT": "slow-connect=3"}).ends(0).report["health"]
     assert [each["size_bytes"] for each in report["speeds"]][:3] == [8, 1 << 20, 16 << 20]
@@ -40,7 +38,6 @@ def test_a_health_check_that_passes_when_it_is_repeated_is_a_warning(work, run):
     assert (len(launch.report["attempts"]), len(work.notes("ran"))) == (1, 3)
 
 
-@pytest.mark.long
 def test_a_health_check_that_raises_gets_its_remedy(run):
     fault = run(2, "init-error rank=1 unless=NCCL_NVLS_ENABLE").ends(69).fault
     assert (fault["ranks"], "It passes with NCCL_NVLS_ENABLE=0" in fault["fix"]) == ([1], True)
@@ -52,7 +49,6 @@ def test_a_network_error_is_isolated_and_not_blamed_on_whoever_saw_it(work, run)
     assert (fault["ranks"], "with any partner" in fault["summary"], work.notes("ran")) == ([2], True, {})
 
 
-@pytest.mark.long
 def test_a_probe_that_runs_out_of_time_keeps_what_it_has_found(work, emulated):
     work.sabotage(f"RANK == 1 and os.path.exists('{work.path}/struck')", "time.sleep(999)", "PrefixStore")
     fault = {"FAKEGPU_FAULT": f"call-error rank=1 once={work.path}/struck"}
@@ -85,12 +81,10 @@ def test_a_health_check_that_cannot_copy_the_scripts_variables_only_warns(work, 
     assert (warning["kind"], "NCCL_P2P_DISABLE" in warning["fix"], len(work.notes("ran"))) == ("gate", True, 2)
 
 
-@pytest.mark.long
 def test_wrong_sums_are_a_fault_whatever_the_script_may_set(run):
     assert run(3, "wrong rank=1", script='os.environ["NCCL_IB_TIMEOUT"] = sys.argv[0]').ends(69).fault["ranks"] == [1]
 
 
-@pytest.mark.long
 def test_a_trial_among_some_ranks_leaves_out_the_graph_file(work, emulated):
     work.sabotage("SIZE < 3 and 'NCCL_GRAPH_FILE' in os.environ", "raise RuntimeError('no such GPU')")
     env = {"NCCL_GRAPH_FILE": "graph.xml", "FAKEGPU_FAULT": "async-error rank=2 among=2"}

@@ -68,7 +68,6 @@ def add_dead_end(lab, name, subnet):
         "partition",
     ],
 )
-@pytest.mark.long_after(2)
 def test_each_fault_is_named_exactly(work, make_lab, damage, on, expected, words):
     lab = make_lab(4)
     for each in damage:
@@ -79,7 +78,6 @@ def test_each_fault_is_named_exactly(work, make_lab, damage, on, expected, words
     work.await_no_process()
 
 
-@pytest.mark.long
 def test_a_firewall_is_told_from_a_cut_and_the_advice_works(work, make_lab):
     lab = make_lab(4)
     lab.refuse("node04", "10.77.0.2")
@@ -95,9 +93,7 @@ def test_a_firewall_is_told_from_a_cut_and_the_advice_works(work, make_lab):
 def test_run_names_a_cut_link_before_the_script_starts(work, make_lab):
     lab = make_lab(3)
     lab.do("cut", "node02", "node03")
-    launch = work.forgelaunch(
-        "run", "--start=cold", "--hosts=node[01-03]", work.script('note("ran")'), on=lab.on("login")
-    ).ends(69)
+    launch = work.forgelaunch("run", "--hosts=node[01-03]", work.script('note("ran")'), on=lab.on("login")).ends(69)
     assert (launch.blamed, work.notes("ran")) == (("link", ["node02", "node03"], []), {})
 
 
@@ -110,7 +106,6 @@ def test_a_job_goes_on_if_only_the_link_check_fails(work, make_lab):
     assert faults(probe(work, lab, "--hosts=node[01-02]").ends(69)) == [("link", ["node01", "node02"])]
 
 
-@pytest.mark.long
 def test_slow_hosts_are_named_and_their_partners_are_not(work, make_lab):
     lab, slow = make_lab(4), ["node01", "node03"]
     for host in slow:
@@ -119,7 +114,6 @@ def test_slow_hosts_are_named_and_their_partners_are_not(work, make_lab):
     assert sorted((each["kind"], each["hosts"]) for each in report["warnings"]) == [("slow", [host]) for host in slow]
 
 
-@pytest.mark.long
 def test_a_host_that_fails_only_with_others_is_isolated(work, make_lab):
     lab = make_lab(3)
     work.sabotage("os.uname().nodename == 'node02' and SIZE > 1", "args[0].add_(1)")
@@ -127,7 +121,6 @@ def test_a_host_that_fails_only_with_others_is_isolated(work, make_lab):
     assert (launch.blamed, launch.fault["exclude"]) == (("gate", ["node02"], [1]), ["node02"])
 
 
-@pytest.mark.long
 def test_infiniband_is_preferred_only_if_it_works(work, make_lab):
     lab = make_lab(2)
     add_dead_end(lab, "ib0", "10.80.0")
@@ -141,7 +134,6 @@ def test_infiniband_is_preferred_only_if_it_works(work, make_lab):
     ]
 
 
-@pytest.mark.long
 def test_a_chosen_interface_is_validated_and_never_replaced(work, make_lab):
     lab, hosts = make_lab(2), "--hosts=node01,node02"
     lab.do("decoy")
@@ -168,7 +160,6 @@ def test_a_chosen_interface_is_validated_and_never_replaced(work, make_lab):
     assert (missing.fault["hosts"], missing.fault["kind"]) == (["node02"], "interface")
 
 
-@pytest.mark.long
 def test_nccl_keeps_every_rail_that_works_with_the_fastest_first(work, make_lab):
     lab = make_lab(2)
     add_network(lab, ["eth1", "eth1"], "10.81.0")
@@ -187,7 +178,6 @@ def test_the_link_check_can_be_skipped(work, make_lab):
     assert probe(work, lab, "--hosts=node[01-02]", "--skip-check=links").ends(0).report["links_checked"] == 0
 
 
-@pytest.mark.long
 def test_sixteen_hosts_raise_no_alarm(work, make_lab):
     lab = make_lab(16)
     report = probe(work, lab, "--hosts=node[01-16]").ends(0).report

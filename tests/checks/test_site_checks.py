@@ -4,7 +4,6 @@ import json
 
 import pytest
 
-COLD = ("--start=cold", "--no-health")
 CHECK = """\
 #!/bin/sh
 hostname >>checked
@@ -19,7 +18,6 @@ def ask(work, make_lab):
     return lambda *arguments: work.forgelaunch(*arguments, on=lab.on("login"))
 
 
-@pytest.mark.long
 def test_a_host_that_fails_its_check_is_named_remembered_and_then_avoided(work, ask):
     hosts, script = "--hosts=node[01-03]:1", work.script('note("host", os.uname().nodename)')
     probe = ask("probe", "--quick", hosts, "--check=true", "--check=./check node01").ends(69)
@@ -27,7 +25,7 @@ def test_a_host_that_fails_its_check_is_named_remembered_and_then_avoided(work, 
         ("check", ["node01"], []),
         ["50", "fan [3] has stopped"],
     )
-    ask("run", *COLD, hosts, "--spares=1", "--check=./check node01", script).ends(0)
+    ask("run", "--no-health", hosts, "--spares=1", "--check=./check node01", script).ends(0)
     assert set(work.notes("host").values()) == {"node02", "node03"}
 
     known = json.loads(ask("hosts", "--json").ends(0).out)["hosts"]
@@ -37,14 +35,19 @@ def test_a_host_that_fails_its_check_is_named_remembered_and_then_avoided(work, 
         ("node03", 2, 0),
     ]
     assert "--exclude node01" in ask("hosts").ends(0).out
-    ask("run", *COLD, hosts, "--nnodes=2", "--avoid-bad-hosts", script).ends(0)
+    ask("run", "--no-health", hosts, "--nnodes=2", "--avoid-bad-hosts", script).ends(0)
     assert work.notes("host") == {0: "node03", 1: "node02"}
-    assert "node01 has failed 2 times recently" in ask("run", *COLD, hosts, "--avoid-bad-hosts", script).ends(0).err
+    assert (
+        "node01 has failed 2 times recently"
+        in ask("run", "--no-health", hosts, "--avoid-bad-hosts", script).ends(0).err
+    )
     assert len(work.notes("host")) == 3
 
 
 def test_a_check_runs_before_each_attempt_and_a_scripts_crash_marks_no_host(work, ask):
-    ask("run", *COLD, "--hosts=node[01-02]:1", "--max-restarts=1", "--check=./check", work.script("1 / RANK")).ends(1)
+    ask(
+        "run", "--no-health", "--hosts=node[01-02]:1", "--max-restarts=1", "--check=./check", work.script("1 / RANK")
+    ).ends(1)
     assert sorted((work.path / "checked").read_text().split()) == ["node01", "node01", "node02", "node02"]
     assert [each["faults"] for each in json.loads(ask("hosts", "--json").ends(0).out)["hosts"]] == [0, 0]
 
@@ -58,5 +61,5 @@ def test_a_check_that_hangs_is_ended_with_what_it_started(work):
 
 def test_a_full_working_folder_is_warned_of(work, root):
     enter = ["unshare", "--mount", "sh", "-ec", 'mount -t tmpfs -o size=1m small /mnt; cd /mnt; exec "$@"', "-"]
-    launch = work.run(1, *COLD, str(work.path / work.script("")), on=enter).ends(0)
+    launch = work.run(1, "--no-health", str(work.path / work.script("")), on=enter).ends(0)
     assert "only 1 MiB free in the working folder, /mnt" in launch.err

@@ -56,9 +56,9 @@ def test_a_run_is_seen_live_then_stalled_then_ended(work):
     assert not any(stat.S_IMODE(path.stat().st_mode) & 0o077 for path in [Path(folder), *Path(folder).rglob("*")])
 
 
-@pytest.mark.long
+@pytest.mark.fresh("launcher")
 def test_a_killed_run_is_never_shown_as_running(work):
-    launch = work.run(1, "--start=cold", work.script('note("up"); time.sleep(999)'))
+    launch = work.run(1, work.script('note("up"); time.sleep(999)'))
     work.await_notes(launch, "up", 1)
     launch.process.kill()
     launch.ends(-9)
@@ -77,6 +77,7 @@ def test_a_killed_run_is_never_shown_as_running(work):
     assert "long ceased" in work.forgelaunch("status").ends(69).out
 
 
+@pytest.mark.fresh("launcher")
 def test_a_run_whose_launcher_is_paused_is_live(work):
     launch = work.run(1, work.script('note("up"); await_file("go")'))
     work.await_notes(launch, "up", 1)

@@ -10,8 +10,6 @@ from pathlib import Path
 import pytest
 from support import wait_for
 
-COLD = ("--start=cold", "--no-health")
-
 
 def stored(work, run):
     asked = work.forgelaunch("status", "--json", run)
@@ -27,7 +25,7 @@ def test_a_detached_run_outlives_the_login_and_is_found_read_signalled_and_stopp
         print("after", RANK)
         time.sleep(999)
     """)
-    started = work.run(2, *COLD, "--detach", "--name=night", script).ends(0)
+    started = work.run(2, "--no-health", "--detach", "--name=night", script).ends(0)
     run_id = started.out.strip()
     launcher = stored(work, "night")["launcher"]["pid"]
     assert os.getsid(launcher) == launcher
@@ -40,7 +38,7 @@ def test_a_detached_run_outlives_the_login_and_is_found_read_signalled_and_stopp
     work.forgelaunch("stop", "night", "--signal=USR1").ends(0)
     wait_for(lambda: len(work.notes("notice")) == 2)
 
-    work.run(1, *COLD, "--name=later", work.script("", "short.py")).ends(0)
+    work.run(1, "--no-health", "--name=later", work.script("", "short.py")).ends(0)
     assert f"Run {run_id} (night): running" in work.forgelaunch("status").ends(0).out
     live = work.forgelaunch("status", "--live").ends(0).out
     assert ("night" in live, "later" in live) == (True, False)
@@ -65,9 +63,8 @@ def test_a_detached_run_outlives_the_login_and_is_found_read_signalled_and_stopp
         (["--no-performance", "--give-up-after=2"], "", 2, "--give-up-after counts on the script's steps"),
     ],
 )
-@pytest.mark.long_after(1)
 def test_a_detached_start_that_fails_is_reported_with_its_status(work, flags, body, code, said):
-    launch = work.run(1, *COLD, "--detach", *flags, work.script(body))
+    launch = work.run(1, "--no-health", "--detach", *flags, work.script(body))
     launch.process.wait()
     if body and launch.process.returncode == 0:  # so loaded that the script took seconds to reach its first line
         wait_for(lambda: stored(work, launch.out.strip())["exit_code"] == code)
@@ -75,10 +72,9 @@ def test_a_detached_start_that_fails_is_reported_with_its_status(work, flags, bo
         assert said in launch.ends(code).err
 
 
-@pytest.mark.long
 def test_stop_works_where_the_launchers_id_means_nothing_and_refuses_to_guess(work):
     script = work.script("note(sys.argv[1]); time.sleep(999)")
-    runs = [work.run(1, *COLD, "--name=sweep", script, each) for each in "ab"]
+    runs = [work.run(1, "--no-health", "--name=sweep", script, each) for each in "ab"]
     for launch, name in zip(runs, "ab", strict=True):
         work.await_notes(launch, name, 1)
     assert "give the id" in work.forgelaunch("stop", "sweep").ends(2).err
@@ -98,14 +94,13 @@ def test_stop_works_where_the_launchers_id_means_nothing_and_refuses_to_guess(wo
     assert runs[1].process.wait() != 0
 
 
-@pytest.mark.long
 def test_an_ended_run_shows_its_restarts_and_last_lines_and_keeps_each_attempts_log(work):
     script = work.script("""
         print(f"attempt {ATTEMPT} of rank {RANK}")
         assert ATTEMPT == 2, f"crash {ATTEMPT}"
     """)
     began = time.time()
-    work.run(1, *COLD, "--max-restarts=2", script).ends(0)
+    work.run(1, "--no-health", "--max-restarts=2", script).ends(0)
     shown = work.forgelaunch("status", env={"COLUMNS": "200"}).ends(0).out
     assert re.search(r"started .*, ended .*, after \d.*; on \S+", shown)
     assert re.search(r"2 restarts:\n.*attempt 0: .*crash 0\n.*attempt 1: .*crash 1\n", shown)
@@ -119,7 +114,7 @@ def test_an_ended_run_shows_its_restarts_and_last_lines_and_keeps_each_attempts_
     assert "no logs of attempt 3" in work.forgelaunch("logs", "--attempt=3").ends(2).err
 
 
-@pytest.mark.long
+@pytest.mark.compiler
 def test_restarts_stop_once_attempts_get_no_further(work):
     script = work.script("""
         import torch
@@ -134,7 +129,7 @@ def test_restarts_stop_once_attempts_get_no_further(work):
     assert "2 attempts in a row got no further" in launch.err
 
 
-@pytest.mark.long
+@pytest.mark.compiler
 def test_an_automatic_limit_spares_the_start_and_ends_a_later_hang(work):
     script = work.script(
         """
@@ -151,24 +146,22 @@ def test_an_automatic_limit_spares_the_start_and_ends_a_later_hang(work):
     assert (len(work.notes("trained")), launch.fault["ranks"]) == (2, [1])
 
 
-@pytest.mark.long
 def test_a_run_folder_that_is_used_again_shows_the_new_run_and_keeps_the_old(work):
     script = work.script("print(sys.argv[1]); sys.exit(sys.argv[1] == 'old')")
-    old = work.run(1, *COLD, "--run-dir=run", "--max-restarts=1", script, "old").ends(1)
-    work.run(1, *COLD, "--run-dir=run", script, "new").ends(0)
+    old = work.run(1, "--no-health", "--run-dir=run", "--max-restarts=1", script, "old").ends(1)
+    work.run(1, "--no-health", "--run-dir=run", script, "new").ends(0)
     assert work.forgelaunch("logs", "./run").ends(0).out == "new\n"
     assert work.forgelaunch("logs", f"run/earlier-{old.report['run_id']}", "--attempt=1").ends(0).out == "old\n"
 
 
 def test_a_notice_for_a_run_that_is_still_starting_is_refused(work):
-    launch = work.run(1, *COLD, "--check=sh -c 'touch checking; exec sleep 999'", work.script(""))
+    launch = work.run(1, "--no-health", "--check=sh -c 'touch checking; exec sleep 999'", work.script(""))
     launch.until((work.path / "checking").exists)
     assert "still starting" in work.forgelaunch("stop", "--signal=USR1").ends(2).err
     work.forgelaunch("stop").ends(0)
     launch.ends(143)
 
 
-@pytest.mark.long
 def test_a_run_between_its_health_check_and_its_workers_is_still_starting(work):
     work.write("site/slow.py", "import os, time\nwhile not os.path.exists('go'): time.sleep(0.05)")
     launch = work.run(2, "--name=demo", "--preload=slow", work.script(""))

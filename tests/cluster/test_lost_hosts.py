@@ -3,14 +3,12 @@
 import signal
 
 import pytest
-import torch
-from support import EXAMPLE, TRAINS_UNTIL_GO, own_processes
+from support import EXAMPLE, TRAINS_UNTIL_GO, own_processes, weights
 
 IDLE = 'note("up", os.getpid()); time.sleep(999)'
-COLD = "--start=cold"
 
 
-@pytest.mark.long
+@pytest.mark.fresh("launcher", "node")
 def test_a_pause_is_no_death_but_a_crashed_host_is_lost(work, make_lab):
     lab = make_lab(2)
     flags = ["--hosts=node01,node02", "--heartbeat-timeout=3"]
@@ -31,7 +29,6 @@ def test_a_pause_is_no_death_but_a_crashed_host_is_lost(work, make_lab):
     work.await_no_process()
 
 
-@pytest.mark.long
 def test_a_job_outlasts_a_launcher_that_is_cut_off_and_a_blip_between_its_nodes(work, make_lab):
     lab = make_lab(2)
     script = work.script(TRAINS_UNTIL_GO, join=True)
@@ -59,12 +56,10 @@ def test_a_host_that_is_cut_off_is_lost_once_the_job_stands_still(work, make_lab
 
 
 @pytest.mark.parametrize("how", ["killed", "cut off"])
-@pytest.mark.long_after(1)
 def test_nodes_end_their_workers_when_the_launcher_is_gone(work, make_lab, how):
     lab = make_lab(2)
     launch = work.forgelaunch(
         "run",
-        COLD,
         "--hosts=node01,node02",
         work.script(IDLE),
         on=lab.on("login"),
@@ -79,7 +74,6 @@ def test_nodes_end_their_workers_when_the_launcher_is_gone(work, make_lab, how):
     work.await_no_process()
 
 
-@pytest.mark.long
 def test_when_all_ranks_wait_alike_the_links_are_checked(work, make_lab):
     lab = make_lab(3)
     script = work.script('note("up")\nwhile True: step(); time.sleep(0.01)', join=True)
@@ -89,7 +83,7 @@ def test_when_all_ranks_wait_alike_the_links_are_checked(work, make_lab):
     assert launch.ends(124).blamed == ("link", ["node02", "node03"], [])
 
 
-@pytest.mark.long
+@pytest.mark.compiler
 def test_spares_replace_a_host_that_fails_the_health_check_and_the_lost_first_host(work, make_lab):
     lab = make_lab(4)
     options = ["--steps=40", "--save-every=10"]
@@ -119,17 +113,13 @@ def test_spares_replace_a_host_that_fails_the_health_check_and_the_lost_first_ho
     lab.crash("node01")
     attempts = launch.ends(0).report["attempts"]
     assert [each["hosts"] for each in attempts] == [["node01", "node02"], ["node01", "node03"], ["node04", "node03"]]
-    calm, upset = (torch.load(work.path / name)["model"] for name in ("calm.pt", "upset.pt"))
-    assert all(torch.equal(calm[name], upset[name]) for name in calm)
+    assert weights(work.path / "upset.pt") == weights(work.path / "calm.pt")
 
 
-@pytest.mark.long
 def test_a_spare_takes_the_size_of_the_host_it_replaces_and_its_own_loss_is_told(work, make_lab):
     lab = make_lab(3)
     script = work.script('note(f"size{ATTEMPT}", os.environ["WORLD_SIZE"]); ATTEMPT or time.sleep(999)')
-    launch = work.forgelaunch(
-        "run", COLD, "--hosts=node01:1,node02:2,node03:2", "--spares=2", script, on=lab.on("login")
-    )
+    launch = work.forgelaunch("run", "--hosts=node01:1,node02:2,node03:2", "--spares=2", script, on=lab.on("login"))
     work.await_notes(launch, "size0", 1)
     lab.crash("node02")
     launch.sees("node02 was lost")
@@ -139,7 +129,5 @@ def test_a_spare_takes_the_size_of_the_host_it_replaces_and_its_own_loss_is_told
 
 def test_a_spare_that_is_too_small_never_shrinks_the_job(work, make_lab):
     lab = make_lab(1)
-    launch = work.forgelaunch(
-        "run", COLD, "--hosts=node09:2,node01:1", "--spares=1", work.script(""), on=lab.on("login")
-    )
+    launch = work.forgelaunch("run", "--hosts=node09:2,node01:1", "--spares=1", work.script(""), on=lab.on("login"))
     assert "No spare can run the 2 workers of node09" in launch.ends(69).err

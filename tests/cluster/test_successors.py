@@ -21,6 +21,7 @@ def ssh_to(work, host):
     return next(each for each in work.processes(f"-- {host}") if each.name() == "ssh")
 
 
+@pytest.mark.fresh("launcher", "node")
 def test_an_ssh_or_a_node_that_is_killed_or_stopped_costs_a_warning_and_no_line(work, over_ssh):
     _, launch = over_ssh
     blows = [
@@ -48,6 +49,7 @@ def test_a_host_that_cannot_be_dialled_again_for_a_while_goes_on_unwatched(work,
     work.await_no_process()
 
 
+@pytest.mark.fresh("launcher")
 @pytest.mark.parametrize("with_ssh", [False, True], ids=["alone", "with its ssh"])
 def test_a_killed_launcher_leaves_no_orphan(work, over_ssh, with_ssh):
     _, launch = over_ssh
@@ -58,8 +60,8 @@ def test_a_killed_launcher_leaves_no_orphan(work, over_ssh, with_ssh):
     work.await_no_process()
 
 
+@pytest.mark.fresh("launcher", "node")
 @pytest.mark.parametrize("before", [[], ["srun"]], ids=["we call srun", "srun calls us"])
-@pytest.mark.long_after(1)
 def test_under_slurm_a_node_and_then_its_task_may_die(work, make_slurm, before):
     lab = make_slurm(2).lab
     script = work.script(TRAINS_UNTIL_GO, join=True)

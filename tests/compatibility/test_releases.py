@@ -43,7 +43,7 @@ def test_its_flags_settings_and_signatures_remain(work, release):
 @each_release
 def test_its_run_folders_open_whole_and_outlast_a_new_run(work, release):
     runs = shutil.copytree(release / "runs", work.path / "home/.local/state/forgelaunch/runs")
-    work.run(1, "--start=cold", "--no-health", work.script("")).ends(0)
+    work.run(1, "--no-health", work.script("")).ends(0)
     listed = work.forgelaunch("status", "--list").ends(0).out
     stored = [json.loads(path.read_text()) for path in release.glob("runs/*/report.json")]
     assert {each["status"] for each in stored} == {"ok", "failed", "hung"}

@@ -49,6 +49,7 @@ def test_a_host_whose_ranks_have_finished_is_not_missed(world):
     assert [(each.kind, each.hosts) for each in job.report.warnings] == [("lost", ("n1",))]
 
 
+@pytest.mark.internal_error
 def test_an_error_in_a_diagnosis_costs_only_that(world, monkeypatch):
     monkeypatch.setattr(hangs, "blame", lambda *_: 1 / 0)
     monkeypatch.setattr(failures, "blame", lambda *_: 1 / 0)

@@ -31,7 +31,6 @@ def stalls(work, action):
         ("dist.recv(torch.ones(4), 0)", "different collectives"),
     ],
 )
-@pytest.mark.long_after(1)
 def test_the_rank_that_the_others_wait_for_is_named_with_its_stack(work, action, words):
     launch = work.run(3, HANG, stalls(work, action)).ends(124)
     assert (launch.report["status"], launch.blamed[::2]) == ("hung", ("hang", [1]))
@@ -41,7 +40,7 @@ def test_the_rank_that_the_others_wait_for_is_named_with_its_stack(work, action,
     assert work.processes() == []
 
 
-@pytest.mark.long
+@pytest.mark.compiler
 def test_a_hang_in_ddps_backward_pass(work):
     script = work.script(
         """
@@ -72,7 +71,6 @@ def test_a_hang_in_a_subgroup_is_not_blamed_on_those_who_wait_behind_it(work):
     assert work.run(4, HANG, script).ends(124).fault["ranks"] == [3]
 
 
-@pytest.mark.long
 def test_a_group_that_stalls_while_another_works_is_hung_unless_it_waits_for_that_one(work):
     script = work.script(
         """
@@ -98,14 +96,12 @@ def test_a_group_that_stalls_while_another_works_is_hung_unless_it_waits_for_tha
         ("dist.irecv(torch.ones(1), RANK - 1 if RANK else 2).wait()", "have waited"),
     ],
 )
-@pytest.mark.long
 def test_ranks_that_wait_outside_a_collective_are_bystanders(work, wait, words):
     script = work.script(f"import forgelaunch.dist as library\nif RANK == 1: time.sleep(999)\n{wait}", join=True)
     fault = work.run(3, HANG, script).ends(124).fault
     assert (fault["ranks"], words in fault["summary"]) == ([1], True)
 
 
-@pytest.mark.long
 def test_a_stall_in_finally_shows_its_error_and_a_notice_does_not_disarm_the_time_out(work):
     script = work.script(
         """
@@ -126,7 +122,6 @@ def test_a_stall_in_finally_shows_its_error_and_a_notice_does_not_disarm_the_tim
 
 
 @pytest.mark.parametrize("join", ['torch.distributed.init_process_group("gloo")', "forgelaunch.dist.dist_init()"])
-@pytest.mark.long_after(1)
 def test_a_rank_that_never_reaches_init_process_group(work, join):
     script = work.script(f"import torch, forgelaunch.dist\ntime.sleep(999) if RANK == 2 else {join}")
     launch = work.run(3, HANG, script).ends(124)
@@ -135,7 +130,6 @@ def test_a_rank_that_never_reaches_init_process_group(work, join):
 
 
 @pytest.mark.parametrize("how", ["atexit.register(linger)", "threading.Thread(target=linger).start()"])
-@pytest.mark.long
 def test_a_rank_that_is_stuck_while_exiting(work, how):
     script = work.script(
         f"""
@@ -179,7 +173,6 @@ def test_by_default_a_stall_is_warned_of_once_and_nothing_is_killed(work):
     assert (warning["kind"], warning["ranks"]) == ("hang", [1])
 
 
-@pytest.mark.long
 def test_a_stall_that_has_ended_does_not_use_up_the_warning(work):
     body = 'RANK == 1 and await_file("go"); step(); RANK == 0 and await_file("go on"); step()'
     launch = work.run(2, work.script(body, join=True), env={"FORGELAUNCH_HANG_WARNING": "2"})
@@ -212,7 +205,6 @@ def test_a_stall_that_has_ended_does_not_use_up_the_warning(work):
         pytest.param("JOIN\ndist.destroy_process_group(); time.sleep(8 * (RANK == 0))", id="saving at the end"),
     ],
 )
-@pytest.mark.long_after(1)
 def test_a_job_that_is_not_hung_is_left_alone(work, body):
     script = work.script(body.removeprefix("JOIN\n"), join=body.startswith("JOIN"))
     assert work.run(2, "--hang-timeout=5", script).ends(0).report["warnings"] == []
@@ -227,7 +219,6 @@ def test_a_job_that_is_not_hung_is_left_alone(work, body):
     ],
     ids=["asleep", "in a DataLoader"],
 )
-@pytest.mark.long
 def test_a_job_in_which_nothing_runs_is_hung_though_nobody_waits(work, stall):
     assert "no rank is in a collective" in work.run(2, HANG, work.script(stall, join=True)).ends(124).err
 
@@ -239,14 +230,12 @@ def test_a_job_in_which_nothing_runs_is_hung_though_nobody_waits(work, stall):
         ("resize", [1], "262144 Float elements"),
     ],
 )
-@pytest.mark.long
 def test_a_skipped_send_and_another_size_are_named_on_gloo_too(work, arguments, ranks, words):
     launch = work.run(3, HANG, FAULTY_JOB, "--backend=gloo", *arguments.split())
     launch.until(lambda: launch.process.poll())
     assert (launch.fault["ranks"], words in launch.fault["summary"]) == (ranks, True)
 
 
-@pytest.mark.long
 def test_the_watch_degrades_with_a_note_where_torch_lacks_its_api(work):
     script = work.script(
         """

@@ -49,8 +49,8 @@ LOOPS = {
 }
 
 
+@pytest.mark.compiler
 @pytest.mark.parametrize("loop", LOOPS)
-@pytest.mark.long_after(1)
 def test_steps_are_counted(work, loop):
     launch = work.run(1, "--no-health", work.script(MODEL + textwrap.dedent(LOOPS[loop]))).ends(0)
     performance = launch.report["performance"]
@@ -59,8 +59,8 @@ def test_steps_are_counted(work, loop):
     assert launch.err.splitlines()[-1].startswith(f"forgelaunch: 12 steps of {performance['step_seconds']:.3g} s")
 
 
+@pytest.mark.compiler
 @pytest.mark.parametrize(("flags", "steps"), [([], 40), (["--no-performance"], 0)])
-@pytest.mark.long_after(1)
 def test_a_healthy_job_is_sampled_without_a_look_at_its_frames_or_its_random_numbers(work, flags, steps):
     script = work.script(
         MODEL
@@ -78,7 +78,7 @@ def test_a_healthy_job_is_sampled_without_a_look_at_its_frames_or_its_random_num
     assert work.notes("seen") == {0: [[], True, int(not flags)]}
 
 
-@pytest.mark.long
+@pytest.mark.compiler
 def test_a_slow_rank_is_named_with_its_line_and_status_shows_who_waits(work):
     launch = work.run(3, SLOW_JOB, "straggler", "--by=0.6", "--seconds=999")
     launch.sees(
@@ -94,7 +94,7 @@ def test_a_slow_rank_is_named_with_its_line_and_status_shows_who_waits(work):
     assert ": ok (exit status 0)" in watch.ends(0).out
 
 
-@pytest.mark.long
+@pytest.mark.compiler
 def test_a_loader_that_becomes_slow_is_told_as_a_wait_for_data_and_as_a_slowdown(work):
     launch = work.run(2, SLOW_JOB, "input", "--by=2", "--after=16", "--seconds=999")
     launch.sees(r"The job spends \d+% of each step waiting for its DataLoader")

@@ -6,8 +6,8 @@ from support import ROOT
 SLOW_JOB = str(ROOT / "benchmarks/slow_job.py")
 
 
+@pytest.mark.compiler
 @pytest.mark.gpu
-@pytest.mark.long
 def test_a_rank_that_is_slow_on_its_cpu_is_named_with_its_line(work, gpus):
     launch = gpus.run(2, SLOW_JOB, "straggler", "--by=1", "--step=0.3", "--seconds=999", "--gpu")
     launch.sees(r"Rank 1 on \S+ holds the job back by \d+%: it spends the extra time in augment_batch")
@@ -15,6 +15,7 @@ def test_a_rank_that_is_slow_on_its_cpu_is_named_with_its_line(work, gpus):
     launch.ends(0)
 
 
+@pytest.mark.compiler
 @pytest.mark.emulated
 def test_with_timing_a_slow_gpu_is_named_and_the_driver_says_why(work, emulated):
     variables = {
@@ -42,6 +43,7 @@ for batch in torch.utils.data.DataLoader(Data()):
 """
 
 
+@pytest.mark.compiler
 @pytest.mark.emulated
 @pytest.mark.parametrize(("gpu_ns", "is_lost"), [(300_000_000, False), (1, True)])
 def test_loading_is_a_loss_only_while_the_gpu_has_no_work(work, emulated, gpu_ns, is_lost):

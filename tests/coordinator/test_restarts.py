@@ -4,8 +4,7 @@ import signal
 
 import psutil
 import pytest
-import torch
-from support import EXAMPLE
+from support import EXAMPLE, weights
 
 # Runs the example as it is, but upsets rank 1 in the given step of each attempt.
 UPSET = """
@@ -23,16 +22,15 @@ example = runpy.run_path(sys.argv.pop(1), run_name="__main__")
 """
 
 
+@pytest.mark.compiler
 @pytest.mark.core
-@pytest.mark.long
 def test_the_example_survives_a_crash_and_a_hang_with_the_same_weights(work):
     options = ["--steps=60", "--save-every=10"]
     work.run(3, EXAMPLE, *options, "--checkpoint=calm.pt").ends(0)
     launch = work.run(
         3, "--max-restarts=2", "--hang-timeout=5", work.script(UPSET), EXAMPLE, *options, "--checkpoint=upset.pt"
     ).ends(0)
-    calm, upset = (torch.load(work.path / name)["model"] for name in ("calm.pt", "upset.pt"))
-    assert all(torch.equal(calm[name], upset[name]) for name in calm)
+    assert weights(work.path / "upset.pt") == weights(work.path / "calm.pt")
     attempts = launch.report["attempts"]
     assert [(each["status"], each["fault"] and each["fault"]["ranks"]) for each in attempts] == [
         ("failed", [1]),
@@ -45,7 +43,7 @@ def test_the_example_survives_a_crash_and_a_hang_with_the_same_weights(work):
         assert "resuming after step 20" in log.read()
 
 
-@pytest.mark.long
+@pytest.mark.fresh
 def test_fifty_restarts_leak_nothing_and_then_run_out(work):
     script = work.script("""
         if ATTEMPT in (10, 50):
@@ -75,10 +73,10 @@ def test_fifty_restarts_leak_nothing_and_then_run_out(work):
     assert len(launch.ends(3).report["attempts"]) == 51
 
 
-@pytest.mark.long
 def test_a_restart_runs_the_code_that_is_now_on_disk(work):
     work.write("helper.py", "VERSION = 1")
-    script = work.script("""
+    script = work.script(
+        """
         import helper
         note(f"saw{ATTEMPT}", [helper.VERSION, "first"])
         if not ATTEMPT:
@@ -86,7 +84,9 @@ def test_a_restart_runs_the_code_that_is_now_on_disk(work):
             open(__file__, "w").write(text)
             open("helper.py", "w").write("VERSION = 22")
             eval("{")  # a SyntaxError in data, which may heal
-    """)
+    """,
+        torch=False,
+    )
     work.run(1, "--max-restarts=1", "--preload=helper", script).ends(0)
     assert (work.notes("saw0")[0], work.notes("saw1")[0]) == ([1, "first"], [22, "second"])
 
@@ -94,10 +94,9 @@ def test_a_restart_runs_the_code_that_is_now_on_disk(work):
 @pytest.mark.parametrize(
     ("entry", "code"), [(["train.py"], 1), (["-m", "absent_module"], 1), (["train.py", "--lf"], 2)]
 )
-@pytest.mark.long_after(1)
 def test_an_error_that_seldom_passes_is_given_up_on_once_it_has_repeated(work, entry, code):
     work.script("import argparse; argparse.ArgumentParser().parse_args(); import absent_module")
-    launch = work.run(2, "--start=cold", "--max-restarts=10", *entry).ends(code)
+    launch = work.run(2, "--max-restarts=10", *entry).ends(code)
     assert len(launch.report["attempts"]) == 2
     assert "not restarting" in launch.err
 
@@ -139,7 +138,6 @@ def test_notices_reach_each_rank_once_and_start_no_countdown(work):
         (["--requeue"], "1 / 0", 1, [1]),
     ],
 )
-@pytest.mark.long_after(1)
 def test_a_warned_job_is_not_restarted_and_a_bug_is_not_preemption(work, flags, ending, code, saved):
     script = work.script(f"""
         def warned(*_):
@@ -150,7 +148,7 @@ def test_a_warned_job_is_not_restarted_and_a_bug_is_not_preemption(work, flags, 
         note("up")
         time.sleep(999)
     """)
-    launch = work.run(2, "--start=cold", "--max-restarts=2", *flags, script)
+    launch = work.run(2, "--max-restarts=2", *flags, script)
     work.await_notes(launch, "up", 2)
     launch.send(signal.SIGUSR1)
     assert len(launch.ends(code).report["attempts"]) == 1
@@ -163,15 +161,14 @@ def test_a_lone_notice_outside_a_scheduler_is_no_preemption(work):
         note("up")
         ATTEMPT or time.sleep(999)
     """)
-    launch = work.run(1, "--start=cold", "--max-restarts=1", script)
+    launch = work.run(1, "--max-restarts=1", script)
     work.await_notes(launch, "up", 1)
     launch.send(signal.SIGUSR1)
     assert len(launch.ends(0).report["attempts"]) == 2
 
 
-@pytest.mark.long
 def test_the_last_screen_keeps_the_first_cause_when_a_restarts_health_check_fails_too(work):
     work.sabotage("os.path.exists('crashed.0')", "os.abort()")
-    launch = work.run(1, "--start=cold", "--max-restarts=2", work.script('note("crashed"); 1 / 0')).ends(69)
+    launch = work.run(1, "--max-restarts=2", work.script('note("crashed"); 1 / 0')).ends(69)
     assert [each["status"] for each in launch.report["attempts"]] == ["failed", "unhealthy", "unhealthy"]
     assert "ZeroDivisionError" in launch.err.rpartition("forgelaunch: unhealthy")[2]

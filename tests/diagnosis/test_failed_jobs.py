@@ -51,7 +51,6 @@ def one_bad_rank(work, action):
         ),
     ],
 )
-@pytest.mark.long_after(3)
 def test_the_guilty_rank_is_named_and_bystanders_are_not(work, action, code, kind, words):
     launch = work.run(3, one_bad_rank(work, action)).ends(code)
     verdict = launch.err.rpartition("forgelaunch: failed")[2]
@@ -75,7 +74,6 @@ def test_the_same_error_on_all_ranks_is_shown_once_as_plain_text(work):
 
 
 @pytest.mark.parametrize("leave", ["sys.exit()", "os._exit(0)"])
-@pytest.mark.long_after(1)
 def test_a_rank_that_leaves_before_joining_is_named_though_nobody_else_fails(work, leave):
     script = work.script(f'import torch.distributed as dist\n{leave} if RANK == 1 else dist.init_process_group("gloo")')
     assert work.run(3, script).ends(1).blamed[::2] == ("early-exit", [1])
@@ -102,9 +100,10 @@ def memory_cgroup(root):
         pytest.skip(f"cannot make a memory cgroup: {error}")
 
 
+@pytest.mark.fresh
 @pytest.mark.kernel
 def test_a_kill_is_called_out_of_memory_on_the_cgroups_evidence(memory_cgroup, work):
     script = work.script('hoard = [b"x" * 50_000_000 for _ in range(60)] if RANK == 1 else time.sleep(999)')
     enter = ["sh", "-c", f'echo $$ >{memory_cgroup}/cgroup.procs && exec "$@"', "-"]
-    launch = work.spawn(*enter, FORGELAUNCH, "run", "--start=cold", "--nproc-per-node=2", script).ends(137)
+    launch = work.spawn(*enter, FORGELAUNCH, "run", "--nproc-per-node=2", script).ends(137)
     assert launch.blamed[::2] == ("oom", [1])

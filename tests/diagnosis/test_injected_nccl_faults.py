@@ -8,7 +8,6 @@ from support import FAULTY_JOB
 pytestmark = pytest.mark.emulated
 
 
-@pytest.mark.long
 def test_a_watchdog_line_counts_in_a_rank_that_waits_with_the_gil(work, emulated):
     script = work.script("""
         import ctypes, datetime, torch, torch.distributed as dist
@@ -27,7 +26,6 @@ def test_a_watchdog_line_counts_in_a_rank_that_waits_with_the_gil(work, emulated
     ("fault", "words"),
     [("async-error empty", "remote process exited"), ("async-error empty code=2", "Unknown NCCL error|system error")],
 )
-@pytest.mark.long_after(1)
 def test_an_asynchronous_error_is_told_as_that_and_at_once(emulated, fault, words):
     env = {"FAKEGPU_FAULT": f"{fault} rank=1 at=9", "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "9999000"}
     launch = emulated.run(3, FAULTY_JOB, "none", env=env)

@@ -11,14 +11,12 @@ pytestmark = pytest.mark.gpu
 
 
 @pytest.mark.parametrize("case", bench_faults.GPU_CASES, ids=lambda case: case.name)
-@pytest.mark.long_after(3)
 def test_the_fault_benchmark_names_the_right_ranks(work, gpus, case):
     benchmark = work.spawn(sys.executable, bench_faults.__file__, "--gpu", "--torchrun=0", f"--only={case.name}")
     assert f"| {case.name} | {case.kind}: {list(case.ranks)} (right)" in benchmark.ends(0).out
 
 
 @pytest.mark.parametrize("flags", [[], ["--redirects=3"]], ids=["console", "files"])
-@pytest.mark.long_after(1)
 def test_the_verdict_does_not_wait_for_torchs_abort(gpus, flags):
     endless = {"TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "9999000"}
     launch = gpus.run(3, *flags, FAULTY_JOB, "sleep", "--timeout=5", "--catch-sigterm", env=endless).ends(134)
@@ -28,7 +26,6 @@ def test_the_verdict_does_not_wait_for_torchs_abort(gpus, flags):
     assert "logged:" in launch.fault["detail"]
 
 
-@pytest.mark.long
 def test_a_rank_that_vanishes_with_status_0_is_named(gpus):
     launch = gpus.run(3, FAULTY_JOB, "vanish")
     launch.until(lambda: launch.process.poll())
@@ -36,7 +33,6 @@ def test_a_rank_that_vanishes_with_status_0_is_named(gpus):
 
 
 @pytest.mark.parametrize("saving", ["time.sleep(5)", "hashlib.pbkdf2_hmac('sha512', b'', b'', 5_000_000)"])
-@pytest.mark.long_after(1)
 def test_after_a_crash_stuck_ranks_are_ended_and_a_rank_that_can_save_does(work, gpus, saving):
     script = work.script(f"""
         import hashlib, torch, torch.distributed as dist

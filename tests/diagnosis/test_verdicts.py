@@ -7,7 +7,6 @@ import pytest
 HANGS = ["--no-health", "--hang-timeout=3"]
 
 
-@pytest.mark.long
 def test_a_deep_stack_keeps_the_users_frames_and_is_whole_in_the_runs_folder(work):
     script = work.script(
         """
@@ -28,7 +27,6 @@ def test_a_deep_stack_keeps_the_users_frames_and_is_whole_in_the_runs_folder(wor
     assert (Path(launch.report["run_dir"]) / "attempt-0/stacks.txt").read_text().count("in _call_impl") > 50
 
 
-@pytest.mark.long
 def test_a_rank_that_waits_for_its_loader_is_shown_with_the_loaders_stack(work):
     script = work.script(
         """
@@ -48,7 +46,7 @@ def test_a_rank_that_waits_for_its_loader_is_shown_with_the_loaders_stack(work):
     assert "most recent call first" not in launch.err
 
 
-@pytest.mark.long
+@pytest.mark.fresh("template")
 def test_a_rank_that_compiles_is_not_hung(work):
     script = work.script(
         """
@@ -75,7 +73,6 @@ def test_a_rank_that_compiles_is_not_hung(work):
         ("breakpoint(); pass", 1, "left a breakpoint"),
     ],
 )
-@pytest.mark.long_after(1)
 def test_a_rank_that_cannot_write_or_is_at_a_breakpoint_is_said_to_be_that(work, action, code, words):
     launch = work.run(2, *HANGS, work.script(f"if RANK == 1: {action}\nstep()", join=True)).ends(code)
     assert (words in launch.err, launch.fault["ranks"]) == (True, [1])
@@ -98,7 +95,6 @@ SWALLOWED = """
 
 
 @pytest.mark.parametrize(("how", "code", "words"), [("leaves", 1, "printed this"), ("waits", 124, "thread prefetch")])
-@pytest.mark.long_after(1)
 def test_an_error_that_the_culprit_did_not_die_of_is_in_the_verdict(work, how, code, words):
     fault = work.run(2, *HANGS, work.script(SWALLOWED, join=True), how).ends(code).fault
     assert (fault["ranks"], words in fault["detail"], "bystander" in fault["detail"]) == ([1], True, False)
@@ -154,8 +150,8 @@ DISAGREEMENTS = {
 }
 
 
+@pytest.mark.compiler
 @pytest.mark.parametrize(("body", "odd", "words"), DISAGREEMENTS.values(), ids=DISAGREEMENTS)
-@pytest.mark.long_after(3)
 def test_of_ranks_that_disagree_the_minority_is_named_with_each_sides_line(work, body, odd, words):
     script = work.script(body, join=True)
     launch = work.run(3, *HANGS, script)
@@ -184,7 +180,6 @@ def test_a_stale_build_lock_is_named(work):
     ],
     ids=["a handler for every signal", "an exec"],
 )
-@pytest.mark.long_after(1)
 def test_looking_at_a_healthy_script_does_not_end_it(work, body):
     limit = ["--hang-timeout=3"] * ("exec" in body)
     work.run(2, *limit, work.script(body, join=True), env={"FORGELAUNCH_HANG_WARNING": "3"}).ends(0)

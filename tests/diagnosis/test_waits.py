@@ -104,7 +104,6 @@ def test_after_a_crash_the_stranded_are_those_who_wait_and_no_rank_that_can_run(
 
 
 @pytest.mark.parametrize("fault", ["sleep", "resize", "wedge"])
-@pytest.mark.long_after(1)
 def test_a_large_mesh(fault):
     assert named(Stall(Mesh(8, 64, 8, run_ahead=4, timing=True, steps=2), fault, 1234, 1)) == {1234}
 

@@ -26,7 +26,6 @@ def library(work, body):
 
 
 @pytest.mark.core
-@pytest.mark.long
 def test_it_all_works_under_plain_torchrun(work):
     script = library(
         work,
@@ -73,7 +72,6 @@ def test_it_all_works_under_plain_torchrun(work):
 
 
 @pytest.mark.core
-@pytest.mark.long
 def test_each_call_returns_within_its_bound_when_a_peer_is_wedged(work):
     script = library(
         work,
@@ -125,7 +123,6 @@ def test_the_bound_holds_however_the_backend_misbehaves(work):
     assert work.notes("results") == {0: [1, True, "False", "False", "False"]}
 
 
-@pytest.mark.long
 def test_ranks_may_arrive_further_apart_than_collectives_may_take(work):
     with socket.create_server(("127.0.0.1", 0)) as finder:
         place = f"tcp://127.0.0.1:{finder.getsockname()[1]}"

@@ -6,10 +6,10 @@ from support import on_nccl
 pytestmark = pytest.mark.gpu
 
 
+@pytest.mark.compiler
 @pytest.mark.parametrize(
     "join", ["world = dist_init(gpu_streams=2); device = world.device", "dist.init_process_group(); device = own"]
 )
-@pytest.mark.long_after(1)
 def test_the_library_works_on_nccl_however_the_group_was_made(work, gpus, join):
     script = work.script(f"""
         import torch, torch.distributed as dist
@@ -30,7 +30,6 @@ def test_the_library_works_on_nccl_however_the_group_was_made(work, gpus, join):
 
 
 @pytest.mark.parametrize(("gloo_interface", "stops_at"), [("lo", 7), ("absent0", 8)])
-@pytest.mark.long_after(1)
 def test_should_stop_agrees_without_waiting_for_the_gpu(work, gpus, gloo_interface, stops_at):
     script = on_nccl(
         work,
@@ -57,7 +56,6 @@ def test_should_stop_agrees_without_waiting_for_the_gpu(work, gpus, gloo_interfa
     assert work.notes("results") == {0: [True, stops_at], 1: [True, stops_at]}
 
 
-@pytest.mark.long
 def test_a_barrier_that_is_reached_just_in_time_keeps_its_group(work, gpus):
     script = on_nccl(
         work,

@@ -59,7 +59,6 @@ if "--first" in sys.argv and not ATTEMPT:
     ],
     ids=["a new memory error", "an application's Xid", "another job's GPU", "old events"],
 )
-@pytest.mark.long_after(2)
 def test_a_crash_is_the_hosts_only_on_new_evidence_from_its_hardware(work, before, during, code, kind):
     work.write("nvml", before)
     launch = work.run(1, work.script(AILS + f"ail({during!r}); raise RuntimeError('CUDA error: unknown')"))

@@ -54,7 +54,6 @@ def test_a_job_on_the_cpu_is_not_refused_for_a_gpu(work, ail):
     assert said(launch.report["warnings"]) == ["has a driver that asks for a reboot of the host, for GPU 0."]
 
 
-@pytest.mark.long
 def test_the_gpus_are_asked_again_before_a_restart(work, ail):
     script = work.script('note("ran", ATTEMPT); open("nvml", "w").write("gpu=0 recovery=1"); sys.exit(1)')
     launch = work.run(1, "--max-restarts=3", script).ends(69)

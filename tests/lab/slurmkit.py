@@ -11,7 +11,7 @@ import socket
 size, local = int(os.environ["WORLD_SIZE"]), int(os.environ["LOCAL_RANK"])
 note("where", [socket.gethostname(), size, local, os.environ.get("CUDA_VISIBLE_DEVICES")])
 """
-GLOO = ["--backend=gloo", "--start=cold"]  # the lab's GPUs are only variables
+GLOO = "--backend=gloo"  # the lab's GPUs are only variables
 
 
 class Slurm:

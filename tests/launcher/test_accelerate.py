@@ -31,7 +31,6 @@ note(sys.argv[1], {name: value for name, value in os.environ.items() if name.sta
 """
 
 
-@pytest.mark.long
 def test_the_script_sees_what_accelerate_launch_gives_it(work):
     work.write("accelerate.py", "raise ImportError('the working folder is not for accelerate to import from')")
     flags, script = (
@@ -47,7 +46,6 @@ def test_the_script_sees_what_accelerate_launch_gives_it(work):
     assert report["nodes"][0]["start"] == "warm"
 
 
-@pytest.mark.long
 def test_a_deepspeed_config_gives_its_variables_and_hosts(work):
     work.write("hosts", "a slots=8\nb slots=8")
     launch = work.forgelaunch("run", "--dry-run", "--config-file", work.write("ds.yaml", DEEPSPEED), work.script(""))
@@ -58,7 +56,6 @@ def test_a_deepspeed_config_gives_its_variables_and_hosts(work):
 
 
 @pytest.mark.parametrize("key", ["deepspeed_exclusion_filter: b", "deepspeed_inclusion_filter: a@c"])
-@pytest.mark.long_after(1)
 def test_accelerates_host_filters_apply(work, key):
     work.write("hosts", "a slots=8\nb slots=8\nc slots=8")
     config = work.write("ds.yaml", DEEPSPEED.replace("zero_stage", f"{key}, zero_stage"))

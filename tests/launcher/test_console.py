@@ -10,8 +10,6 @@ from pathlib import Path
 import pytest
 from support import FORGELAUNCH, wait_for
 
-COLD = "--start=cold"
-
 
 class Terminal:
     def __init__(self):
@@ -44,7 +42,7 @@ def test_rank_0_passes_unchanged_and_other_ranks_lines_stay_whole(work):
             await_file("done.1"), await_file("done.2")
         note("done")
     """)
-    launch = work.run(3, COLD, script)
+    launch = work.run(3, script)
     work.await_notes(launch, "up", 3)
     work.write("go", "")
     lines = launch.ends(0).raw.splitlines()
@@ -58,20 +56,19 @@ def test_rank_0_passes_unchanged_and_other_ranks_lines_stay_whole(work):
 
 @pytest.mark.parametrize(("console", "copies"), [("rank0", 1), ("raw", 2)])
 def test_console_modes(work, console, copies):
-    launch = work.run(2, COLD, "--console", console, work.script("os.write(1, bytes(range(256)))")).ends(0)
+    launch = work.run(2, "--console", console, work.script("os.write(1, bytes(range(256)))")).ends(0)
     assert launch.raw == bytes(range(256)) * copies
     assert (logs(launch) / "rank-1.log").read_bytes() == bytes(range(256))
 
 
 def test_redirected_streams_end_up_in_the_runs_folder(work):
-    launch = work.run(1, COLD, "--redirects=1", work.script('print("kept")')).ends(0)
+    launch = work.run(1, "--redirects=1", work.script('print("kept")')).ends(0)
     assert [path.read_text() for path in logs(launch).glob("torchrun/**/stdout.log")] == ["kept\n"]
 
 
-@pytest.mark.long
 def test_a_huge_line_is_relayed_and_its_log_is_capped(work):
     script = work.script('sys.stdout.write("x" * 30_000_000 + "end")')
-    launch = work.run(2, COLD, script, env={"FORGELAUNCH_LOG_LIMIT_MB": "1"}).ends(0)
+    launch = work.run(2, script, env={"FORGELAUNCH_LOG_LIMIT_MB": "1"}).ends(0)
     assert re.sub(rb"\[\S+ rank 1\] ", b"", launch.raw).count(b"x") == 60_000_000
     assert sum(path.stat().st_size for path in logs(launch).glob("rank-1.log*")) <= 1 << 20
     assert (logs(launch) / "rank-1.log").read_bytes().endswith(b"end")
@@ -82,7 +79,7 @@ def test_a_closed_pipe_and_a_full_disk_cost_only_the_output(work, root, flags):
     script = work.script('print("x" * 1_000_000); print("y" * 1_000_000, file=sys.stderr); note("done")')
     shell = 'mount -t tmpfs -o size=16k tmpfs home && set -o pipefail && "$@" 2>/dev/full | true'
     launch = work.spawn(
-        "unshare", "--mount", "bash", "-c", shell, "-", FORGELAUNCH, "run", COLD, "--nproc-per-node=2", *flags, script
+        "unshare", "--mount", "bash", "-c", shell, "-", FORGELAUNCH, "run", "--nproc-per-node=2", *flags, script
     ).ends(0)
     assert len(work.notes("done")) == 2
     assert {each["kind"] for each in launch.report["warnings"]} == {"logs"}
@@ -95,7 +92,7 @@ def test_a_reader_that_stalls_does_not_keep_a_signal_from_the_workers(work):
         while True:
             os.write(1, b"x" * 1000 + b"\\n")
     """)
-    launch = work.run(2, COLD, script, stdout=subprocess.PIPE)
+    launch = work.run(2, script, stdout=subprocess.PIPE)
     work.await_notes(launch, "up", 2)
     launch.send(15)
     launch.ends(143)
@@ -103,7 +100,6 @@ def test_a_reader_that_stalls_does_not_keep_a_signal_from_the_workers(work):
 
 
 @pytest.mark.parametrize(("rank", "hosts"), [(0, 0), (1, 0), (1, 2)])
-@pytest.mark.long_after(2)
 def test_on_a_terminal_each_rank_has_one_and_a_breakpoint_works(work, make_lab, rank, hosts):
     script = work.script("""
         note("tty", [os.isatty(1), os.isatty(2), os.get_terminal_size().lines >= 0])
@@ -141,7 +137,7 @@ def test_colour_is_for_terminals_without_no_color(work, no_color):
 
 def test_a_long_path_in_the_verdict_is_not_broken_on_a_narrow_terminal(work):
     terminal, script = Terminal(), work.script("1 / 0", "deep " * 20 + "/train.py")
-    work.run(1, COLD, script, env={"NO_COLOR": "1", "COLUMNS": "80"}, **terminal.streams).ends(1)
+    work.run(1, script, env={"NO_COLOR": "1", "COLUMNS": "80"}, **terminal.streams).ends(1)
     terminal.shows(b"attempt-0")
     assert f'File "{work.path / script}", line'.encode() in terminal.screen.rpartition(b"forgelaunch: failed")[2]
 
@@ -149,7 +145,7 @@ def test_a_long_path_in_the_verdict_is_not_broken_on_a_narrow_terminal(work):
 def test_a_breakpoint_works_on_a_rank_0_on_another_host(work, make_lab):
     lab, terminal = make_lab(1), Terminal()
     script = work.script('print("got", input("name? ").upper())')
-    launch = work.forgelaunch("run", COLD, "--hosts=node01", script, on=lab.on("login"), **terminal.streams)
+    launch = work.forgelaunch("run", "--hosts=node01", script, on=lab.on("login"), **terminal.streams)
     terminal.shows(b"name? ")
     os.write(terminal.master, b"ada\n")
     terminal.shows(b"got ADA")
@@ -174,14 +170,13 @@ def test_rank_0s_streams_keep_their_order_in_one_file_and_in_its_log_and_other_b
             os.write(2, b"\\rbar 1/2\\rbar 2/2\\n")
         note("done")
     """)
-    launch = work.run(2, COLD, "--no-health", script, stderr=subprocess.STDOUT).ends(0)
+    launch = work.run(2, "--no-health", script, stderr=subprocess.STDOUT).ends(0)
     in_order = [f"{stream} {number}" for number in range(200) for stream in ("out", "err")]
     assert re.findall(r"^(?:out|err) \d+$", launch.out, re.M) == in_order
     assert (logs(launch) / "rank-0.log").read_text().splitlines() == in_order
     assert " rank 1] bar 2/2\n" in launch.out
 
 
-@pytest.mark.long
 def test_another_rank_can_have_the_terminal(work):
     terminal = Terminal()
     script = work.script("""
@@ -190,20 +185,20 @@ def test_another_rank_can_have_the_terminal(work):
             breakpoint()
         note("terminal", [os.isatty(0), os.isatty(1)])
     """)
-    launch = work.run(2, COLD, "--no-health", "--debug-rank=1", script, **terminal.streams)
+    launch = work.run(2, "--no-health", "--debug-rank=1", script, **terminal.streams)
     terminal.shows(b"\n(Pdb) ")
     os.write(terminal.master, b"p secret + 1000\nc\n")
     terminal.shows(b"1042")
     launch.ends(0)
     assert work.notes("terminal") == {0: [False, True], 1: [True, True]}
-    assert "names no rank" in work.run(2, COLD, "--no-health", "--debug-rank=2", script).ends(2).err
+    assert "names no rank" in work.run(2, "--no-health", "--debug-rank=2", script).ends(2).err
 
 
 def test_a_verdict_wraps_between_words_and_the_traceback_follows_the_headline(work):
     terminal = Terminal()
     words = " ".join(f"well-known{number}" for number in range(20))
     script = work.script(f"if RANK: raise ValueError('{words}')\ntime.sleep(999)")
-    work.run(2, COLD, "--no-health", script, env={"NO_COLOR": "1", "COLUMNS": "80"}, **terminal.streams).ends(1)
+    work.run(2, "--no-health", script, env={"NO_COLOR": "1", "COLUMNS": "80"}, **terminal.streams).ends(1)
     terminal.shows(b"Logs:")
     verdict = terminal.screen.decode().partition("forgelaunch: failed")[2].partition("Logs:")[0]
     assert all(len(line) <= 80 or len(line.split()) == 1 or "File" in line for line in verdict.splitlines())
@@ -213,7 +208,7 @@ def test_a_verdict_wraps_between_words_and_the_traceback_follows_the_headline(wo
 
 
 def test_a_flood_from_another_rank_does_not_keep_rank_0_from_ending_its_line(work):
-    work.write("site/sitecustomize.py", "from forgelaunch.launcher import console\nconsole._HOLD_S = 999")
+    work.customize("from forgelaunch.launcher import console\nconsole._HOLD_S = 999")
     script = work.script("""
         if RANK == 0:
             print("begun", end=" "); await_file("flooded.1"); print("and ended")

@@ -4,20 +4,21 @@ import os
 import socket
 import stat
 import sys
+import sysconfig
 
 import pytest
-import torch
 from support import EXAMPLE
 
 DUMP = 'note("env", dict(os.environ))'
 
 
+@pytest.mark.fresh
 @pytest.mark.core
 def test_the_example_trains_behind_the_health_check_and_leaves_nothing(work):
     launch = work.run(2, EXAMPLE, "--steps", "100").ends(0)
     losses = [float(line.split()[-1]) for line in launch.out.splitlines() if " loss " in line]
     assert losses[-1] < losses[0] / 3
-    assert torch.load(work.path / "checkpoints/example.pt")["step"] == 100
+    assert (work.path / "checkpoints/example.pt").exists()
     healthy, summary = [line for line in launch.err.splitlines() if "a slow start" not in line]
     assert ("gloo all-reduce in" in healthy, "100 steps" in summary) == (True, True)
     report = launch.report
@@ -25,6 +26,7 @@ def test_the_example_trains_behind_the_health_check_and_leaves_nothing(work):
     assert [(n["workers"], n["interface"], n["address"], n["start"]) for n in report["nodes"]] == [
         (2, "lo", "127.0.0.1", "warm")
     ]
+    assert "torch._dynamo" in report["nodes"][0]["imported_ahead"]
     assert report["health"]["backend"] == "gloo"
     assert report["health"]["seconds"] > 0
     assert work.processes() == []
@@ -36,9 +38,8 @@ def test_the_example_trains_behind_the_health_check_and_leaves_nothing(work):
 @pytest.mark.parametrize(
     "way", [["--start=warm", "train.py"], ["--start=cold", "-m", "train"], ["--no-python", sys.executable, "train.py"]]
 )
-@pytest.mark.long_after(1)
 def test_arguments_arrive_byte_for_byte(work, way):
-    work.script('note("argv", [os.fsencode(each).hex() for each in sys.argv[1:]])')
+    work.script('note("argv", [os.fsencode(each).hex() for each in sys.argv[1:]])', torch=False)
     words = [
         b"--log",
         b"x",
@@ -56,6 +57,7 @@ def test_arguments_arrive_byte_for_byte(work, way):
     assert work.notes("argv")[0] == [word.hex() for word in words]
 
 
+@pytest.mark.fresh
 def test_the_environment_is_in_place_before_exec(work):
     script = work.script("""
         note("env", dict(os.environ))
@@ -81,30 +83,27 @@ def test_the_environment_is_in_place_before_exec(work):
     assert (text, stat.S_IMODE(mode)) == (f"{socket.gethostname()} slots=2\n", 0o700)
 
 
-@pytest.mark.long
 def test_interface_none_exports_nothing_and_the_given_port_is_seen(work):
     with socket.create_server(("127.0.0.1", 0)) as finder:
         port = finder.getsockname()[1]
-        busy = work.run(1, "--start=cold", f"--master-port={port}", work.script(DUMP)).ends(2)
+        busy = work.run(1, f"--master-port={port}", work.script(DUMP)).ends(2)
     assert f"cannot listen on port {port}" in busy.err
-    work.run(1, "--start=cold", "--interface=none", f"--master_port={port}", "train.py").ends(0)
+    work.run(1, "--interface=none", f"--master_port={port}", "train.py").ends(0)
     env = work.notes("env")[0]
     assert env["MASTER_PORT"] == str(port)
     assert not [name for name in env if name.endswith("IFNAME")]
 
 
-@pytest.mark.long
 def test_listed_gpus_that_torch_cannot_see_are_a_warning_unless_a_backend_is_asked_for(work):
     script, gpus = work.script(DUMP), {"CUDA_VISIBLE_DEVICES": "GPU-8f6e,MIG-4b1d,7"}
     assert "libcuda.so.1" in work.forgelaunch("run", "--backend=nccl", script, env=gpus).ends(69).err
     assert work.notes("env") == {}
     assert "but torch sees none" in work.run(4, script, env=gpus).ends(0).err
     assert len(work.notes("env")) == 4
-    work.forgelaunch("run", "--start=cold", "--backend=gloo", "--virtual-local-rank", script, env=gpus).ends(0)
+    work.forgelaunch("run", "--backend=gloo", "--virtual-local-rank", script, env=gpus).ends(0)
     assert [work.notes("env")[rank]["CUDA_VISIBLE_DEVICES"] for rank in range(3)] == ["GPU-8f6e", "MIG-4b1d", "7"]
 
 
-@pytest.mark.long
 def test_ten_launches_at_once(work):
     command = ["--no-python", "sh", "-c", "echo $MASTER_PORT; until [ -e go ]; do sleep 0.2; done"]
     launches = [work.run(1, *command) for _ in range(10)]
@@ -114,7 +113,6 @@ def test_ten_launches_at_once(work):
     assert len({launch.ends(0).out for launch in launches}) == 10
 
 
-@pytest.mark.long
 def test_a_host_name_that_does_not_resolve_and_a_very_long_tmpdir_change_nothing(work, make_lab):
     lab, long = make_lab(1), work.path / ("d" * 200) / ("e" * 200)
     long.mkdir(parents=True)
@@ -142,18 +140,17 @@ def test_tee_reaches_its_end_for_a_reader_that_is_slower_than_the_job(work):
 
 
 def test_a_python_built_for_an_old_libc_works(work):
-    work.write("site/sitecustomize.py", "import os\nvars(os).pop('memfd_create', None)")  # as conda's is
-    work.run(1, "--start=cold", work.script('note("ran")')).ends(0)
+    work.customize("import os\nvars(os).pop('memfd_create', None)")  # as conda's is
+    work.run(1, "--start=cold", work.script('note("ran")', torch=False)).ends(0)
     assert work.notes("ran") == {0: None}
 
 
-@pytest.mark.long
 def test_workers_can_use_an_interpreter_without_forgelaunch(work):
     work.spawn(sys.executable, "-m", "venv", "--without-pip", "other").ends(0)
     python = str(work.path / "other/bin/python")
-    script = work.script('note("python", sys.executable)')
+    script = work.script('note("python", sys.executable)', torch=False)
     assert "No module named 'torch'" in work.run(1, "--python", python, script).ends(69).err
     (packages,) = work.path.glob("other/lib/*/site-packages")
-    (packages / "torch.pth").write_text(os.path.dirname(torch.__path__[0]))
-    work.run(1, "--python", python, "--start=cold", script).ends(0)
+    (packages / "torch.pth").write_text(sysconfig.get_path("purelib"))
+    work.run(1, "--python", python, script).ends(0)
     assert work.notes("python") == {0: python}

@@ -6,7 +6,6 @@ import signal
 import pytest
 from support import wait_for
 
-COLD = "--start=cold"
 STUBBORN = """
     import subprocess
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
@@ -18,9 +17,9 @@ STUBBORN = """
 """
 
 
+@pytest.mark.fresh
 @pytest.mark.core
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-@pytest.mark.long_after(1)
 def test_workers_get_the_signal_and_their_time_to_save(work, number):
     script = work.script(f"""
         signal.signal({int(number)}, lambda *_: (time.sleep(2), note("saved"), sys.exit(0)))
@@ -40,15 +39,16 @@ def test_workers_that_will_not_stop_are_killed_after_the_shutdown_timeout(work):
         note("up")
         time.sleep(999)
     """)
-    launch = work.run(2, COLD, "--shutdown-timeout=3", script)
+    launch = work.run(2, "--shutdown-timeout=3", script)
     work.await_notes(launch, "up", 2)
     launch.send(signal.SIGTERM)
     launch.ends(143)
     assert (len(work.notes("got")), work.notes("outlived"), work.processes()) == (2, {}, [])
 
 
+@pytest.mark.fresh
 def test_a_second_ctrl_c_forces(work):
-    launch = work.run(2, COLD, "--shutdown-timeout=9999", work.script(STUBBORN))
+    launch = work.run(2, "--shutdown-timeout=9999", work.script(STUBBORN))
     work.await_notes(launch, "up", 2)
     launch.send(signal.SIGINT)
     assert work.await_notes(launch, "got", 2) == {0: 2, 1: 2}
@@ -57,10 +57,10 @@ def test_a_second_ctrl_c_forces(work):
     assert work.processes() == []
 
 
+@pytest.mark.fresh
 @pytest.mark.parametrize("victims", [["run"], ["forgelaunch.node", "run"]])
-@pytest.mark.long_after(1)
 def test_nothing_outlives_a_killed_launcher(work, victims):
-    launch = work.run(2, COLD, "--shutdown-timeout=1", work.script(STUBBORN))
+    launch = work.run(2, "--shutdown-timeout=1", work.script(STUBBORN))
     work.await_notes(launch, "up", 2)
     launch.send(signal.SIGSTOP)
     for process in [p for word in victims for p in work.processes(f" {word} ")]:
@@ -71,8 +71,8 @@ def test_nothing_outlives_a_killed_launcher(work, victims):
     assert os.listdir(work.path / f"tmp/forgelaunch-{os.getuid()}") == []
 
 
+@pytest.mark.fresh
 @pytest.mark.parametrize(("flags", "code"), [(["--no-leave-running"], 0), ([], 1)])
-@pytest.mark.long
 def test_a_leftover_that_we_end_is_named_and_a_scripts_own_helpers_are_not(work, flags, code):
     script = work.script(f"""
         import multiprocessing.resource_tracker, subprocess
@@ -80,11 +80,12 @@ def test_a_leftover_that_we_end_is_named_and_a_scripts_own_helpers_are_not(work,
         note("left", subprocess.Popen(["sleep", "999"], start_new_session=True).pid)
         sys.exit({code})
     """)
-    (warning,) = work.run(1, COLD, *flags, script).ends(code).report["warnings"]
+    (warning,) = work.run(1, *flags, script).ends(code).report["warnings"]
     assert warning["summary"].endswith(f"ended: sleep 999 (pid {work.notes('left')[0]}).")
     assert (warning["kind"], work.processes()) == ("leftover", [])
 
 
+@pytest.mark.fresh
 def test_what_a_finished_script_left_running_lives_on_and_can_print(work):
     work.write("upload.sh", "until [ -e go ]; do sleep 0.1; done; echo still here && touch uploaded")
     script = work.script('import subprocess; subprocess.Popen(["sh", "upload.sh"], start_new_session=True)')
@@ -104,7 +105,7 @@ def test_ctrl_c_after_a_crash_keeps_the_cause(work):
         await_file("up.0")
         1 / 0 if RANK else await_file("go")
     """)
-    launch = work.run(2, COLD, script)
+    launch = work.run(2, script)
     work.await_notes(launch, "saving", 1)
     launch.send(signal.SIGINT)
     launch.sees("SIGINT: stopping")
@@ -112,6 +113,7 @@ def test_ctrl_c_after_a_crash_keeps_the_cause(work):
     assert launch.ends(1).blamed[::2] == ("error", [1])
 
 
+@pytest.mark.fresh("template")
 def test_ctrl_c_while_torch_is_importing(work):
     work.write("site/torch.py", "import time\nopen('importing', 'w')\ntime.sleep(999)")
     launch = work.run(2, work.script(""))
@@ -121,13 +123,14 @@ def test_ctrl_c_while_torch_is_importing(work):
     assert work.processes() == []
 
 
+@pytest.mark.fresh("launcher")
 def test_under_nohup_a_hang_up_changes_nothing(work):
     script = work.script("""
         signal.signal(signal.SIGUSR2, lambda *_: sys.exit(0))
         note("up")
         time.sleep(999)
     """)
-    launch = work.run(1, COLD, script, on=["nohup"])
+    launch = work.run(1, script, on=["nohup"])
     work.await_notes(launch, "up", 1)
     os.killpg(launch.process.pid, signal.SIGHUP)
     launch.send(signal.SIGUSR2)
@@ -135,7 +138,8 @@ def test_under_nohup_a_hang_up_changes_nothing(work):
 
 
 def test_a_program_behind_a_shell_gets_its_time_too(work):
-    work.script('signal.signal(15, lambda *_: (time.sleep(4), note("saved"), sys.exit())); note("up"); time.sleep(999)')
+    saves = 'signal.signal(15, lambda *_: (time.sleep(4), note("saved"), sys.exit()))'
+    work.script(f'{saves}; note("up"); time.sleep(999)', torch=False)
     launch = work.run(1, "--no-python", "sh", "-c", "python train.py; true")
     work.await_notes(launch, "up", 1)
     launch.send(signal.SIGTERM)
@@ -143,7 +147,6 @@ def test_a_program_behind_a_shell_gets_its_time_too(work):
     assert len(work.notes("saved")) == 1
 
 
-@pytest.mark.long
 def test_after_a_failure_a_rank_gets_more_than_torchruns_30_seconds(work):
     script = work.script("""
         if RANK == 1:
@@ -153,5 +156,5 @@ def test_after_a_failure_a_rank_gets_more_than_torchruns_30_seconds(work):
         note("up")
         time.sleep(999)
     """)
-    launch = work.run(2, COLD, "--shutdown-timeout=90", script).ends(7)
+    launch = work.run(2, "--shutdown-timeout=90", script).ends(7)
     assert (launch.fault["ranks"], list(work.notes("saved"))) == ([1], [0])

@@ -27,7 +27,7 @@ def test_a_console_script_runs_warm_though_a_folder_has_its_name(work):
 
 
 def test_a_hang_behind_a_wrapper_is_named_with_its_stack(work):
-    work.write("site/sitecustomize.py", "import os; os.environ['SITE'] = 'ran'")
+    work.customize("import os; os.environ['SITE'] = 'ran'")
     helper = "python -c 'import torch, time; time.sleep(999)' &"
     script = work.script(IMPORTED_BY_BOTH + JOIN + "assert os.environ['SITE'] == 'ran'" + LOOPS)
     wrapper = work.program("wrap.sh", f'#!/bin/bash\n[ $RANK = 1 ] && {helper}\npython "$@"\necho after')
@@ -37,15 +37,15 @@ def test_a_hang_behind_a_wrapper_is_named_with_its_stack(work):
     work.await_no_process()
 
 
-@pytest.mark.long
-def test_what_a_wrapper_does_after_its_script_is_no_hang(work):
+def test_what_a_wrapper_does_after_its_script_is_no_hang_and_the_script_can_sync_its_output(work):
     # The script never stands still, and it skips the interpreter's shutdown, which a busy machine makes long.
-    script = work.script(IMPORTED_BY_BOTH + JOIN + "for _ in range(20):\n    step(), time.sleep(0.1)\nos._exit(0)")
-    launch = work.run(2, "--hang-timeout=4", "--no-python", "sh", "-c", f"python {script}; sleep 7").ends(0)
+    script = work.script(
+        IMPORTED_BY_BOTH + JOIN + "for _ in range(20):\n    step(), time.sleep(0.1), os.fsync(1)\nos._exit(0)"
+    )
+    launch = work.run(2, "--hang-timeout=4", "--no-python", "sh", "-c", f"python {script} && sleep 7").ends(0)
     assert [each for each in launch.report["warnings"] if each["kind"] == "watch"] == []
 
 
-@pytest.mark.long
 def test_a_script_behind_a_wrapper_that_is_stuck_in_its_shutdown_is_said_to_be_exiting(work):
     body = """
     for _ in range(20):
@@ -68,7 +68,6 @@ def test_a_script_behind_a_wrapper_that_is_stuck_in_its_shutdown_is_said_to_be_e
     ("line", "said"),
     [("sleep 999", "not watched"), ("python -I -c 'import torch, time; time.sleep(999)'", "cannot be watched")],
 )
-@pytest.mark.long_after(1)
 def test_ranks_that_cannot_be_watched_are_told_of(work, line, said):
     work.run(1, "--no-health", "--hang-timeout=5", "--no-python", "sh", "-c", line).sees(said)
 
@@ -81,8 +80,3 @@ def test_a_wrapper_that_gives_pythonpath_a_default_still_does(work):
 def test_a_launch_without_run_names_it(work):
     for words in (["train.py", "--lr", "1"], ["--nproc_per_node=2", "train.py"]):
         assert f"forgelaunch run {' '.join(words)}" in work.forgelaunch(*words).ends(2).err
-
-
-def test_a_script_behind_a_wrapper_can_sync_its_output(work):
-    wrapper = work.program("wrap.sh", f"#!/bin/sh\npython {work.script('import torch; os.fsync(1)')}")
-    work.run(1, "--no-health", wrapper).ends(0)

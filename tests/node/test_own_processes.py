@@ -14,6 +14,7 @@ def start(work, *flags, then=""):
     return launch
 
 
+@pytest.mark.fresh
 def test_torchrun_is_the_workers_parent_and_only_two_more_processes_stand_beside_them(work):
     launch = start(work)
     own = own_processes(work, 0)
@@ -26,6 +27,7 @@ def test_torchrun_is_the_workers_parent_and_only_two_more_processes_stand_beside
     work.finishes(launch, warnings=0)
 
 
+@pytest.mark.fresh
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "stopped"])
 @pytest.mark.parametrize("victim", ["node", "template", "torchrun"])
 def test_the_job_finishes_its_work(work, victim, number):
@@ -36,6 +38,7 @@ def test_the_job_finishes_its_work(work, victim, number):
     work.finishes(launch, 69 if (victim, number) == ("torchrun", signal.SIGKILL) else 0)
 
 
+@pytest.mark.fresh
 def test_a_kept_template_may_die_too(work):
     launch = start(work, "--keep-warm=100")
     own_processes(work, 0)["template"].kill()
@@ -43,7 +46,7 @@ def test_a_kept_template_may_die_too(work):
     work.finishes(launch)
 
 
-@pytest.mark.long
+@pytest.mark.fresh("launcher", "node")
 def test_a_notice_that_comes_while_there_is_no_node_reaches_the_ranks(work):
     script = work.script('signal.signal(signal.SIGUSR1, lambda *_: note("saved"))\n' + TRAINS_UNTIL_GO, join=True)
     launch = work.run(2, script)
@@ -55,7 +58,7 @@ def test_a_notice_that_comes_while_there_is_no_node_reaches_the_ranks(work):
     work.finishes(launch)
 
 
-@pytest.mark.long
+@pytest.mark.fresh("launcher", "node")
 def test_a_node_that_is_stopped_when_there_is_no_torchrun_is_woken_too(work):
     launch = start(work)
     own = own_processes(work, 0)
@@ -65,6 +68,7 @@ def test_a_node_that_is_stopped_when_there_is_no_torchrun_is_woken_too(work):
     work.finishes(launch, 69, warnings=2)
 
 
+@pytest.mark.fresh("launcher", "node")
 def test_a_new_node_gives_a_verdict_and_restarts_the_job(work):
     launch = start(work, "--max-restarts=1", then="RANK == 1 and not ATTEMPT and 1 / 0\nstep()")
     own = own_processes(work, 0)
@@ -77,6 +81,7 @@ def test_a_new_node_gives_a_verdict_and_restarts_the_job(work):
     work.await_no_process()
 
 
+@pytest.mark.fresh("launcher", "node")
 def test_the_workers_get_their_time_to_save_and_end_if_the_launcher_is_killed_with_its_node(work):
     script = """
         signal.signal(signal.SIGTERM, lambda *_: (time.sleep(1), note("saved")))
@@ -92,6 +97,7 @@ def test_the_workers_get_their_time_to_save_and_end_if_the_launcher_is_killed_wi
     assert len(work.notes("saved")) == 2
 
 
+@pytest.mark.fresh("launcher", "node")
 def test_while_there_is_no_node_the_output_goes_to_a_file(work):
     then = 'print("y" * 3_000_000); note("printed"); await_file("end")'
     launch = start(work, "--run-dir=run", then=then)
@@ -109,6 +115,7 @@ def test_while_there_is_no_node_the_output_goes_to_a_file(work):
     )
 
 
+@pytest.mark.fresh
 def test_workers_that_have_lost_both_their_node_and_their_torchrun_are_ended_and_no_host_is_blamed(work):
     launch = work.run(2, work.script('signal.signal(15, signal.SIG_IGN); note("step", 1); time.sleep(999)'))
     work.await_notes(launch, "step", 2)
@@ -147,17 +154,19 @@ sys.addaudithook(bind)
 """
 
 
+@pytest.mark.fresh("template")
 @pytest.mark.parametrize("change", [WITHOUT_THE_METHOD, BINDS], ids=["no private method", "a prefix, as for NUMA"])
-@pytest.mark.long
 def test_where_torchrun_executes_the_workers_itself_verdicts_and_the_time_to_save_remain(work, change):
-    work.write("site/sitecustomize.py", change)
-    script = work.script("""
-        import torch
+    work.customize(change)
+    script = work.script(
+        """
         signal.signal(15, lambda *_: (time.sleep(1), note("saved"), sys.exit()))
         note("cpus", len(os.sched_getaffinity(0)))
         await_file("cpus.0")
         1 / 0 if RANK else time.sleep(999)
-    """)
+    """,
+        torch=False,
+    )
     launch = work.run(2, script).ends(1)
     assert (launch.blamed[::2], launch.report["nodes"][0]["start"]) == (("error", [1]), "cold")
     assert (list(work.notes("saved")), work.processes()) == ([0], [])

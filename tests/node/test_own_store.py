@@ -2,7 +2,6 @@
 
 import socket
 
-import pytest
 from support import PRELUDE
 
 SUMS = """
@@ -35,7 +34,6 @@ dist.init_process_group("gloo", "tcp://127.0.0.1:{free_port()}", rank=RANK, worl
     work.await_no_process()
 
 
-@pytest.mark.long
 def test_a_port_that_rank_0_is_yet_to_serve_is_left_to_it(work):
     body = f"""
 os.environ["MASTER_PORT"] = "{free_port()}"
@@ -50,7 +48,6 @@ dist.init_process_group("gloo")
     assert "one was opened" not in launch.ends(0).err
 
 
-@pytest.mark.long
 def test_localhost_on_several_hosts_is_a_verdict(work, make_lab):
     lab = make_lab(2)
     body = 'os.environ["MASTER_ADDR"] = "localhost"\ndist.init_process_group("gloo")'
@@ -61,7 +58,6 @@ def test_localhost_on_several_hosts_is_a_verdict(work, make_lab):
     assert (launch.fault["hosts"], len(launch.report["attempts"])) == ([], 1)
 
 
-@pytest.mark.long
 def test_stale_keys_in_a_second_init_are_explained(work):
     # gloo has the rank with the smaller address listen. The late one has to be that, so the script tries each in turn.
     body = """

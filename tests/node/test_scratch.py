@@ -31,7 +31,6 @@ def start(work, shared, uid):
     return launch, Path(launch.sees(r"(?m)^/.*hostfile$")[0])
 
 
-@pytest.mark.long
 def test_two_users_never_meet_and_cannot_read_each_other(work, shared):
     (ann, anns), (bob, bobs) = start(work, shared, ANN), start(work, shared, BOB)
     assert (anns.stat().st_uid, bobs.stat().st_uid) == (ANN, BOB)

@@ -28,6 +28,7 @@ class Row:
     """A module that must have been imported ahead."""
     files: dict[str, str] = field(default_factory=dict)
     """Those in `packages` are on PYTHONPATH, and those in `installed` are in a folder that `site` knows."""
+    customizing: str = ""
     arguments: tuple[str, ...] = ()
     flags: tuple[str, ...] = ()
     status: int = 0
@@ -35,6 +36,10 @@ class Row:
     """Files that the first two launches find in place of those in `files`. Only the last one is then compared."""
     earlier_arguments: tuple[str, ...] | None = None
     outdates_template: bool = False
+    is_fresh: bool = False
+    """It matters what torch's own import reads, or loads."""
+    is_slow: bool = False
+    """The launch that keeps the template stands for the first one too."""
 
 
 SHARDS = """
@@ -93,11 +98,12 @@ CONFIGURED = "import json, sys\nRATE, SETTINGS = sys.argv[-1], json.load(open('s
 BFLOAT = "import torch\ntorch.set_default_dtype(torch.bfloat16)"
 # MONAI imports them if they are there, which takes several times as long as the rest.
 WITHOUT_MONAIS_EXTRAS = "import sys; sys.modules |= dict.fromkeys(['transformers', 'sklearn', 'scipy', 'pandas'])"
+WITHOUT_DILL = "import sys; sys.modules['dill'] = None"  # it would hide the fault
 SPLIT = "say(RANK, random.sample(range(100), 4))"
 
 ROWS = {
-    "datasets names a cache file at random": Row(SHARDS, "warm", "datasets"),
-    "a Trainer, and the generators that it imports": Row(TRAINER, "warm", "transformers"),
+    "datasets names a cache file at random": Row(SHARDS, "warm", "datasets", is_slow=True),
+    "a Trainer, and the generators that it imports": Row(TRAINER, "warm", "transformers", is_fresh=True, is_slow=True),
     "MONAI's noise": Row(
         """
         import torch
@@ -105,11 +111,14 @@ ROWS = {
         say("OWN", RandGaussianNoise(prob=1.0)(torch.zeros(1, 1)).item())
         """,
         "warm",
-        files={"site/sitecustomize.py": WITHOUT_MONAIS_EXTRAS},
+        customizing=WITHOUT_MONAIS_EXTRAS,
+        is_slow=True,
     ),
     "a seed before rich": Row(f"import random\nrandom.seed(42)\nimport torch, rich.progress\n{SPLIT}", "cold"),
     "a seed before rich and scikit-learn under a condition": Row(
-        f"import random, torch\nrandom.seed(42)\nif RANK < 9:\n  import rich.progress, sklearn.cluster\n{SPLIT}", "warm"
+        f"import random, torch\nrandom.seed(42)\nif RANK < 9:\n  import rich.progress, sklearn.cluster\n{SPLIT}",
+        "warm",
+        is_slow=True,
     ),
     "a variable before h5py": Row('os.environ["ANY"] = "1"\nimport h5py, torch\nsay(os.environ["ANY"])', "cold"),
     "h5py under a condition, and a variable": Row(
@@ -126,6 +135,8 @@ ROWS = {
         "warm",
         "torch._inductor.config",
         {"helper.py": 'import os\nos.environ.setdefault("TORCHINDUCTOR_MAX_AUTOTUNE", "1")'},
+        is_fresh=True,
+        is_slow=True,
     ),
     "a variable for the compiler, set late and by rank": Row(
         """
@@ -214,7 +225,9 @@ ROWS = {
     "the script leaves a file open": Row(
         "import torch\ndef step(): pass\nlog = open(f'out/{RANK}', 'w')\nlog.write('the result')",
         "warm",
-        files={"site/sitecustomize.py": "import sys; sys.modules['dill'] = None"},  # dill would hide the fault
+        customizing=WITHOUT_DILL,
+        is_fresh=True,
+        is_slow=True,
     ),
     "it leaves an object with a finalizer": Row(
         """
@@ -224,7 +237,9 @@ ROWS = {
         saver = Saver()
         """,
         "warm",
-        files={"site/sitecustomize.py": "import sys; sys.modules['dill'] = None"},
+        customizing=WITHOUT_DILL,
+        is_fresh=True,
+        is_slow=True,
     ),
     "a file of the user's has the name of a module that we import": Row(
         "import torch, statistics\nsay(statistics.mean([1, 2]))", "cold", files={"statistics.py": "mean = max"}
@@ -234,28 +249,6 @@ ROWS = {
     ),
     "the script syncs its output": Row("import torch\nsay('a')\nos.fsync(1)\nos.fdatasync(sys.stderr)", "warm"),
     "an import fails": Row("import torch, numpy.absent\nsay('never')", "cold", status=1),
-}
-
-
-# These are further cases of a kind that another row has, and CI has no time for them.
-LONG = {
-    "a Trainer, and the generators that it imports",
-    "a seed before rich and scikit-learn under a condition",
-    "h5py under a condition, and a variable",
-    "variables that imports read",
-    "a variable for the compiler, set late and by rank",
-    "a listed package imports an optional one that does",
-    "a listed package draws a number",
-    "a preloaded one does",
-    "a newer version of a listed package does",
-    "the script upgrades a package",
-    "the script leaves a file open",
-    "a file of the user's has a package's name",
-    "it leaves an object with a finalizer",
-    "a file of the user's has the name of a module that we import",
-    "the script reads a variable that the compiler's import sets",
-    "the script syncs its output",
-    "an import fails",
 }
 
 
@@ -278,17 +271,20 @@ def launch(work, row, command, *, is_earlier=False):
 
 
 @pytest.mark.parametrize(
-    "row", [pytest.param(row, id=name, marks=[pytest.mark.long] * (name in LONG)) for name, row in ROWS.items()]
+    "row",
+    [pytest.param(row, id=name, marks=[pytest.mark.fresh("template")] * row.is_fresh) for name, row in ROWS.items()],
 )
 def test_a_script_ends_as_it_does_under_torchrun(work, row):
     work.add_site_folder("installed")
+    work.customize(row.customizing)
     work.environ["PYTHONPATH"] += f":{work.path}/packages"
     work.write("train.py", SAYS + textwrap.dedent(row.script))
     expected, _ = launch(work, row, [BIN / "torchrun", "--standalone"])
     assert row.status or any(expected)
     run = [BIN / "forgelaunch", "run", *row.flags]
-    for number, command in enumerate([run, [*run, "--keep-warm=200"], run]):
-        is_earlier = number < 2 and bool(row.earlier)
+    commands = [run] if row.start == "cold" else [run, [*run, "--keep-warm=200"], run][row.is_slow :]
+    for number, command in enumerate(commands, 1):
+        is_earlier = number < len(commands) and bool(row.earlier)
         found, ended = launch(work, row, command, is_earlier=is_earlier)
         node = ended.report["nodes"][0]
         assert is_earlier or found == expected

@@ -6,7 +6,8 @@ import pytest
 from support import ROOT
 
 BENCHMARK = ROOT / "benchmarks/bench_chaos.py"
-pytestmark = [pytest.mark.kernel, pytest.mark.timeout(600)]
+OURS_ARE_STRUCK = pytest.mark.fresh("launcher", "node")
+pytestmark = [pytest.mark.kernel, pytest.mark.compiler]
 
 
 @pytest.fixture
@@ -23,12 +24,12 @@ def chaos(work, root):
     return right_runs
 
 
-@pytest.mark.parametrize(("what", "shape"), [("harm", "loaders"), ("faults", "ddp")])
-@pytest.mark.long
+@pytest.mark.parametrize(("what", "shape"), [pytest.param("harm", "loaders", marks=OURS_ARE_STRUCK), ("faults", "ddp")])
 def test_on_gloo(chaos, what, shape):
     assert chaos(what, "--seeds=2", "--shapes", shape) == 2
 
 
+@OURS_ARE_STRUCK
 @pytest.mark.emulated
 def test_on_emulated_gpus(work, chaos):
     del work.environ["CUDA_VISIBLE_DEVICES"]

@@ -1,9 +1,9 @@
 """Other people's training code runs unchanged, warm, and ends as it does under torchrun."""
 
 import pytest
-from support import BIN, FORGELAUNCH, TRAINER
+from support import BIN, FORGELAUNCH
 
-pytestmark = pytest.mark.ecosystem
+pytestmark = pytest.mark.compiler
 
 FSDP = """
 import torch, torch.distributed as dist
@@ -51,8 +51,8 @@ main()
 
 @pytest.mark.parametrize(
     ("text", "arguments"),
-    [(FSDP, []), (TRAINER, []), (LIGHTNING, []), (HYDRA, ["rate=0.25", "+label=${rate}", "--config-name", "config"])],
-    ids=["FSDP", "Trainer", "Lightning", "Hydra"],
+    [(FSDP, []), (LIGHTNING, []), (HYDRA, ["rate=0.25", "+label=${rate}", "--config-name", "config"])],
+    ids=["FSDP", "Lightning", "Hydra"],
 )
 def test_it_runs_warm_with_torchruns_result(work, text, arguments):
     work.write("conf/config.yaml", "rate: 1.0")

@@ -1,6 +1,5 @@
 """What torchrun would finish, finishes: whatever pauses, stalls or vanishes on our own side."""
 
-import fcntl
 import os
 import re
 import shutil
@@ -10,12 +9,12 @@ import time
 from pathlib import Path
 
 import pytest
-from support import FORGELAUNCH, TRAINS_UNTIL_GO, wait_for
+from support import FORGELAUNCH, TRAINS_UNTIL_GO, own_processes, wait_for
 
-COLD = "--start=cold"
 NO_PATIENCE = ["--heartbeat-timeout=2", "--hang-timeout=4"]
 
 
+@pytest.mark.fresh("launcher")
 def test_training_goes_on_while_the_launcher_is_stopped(work):
     launch = work.run(2, *NO_PATIENCE, work.script(TRAINS_UNTIL_GO, join=True))
     work.await_steps(launch, 5)
@@ -28,7 +27,7 @@ def test_training_goes_on_while_the_launcher_is_stopped(work):
     assert [each for each in launch.report["warnings"] if each["kind"] != "silent"] == []
 
 
-@pytest.mark.long
+@pytest.mark.fresh("launcher")
 def test_output_waits_on_the_node_for_a_stopped_launcher_and_what_is_dropped_is_told(work):
     script = work.script("""
         note("up")
@@ -37,7 +36,7 @@ def test_output_waits_on_the_node_for_a_stopped_launcher_and_what_is_dropped_is_
             print(f"{number:<1000}")
         note("printed")
     """)
-    launch = work.run(1, COLD, script)
+    launch = work.run(1, script)
     work.await_notes(launch, "up", 1)
     launch.send(signal.SIGSTOP)
     work.write("go", "")
@@ -48,9 +47,9 @@ def test_output_waits_on_the_node_for_a_stopped_launcher_and_what_is_dropped_is_
     assert (len(launch.raw) + dropped, launch.out.split()[-1]) == (50_000 * 1001, "49999")
 
 
-@pytest.mark.long
+@pytest.mark.fresh("launcher", "node")
 def test_a_launcher_that_is_stopped_for_too_long_takes_the_blame_itself(work):
-    launch = work.run(1, COLD, "--orphan-timeout=3", work.script('note("up"); time.sleep(999)'))
+    launch = work.run(1, "--orphan-timeout=3", work.script('note("up"); time.sleep(999)'))
     work.await_notes(launch, "up", 1)
     launch.send(signal.SIGSTOP)
     wait_for(lambda: len(work.processes()) == 1)
@@ -58,9 +57,10 @@ def test_a_launcher_that_is_stopped_for_too_long_takes_the_blame_itself(work):
     assert (launch.ends(69).blamed, launch.fault["exclude"]) == (("launcher", [], []), [])
 
 
+@pytest.mark.fresh("launcher")
 def test_a_job_that_finishes_while_its_launcher_is_stopped_keeps_its_result(work):
     script = work.script('note("up"); await_file("go"); print("x" * 1_000_000); note("done")')
-    launch = work.run(1, COLD, "--orphan-timeout=8", script)
+    launch = work.run(1, "--orphan-timeout=8", script)
     work.await_notes(launch, "up", 1)
     launch.send(signal.SIGSTOP)
     work.write("go", "")
@@ -70,7 +70,6 @@ def test_a_job_that_finishes_while_its_launcher_is_stopped_keeps_its_result(work
     assert len(launch.ends(0).raw) == 1_000_001
 
 
-@pytest.mark.long
 def test_a_reader_that_pauses_gets_all_output_and_the_verdict(work):
     script = work.script(
         """
@@ -98,22 +97,20 @@ def test_a_run_folder_that_stalls_costs_the_logs_and_not_the_job(work):
     os.makedirs(work.path / "run/attempt-0")
     os.mkfifo(work.path / "run/attempt-0/rank-0.log")  # opening it blocks, as on a file server that is away
     script = work.script('print("x" * 3_000_000); sys.exit(7)')
-    launch = work.run(1, COLD, "--run-dir=run", script).ends(7)
+    launch = work.run(1, "--run-dir=run", script).ends(7)
     assert (len(launch.raw), launch.fault["ranks"]) == (3_000_001, [0])
     assert [each["kind"] for each in launch.report["warnings"]] == ["logs"]
 
 
-@pytest.mark.long
 def test_a_run_folder_that_is_merely_slow_does_not_hold_the_verdict_back(work):
     os.makedirs(work.path / "run/attempt-0")
     os.mkfifo(work.path / "run/attempt-0/rank-0.log")
     work.spawn("sh", "-c", "exec <run/attempt-0/rank-0.log; while sleep 1; do head -c 65536 >/dev/null; done")
-    launch = work.run(1, COLD, "--run-dir=run", work.script('print("x" * 15_000_000)')).ends(0)
+    launch = work.run(1, "--run-dir=run", work.script('print("x" * 15_000_000)')).ends(0)
     assert [each["kind"] for each in launch.report["warnings"]] == ["logs"]
 
 
 @pytest.mark.parametrize("damage", ["emptied", "read-only"])
-@pytest.mark.long_after(1)
 def test_a_crash_is_seen_and_restarted_whatever_became_of_the_temp_folder(work, root, damage):
     script = work.script("""
         note(f"hosts{ATTEMPT}", open(os.environ["FORGELAUNCH_HOSTFILE"]).read())
@@ -142,7 +139,6 @@ def test_a_crash_is_seen_and_restarted_whatever_became_of_the_temp_folder(work, 
     ],
     ids=["by argument", "by variable", "or give up on it"],
 )
-@pytest.mark.long_after(1)
 def test_a_rank_may_leave_while_the_others_form_a_smaller_world(work, join):
     script = work.script(f"""
         import contextlib, datetime, torch.distributed as dist
@@ -171,7 +167,15 @@ def test_a_failing_ranks_background_save_gets_its_time_and_its_peers(work):
     assert (work.notes("saved"), list(work.notes("handled"))) == ({0: 2, 1: 2}, [1])
 
 
-def test_a_pipe_holds_a_megabyte_for_a_frozen_node(work):
-    script = work.script(f'import fcntl; note("size", fcntl.fcntl(1, {fcntl.F_GETPIPE_SZ}))')
-    work.run(1, COLD, script).ends(0)
-    assert work.notes("size") == {0: 1 << 20}
+@pytest.mark.fresh("launcher", "node")
+def test_a_script_can_print_nearly_a_megabyte_while_all_our_processes_are_frozen(work):
+    launch = work.run(1, work.script('note("up"); await_file("go"); print("x" * 1_000_000); note("printed")'))
+    work.await_notes(launch, "up", 1)
+    ours = [launch.process, *own_processes(work, 0).values()]
+    for process in ours:
+        process.send_signal(signal.SIGSTOP)
+    work.write("go", "")
+    work.await_notes(launch, "printed", 1)
+    for process in ours:
+        process.send_signal(signal.SIGCONT)
+    assert len(launch.ends(0).raw) == 1_000_001

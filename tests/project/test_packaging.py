@@ -23,7 +23,6 @@ def as_git_url(work, source):
 
 
 @pytest.mark.parametrize("package", [as_wheel, as_git_url])
-@pytest.mark.long
 def test_an_install_runs_the_example(work, package):
     source, target = work.path / "source", work.path / "venv"
     shutil.copytree(ROOT / "forgelaunch", source / "forgelaunch")

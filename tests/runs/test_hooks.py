@@ -9,7 +9,6 @@ import threading
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-COLD = ("--start=cold", "--no-health")
 SECRET = "T000/B000/s3cretpart"
 
 
@@ -44,7 +43,7 @@ def test_the_owner_is_told_of_the_start_a_restart_and_the_end_and_the_url_stays_
     work.program("a hook", '#!/bin/sh\nwc -l <&0 >>lines; cat /dev/stdin >>"$1"\n')
     script = work.script('raise ValueError("<!channel> $(touch x) \\"é\\"")')
     hooks = ["--on-event='./a hook' 'told; once'", f"--webhook={webhook.url}", "--name=night"]
-    launch = work.run(1, *COLD, "--max-restarts=1", *hooks, script, env={"no_proxy": "*"}).ends(1)
+    launch = work.run(1, "--no-health", "--max-restarts=1", *hooks, script, env={"no_proxy": "*"}).ends(1)
     told = [json.loads(line) for line in (work.path / "told; once").read_text().splitlines()]
     assert (work.path / "lines").read_text().split() == ["1"] * len(told)
     for events in (told, webhook.posts):
@@ -59,9 +58,8 @@ def test_the_owner_is_told_of_the_start_a_restart_and_the_end_and_the_url_stays_
 
 
 @pytest.mark.parametrize("command", ["false", "no-such-hook", "yes", "sleep 999"])
-@pytest.mark.long_after(1)
 def test_a_broken_hook_costs_one_warning(work, command):
-    launch = work.run(1, *COLD, f"--on-event={command}", work.script("")).ends(0)
+    launch = work.run(1, "--no-health", f"--on-event={command}", work.script("")).ends(0)
     assert launch.err.count("The --on-event hook") == 1
     assert [each["kind"] for each in launch.report["warnings"]].count("hook") == 1
     work.await_no_process()
@@ -71,7 +69,9 @@ def test_a_busy_webhook_hears_the_end_and_no_secret_that_the_error_quotes(work, 
     webhook.refusals = [503, 429]
     script = work.script("raise OSError(f\"{sys.argv} {os.environ['DATABASE_URL']} ftp://me:pw3@host pass-word-2\")")
     env = {"no_proxy": "*", "DATABASE_URL": "postgres://me:pass-word-2@db/runs"}
-    launch = work.run(1, *COLD, f"--webhook={webhook.url}", script, "--api-token", "pass-word-1", env=env).ends(1)
+    launch = work.run(1, "--no-health", f"--webhook={webhook.url}", script, "--api-token", "pass-word-1", env=env).ends(
+        1
+    )
     assert ([each["event"] for each in webhook.posts], launch.report["warnings"]) == (["started", "ended"], [])
     stored = [path.read_text() for path in (work.path / "home").rglob("*.json*")]
     assert "postgres://***@db/runs" in webhook.posts[-1]["text"]
@@ -81,12 +81,12 @@ def test_a_busy_webhook_hears_the_end_and_no_secret_that_the_error_quotes(work, 
 def test_a_refusing_webhook_and_an_unwritable_metrics_file_cost_a_warning_each(work, webhook):
     webhook.status = 404
     flags = [f"--webhook={webhook.url}", "--metrics-file=train.py/job.prom"]
-    launch = work.run(1, *COLD, *flags, work.script("sys.exit(3)"), env={"no_proxy": "*"}).ends(3)
+    launch = work.run(1, "--no-health", *flags, work.script("sys.exit(3)"), env={"no_proxy": "*"}).ends(3)
     assert (launch.err.count("answered with status 404"), launch.err.count("cannot be written")) == (1, 1)
     assert SECRET not in launch.err
 
 
-@pytest.mark.long
+@pytest.mark.compiler
 def test_the_metrics_follow_a_job_through_a_restart(work):
     script = work.script("""
         import torch

@@ -6,7 +6,6 @@ import signal
 import pytest
 from support import TRAINS_UNTIL_GO, wait_for
 
-COLD = "--start=cold"
 STATIC = ["--nnodes=2", "--master-addr=node01", "--master-port=29555"]
 ROUND = """
 note(f"round{ATTEMPT}", step())
@@ -24,7 +23,6 @@ def on_each(work, lab, *arguments, ranks=None, **options):
 
 
 @pytest.mark.core
-@pytest.mark.long
 def test_static_flags_work_and_workers_see_the_given_port(work, make_lab):
     lab = make_lab(2)
     lab.do("loopname")
@@ -45,14 +43,13 @@ def test_static_flags_work_and_workers_see_the_given_port(work, make_lab):
 def test_every_node_gives_the_same_verdict(work, make_lab):
     lab = make_lab(2)
     script = work.script("sys.exit(9) if RANK == 1 else time.sleep(999)")
-    launches = on_each(work, lab, COLD, "--nnodes=2", "--rdzv-backend=c10d", "--rdzv-endpoint=node02", script)
+    launches = on_each(work, lab, "--nnodes=2", "--rdzv-backend=c10d", "--rdzv-endpoint=node02", script)
     assert [launch.ends(9).blamed for launch in launches] == [("exit", ["node01"], [1])] * 2
 
 
-@pytest.mark.long
 def test_a_missing_node_is_named_while_waiting_and_at_the_end(work, make_lab):
     lab = make_lab(2)
-    arguments = [COLD, "--nnodes=4", "--master-addr=node01", "--join-timeout=12", work.script("")]
+    arguments = ["--nnodes=4", "--master-addr=node01", "--join-timeout=12", work.script("")]
     first, second = on_each(work, lab, *arguments, ranks=[0, 2])
     first.sees("waiting for node rank 1 and node rank 3")
     for launch in (first, second):
@@ -70,11 +67,11 @@ def test_a_node_without_a_first_node_says_so(work, make_lab):
 @pytest.mark.parametrize(("ranks", "claimants"), [([0, 1, 1], {"node02", "node03"}), ([0, 0], {"node01", "node02"})])
 def test_two_nodes_that_claim_one_rank_are_named(work, make_lab, ranks, claimants):
     lab = make_lab(3)
-    launches = on_each(work, lab, COLD, "--nnodes=3", "--master-addr=node01", work.script(""), ranks=ranks)
+    launches = on_each(work, lab, "--nnodes=3", "--master-addr=node01", work.script(""), ranks=ranks)
     assert all(set(launch.ends(2).fault["hosts"]) == claimants for launch in launches)
 
 
-@pytest.mark.long
+@pytest.mark.fresh("launcher")
 def test_training_goes_on_while_either_launcher_is_stopped(work, make_lab):
     lab = make_lab(2)
     script = work.script(TRAINS_UNTIL_GO, join=True)
@@ -88,10 +85,9 @@ def test_training_goes_on_while_either_launcher_is_stopped(work, make_lab):
     assert [launch.ends(0).fault for launch in launches] == [None, None]
 
 
-@pytest.mark.long
 def test_a_follower_that_has_no_run_folder_or_that_leaves_harms_nothing(work, make_lab):
     lab = make_lab(3)
-    flags = [COLD, "--nnodes=1:3", "--rdzv-backend=c10d", "--rdzv-endpoint=node01", "--rdzv-conf=last_call_timeout=0"]
+    flags = ["--nnodes=1:3", "--rdzv-backend=c10d", "--rdzv-endpoint=node01", "--rdzv-conf=last_call_timeout=0"]
     script = work.script('note(f"size{os.environ[\'WORLD_SIZE\']}-{ATTEMPT}"); await_file("go")')
     leader = work.forgelaunch("run", *flags, script, on=lab.on("node01"))
     work.await_notes(leader, "size1-0", 1)
@@ -111,7 +107,7 @@ def test_a_follower_that_has_no_run_folder_or_that_leaves_harms_nothing(work, ma
 def test_when_the_coordinators_host_is_lost_the_rest_end_and_say_why(work, make_lab):
     lab = make_lab(2)
     script = work.script('note("up"); time.sleep(999)')
-    _, second = on_each(work, lab, COLD, *STATIC, "--on-event=tee -a told", script, ranks=[0, 1])
+    _, second = on_each(work, lab, *STATIC, "--on-event=tee -a told", script, ranks=[0, 1])
     work.await_notes(second, "up", 2)
     lab.crash("node01")
     assert "coordinator on node01 was lost" in second.ends(69).err
@@ -158,11 +154,11 @@ time.sleep(999)
     assert first.err.count("healthy: gloo") == 3
 
 
-@pytest.mark.long
+@pytest.mark.internal_error
 def test_an_error_in_showing_output_costs_neither_launcher_its_job(work, make_lab):
-    work.write("site/sitecustomize.py", "from forgelaunch.launcher.console import Console\ndel Console.take")
+    work.customize("from forgelaunch.launcher.console import Console\ndel Console.take")
     script = work.script('print("x" * (32 << 20)); note("done")')
-    for launch in on_each(work, make_lab(2), *STATIC, COLD, "--no-health", script, ranks=[0, 1]):
+    for launch in on_each(work, make_lab(2), *STATIC, "--no-health", script, ranks=[0, 1]):
         assert "no attribute 'take'" in launch.ends(0).err
     assert len(work.notes("done")) == 2
 
@@ -210,7 +206,6 @@ def test_hosts_that_share_a_home_keep_a_stranger_out_and_those_that_share_none_s
 
 
 @pytest.mark.parametrize("meeting", [["--master-addr=node01"], []], ids=["watched", "left to torchrun"])
-@pytest.mark.long_after(1)
 def test_nodes_meet_through_etcd(work, make_lab, meeting):
     lab, url = make_lab(2), "http://10.77.0.254:2379"
     etcd = ["etcd", "--enable-v2", f"--listen-client-urls={url}", f"--advertise-client-urls={url}"]

@@ -49,7 +49,7 @@ def in_image(*hosts):
     }
 
 
-@pytest.mark.long
+@pytest.mark.fresh
 def test_srun_starts_forgelaunch_in_an_image_that_has_no_slurm(work, make_slurm, prefix):
     slurm = make_slurm(2)
     inside = [*prefix, "python3", "-m", "forgelaunch"]
@@ -59,7 +59,7 @@ def test_srun_starts_forgelaunch_in_an_image_that_has_no_slurm(work, make_slurm,
     assert slurm.workers() == {"node01": 3}
 
 
-@pytest.mark.long
+@pytest.mark.fresh
 def test_our_srun_starts_the_nodes_in_an_image(work, make_slurm, prefix):
     slurm = make_slurm(2)
     salloc = [*slurm.lab.on("login"), "salloc", "-N2", FORGELAUNCH]
@@ -83,6 +83,7 @@ def test_our_srun_starts_the_nodes_in_an_image(work, make_slurm, prefix):
     assert work.notes("seen")[0] == in_image("node01")[0]
 
 
+@pytest.mark.fresh
 def test_ssh_and_a_local_start_run_the_nodes_in_an_image(work, make_lab, prefix):
     lab = make_lab(2)
     flags = ["--hosts=node01,node02", "--node-prefix", shlex.join(prefix)]
@@ -94,7 +95,6 @@ def test_ssh_and_a_local_start_run_the_nodes_in_an_image(work, make_lab, prefix)
     assert "none of these can import forgelaunch" in work.forgelaunch("probe", *flags, on=lab.on("login")).ends(69).err
 
 
-@pytest.mark.long
 def test_a_prefix_that_is_no_image_keeps_the_launchers_interpreter(work):
     script = work.script('note("seen", [sys.executable, os.environ["WORDS"]])')
     work.run(1, "--no-health", "--node-prefix=env 'WORDS=a b; $c'", script, env={"PATH": "/usr/bin:/bin"}).ends(0)

@@ -8,6 +8,7 @@ STATIC = ["--nnodes=3", "--master-addr=node01"]
 C10D = ["--nnodes=3", "--rdzv-backend=c10d", "--rdzv-endpoint=node01"]
 
 
+@pytest.mark.fresh("launcher")
 @pytest.mark.parametrize(
     ("flags", "restarted", "how"),
     [
@@ -19,7 +20,6 @@ C10D = ["--nnodes=3", "--rdzv-backend=c10d", "--rdzv-endpoint=node01"]
     ],
     ids=["killed", "terminated", "vanished", "the first", "c10d"],
 )
-@pytest.mark.long_after(2)
 def test_a_pod_that_restarts_during_the_join_takes_its_place_again(work, make_lab, flags, restarted, how):
     lab = make_lab(3)
 
@@ -40,10 +40,9 @@ def test_a_pod_that_restarts_during_the_join_takes_its_place_again(work, make_la
         assert sorted(node["host"] for node in pod.ends(0).report["nodes"]) == lab.nodes
 
 
-@pytest.mark.long
 def test_the_first_pod_leads_once_its_name_resolves(work, make_lab):
     lab = make_lab(2)
-    flags = ["--nnodes=2", "--rdzv-backend=c10d", "--rdzv-endpoint=first.job:29400", "--start=cold"]
+    flags = ["--nnodes=2", "--rdzv-backend=c10d", "--rdzv-endpoint=first.job:29400"]
     script = work.script("note('sum', step())", join=True)
     pods = [work.forgelaunch("run", *flags, script, on=lab.on(host)) for host in lab.nodes]
     for pod in pods:

@@ -20,7 +20,7 @@ def mpirun(request):
     return request.param
 
 
-@pytest.mark.long_after(1)
+@pytest.mark.fresh("launcher")
 def test_uneven_tasks_form_one_job_of_one_worker_each(work, make_lab, mpirun):
     lab = make_lab(2)
     # node02's only task would have a worker for each GPU, and leads though it is not rank 0.
@@ -37,7 +37,7 @@ def test_uneven_tasks_form_one_job_of_one_worker_each(work, make_lab, mpirun):
     work.await_no_process()
 
 
-@pytest.mark.long
+@pytest.mark.fresh("launcher")
 def test_tasks_meet_at_the_schedulers_first_host_and_are_refused_with_no_address(work, make_slurm, mpirun):
     slurm = make_slurm(2)
     (work.path / "no-ssh/ssh").unlink()
@@ -58,7 +58,6 @@ def test_tasks_meet_at_the_schedulers_first_host_and_are_refused_with_no_address
     assert list(slurm.workers()) == ["node01", "node02"]
 
 
-@pytest.mark.long
 def test_an_allocations_hosts_are_used_once_each(work, make_lab):
     lab = make_lab(2)
     allocations = [

@@ -6,12 +6,10 @@ import time
 
 import psutil
 import pytest
-import torch
 from lab.slurmkit import GLOO, ON_BOTH_VERSIONS, WHERE
-from support import EXAMPLE, FORGELAUNCH, ROOT, TRAINS_UNTIL_GO
+from support import EXAMPLE, FORGELAUNCH, ROOT, TRAINS_UNTIL_GO, weights
 
 
-@pytest.mark.long
 def test_the_shipped_batch_script_runs_a_worker_for_each_gpu(work, make_slurm):
     slurm = make_slurm(2)
     slurm.lab.do("decoy")
@@ -36,10 +34,9 @@ def test_the_shipped_batch_script_runs_a_worker_for_each_gpu(work, make_slurm):
     ],
     ids=["bare", "a task a node", "a bound task a GPU", "a smaller step"],
 )
-@pytest.mark.long_after(1)
 def test_every_gpu_gets_one_worker(work, make_slurm, flags, line, expected):
     slurm = make_slurm(2)
-    slurm.ends(slurm.batch(flags, f"{line} forgelaunch run {' '.join(GLOO)} {work.script(WHERE)}"))
+    slurm.ends(slurm.batch(flags, f"{line} forgelaunch run {GLOO} {work.script(WHERE)}"))
     seen = work.notes("where")
     assert [(host, local, gpus) for host, _, local, gpus in map(seen.get, range(len(seen)))] == expected
     assert {size for _, size, _, _ in seen.values()} == {len(expected)}
@@ -47,17 +44,15 @@ def test_every_gpu_gets_one_worker(work, make_slurm, flags, line, expected):
 
 
 @ON_BOTH_VERSIONS
-@pytest.mark.long
 def test_the_shipped_srun_script_never_squares_the_workers(work, make_slurm, version):
     slurm = make_slurm(2, version)
     small = ["--ntasks-per-node=2", "--gpus-per-node=2"]
-    job = slurm.submit(*small, str(ROOT / "examples/srun.sbatch"), *GLOO, "--nproc-per-node=2", work.script(WHERE))
+    job = slurm.submit(*small, str(ROOT / "examples/srun.sbatch"), GLOO, "--nproc-per-node=2", work.script(WHERE))
     slurm.ends(job)
     assert work.notes("where") == {rank: [f"node0{1 + rank // 2}", 4, rank % 2, "0,1"] for rank in range(4)}
     assert [(node["host"], node["workers"]) for node in slurm.report(job)["nodes"]] == [("node01", 2), ("node02", 2)]
 
 
-@pytest.mark.long
 def test_salloc_arrays_sharing_nodes_and_heterogeneous_jobs(work, make_slurm):
     slurm = make_slurm(2)
     login = slurm.lab.on("login")
@@ -87,7 +82,6 @@ def test_salloc_arrays_sharing_nodes_and_heterogeneous_jobs(work, make_slurm):
     ],
     ids=["MTU", "link", "crash"],
 )
-@pytest.mark.long
 def test_a_node_that_srun_cannot_reach_is_named_and_the_others_are_checked(work, make_slurm, damage, expected):
     slurm = make_slurm(4)
     slurm.batch(
@@ -102,17 +96,17 @@ def test_a_node_that_srun_cannot_reach_is_named_and_the_others_are_checked(work,
     assert ([(each["kind"], each["hosts"]) for each in report["faults"]], report["links_checked"]) == ([expected], 6)
 
 
-@pytest.mark.long
 def test_a_lost_node_does_not_end_the_step_when_there_is_a_spare(work, make_slurm):
     slurm = make_slurm(3)
     script = work.script('note(f"on{ATTEMPT}", os.uname().nodename); ATTEMPT or time.sleep(999)')
-    job = slurm.batch(["-N3", "--no-kill"], f"forgelaunch run --start=cold --spares=1 {script}")
+    job = slurm.batch(["-N3", "--no-kill"], f"forgelaunch run --spares=1 {script}")
     slurm.until(lambda: len(work.notes("on0")) == 2)
     slurm.do("scontrol", "update", "NodeName=node02", "State=DOWN", "Reason=test")
     slurm.ends(job)
     assert work.notes("on1") == {0: "node01", 1: "node03"}
 
 
+@pytest.mark.fresh("launcher", "node")
 @pytest.mark.parametrize(
     ("version", "nodes", "line", "ways"),
     [
@@ -122,7 +116,6 @@ def test_a_lost_node_does_not_end_the_step_when_there_is_a_spare(work, make_slur
         ("24.11", 1, "exec", [["--batch"], ["--full"]]),
     ],
 )
-@pytest.mark.long_after(1)
 def test_a_notice_reaches_each_rank_once_however_it_is_sent(work, make_slurm, version, nodes, line, ways):
     slurm = make_slurm(nodes, version)
     script = work.script("""
@@ -137,7 +130,7 @@ def test_a_notice_reaches_each_rank_once_however_it_is_sent(work, make_slurm, ve
         time.sleep(2)
         note("total", len(got))
     """)
-    job = slurm.batch([f"-N{nodes}"], f"{line} forgelaunch run --start=cold --nproc-per-node={2 // nodes} {script}")
+    job = slurm.batch([f"-N{nodes}"], f"{line} forgelaunch run --nproc-per-node={2 // nodes} {script}")
     slurm.until(lambda: len(work.notes("up")) == 2)
     for number, way in enumerate(ways, 1):
         time.sleep(2)  # any sooner, and it would count as a copy of the one before
@@ -148,8 +141,8 @@ def test_a_notice_reaches_each_rank_once_however_it_is_sent(work, make_slurm, ve
     assert (work.notes("total"), work.notes("child")) == (dict.fromkeys((0, 1), len(ways)), {})
 
 
+@pytest.mark.fresh
 @pytest.mark.parametrize("line", ["exec", "srun"])
-@pytest.mark.long
 def test_nothing_trains_while_the_job_is_suspended_and_it_then_finishes(work, make_slurm, line):
     slurm = make_slurm(2)
     script = work.script('note("pid", os.getpid())\n' + TRAINS_UNTIL_GO, join=True)
@@ -167,7 +160,7 @@ def test_nothing_trains_while_the_job_is_suspended_and_it_then_finishes(work, ma
     slurm.ends(job)
 
 
-@pytest.mark.long
+@pytest.mark.compiler
 def test_a_time_limit_ends_in_a_checkpoint_a_requeue_and_the_same_weights(work, make_slurm):
     slurm, options = make_slurm(2), ["--steps=400", "--save-every=1000"]
     work.run(2, EXAMPLE, *options, "--checkpoint=calm.pt").ends(0)
@@ -188,11 +181,9 @@ def test_a_time_limit_ends_in_a_checkpoint_a_requeue_and_the_same_weights(work, 
     slurm.do("scontrol", "update", f"JobId={job}", "TimeLimit=60")
     slurm.ends(job)
     assert (slurm.show(job)["Restarts"], slurm.output().count("resuming after step")) == ("1", 1)
-    calm, upset = (torch.load(work.path / name)["model"] for name in ("calm.pt", "upset.pt"))
-    assert all(torch.equal(calm[name], upset[name]) for name in calm)
+    assert weights(work.path / "upset.pt") == weights(work.path / "calm.pt")
 
 
-@pytest.mark.long
 def test_only_the_warned_array_task_is_requeued_and_only_so_often(work, make_slurm):
     slurm = make_slurm(1)
     script = work.script("""
@@ -201,9 +192,7 @@ def test_only_the_warned_array_task_is_requeued_and_only_so_often(work, make_slu
         note(f"up{TASK}-{os.environ.get('SLURM_RESTART_COUNT', 0)}")
         time.sleep(999)
     """)
-    job = slurm.batch(
-        ["--array=0-1", "--requeue"], f"exec forgelaunch run --start=cold --requeue --max-requeues=1 {script}"
-    )
+    job = slurm.batch(["--array=0-1", "--requeue"], f"exec forgelaunch run --requeue --max-requeues=1 {script}")
     slurm.until(lambda: work.notes("up0-0"))
     for turn in (0, 1):
         slurm.until(lambda turn=turn: work.notes(f"up1-{turn}"))
@@ -221,11 +210,10 @@ def test_only_the_warned_array_task_is_requeued_and_only_so_often(work, make_slu
 
 
 @ON_BOTH_VERSIONS
-@pytest.mark.long_after(1)
 def test_a_job_that_fails_the_health_check_is_requeued_without_the_bad_node(work, make_slurm, version):
     slurm = make_slurm(3, version)
     work.sabotage("os.uname().nodename == 'node02'", "os.abort()")
-    job = slurm.batch(["-N2", "--requeue"], f"exec forgelaunch run --start=cold --requeue {work.script(WHERE)}")
+    job = slurm.batch(["-N2", "--requeue"], f"exec forgelaunch run --requeue {work.script(WHERE)}")
     slurm.ends(job)
     assert (slurm.show(job)["ExcNodeList"], [each[0] for _, each in sorted(work.notes("where").items())]) == (
         "node02",
@@ -234,12 +222,12 @@ def test_a_job_that_fails_the_health_check_is_requeued_without_the_bad_node(work
     assert "preempted" not in slurm.output()
 
 
+@pytest.mark.fresh("launcher", "node")
 @pytest.mark.parametrize(("line", "step", "code"), [("exec", ".0", 128 + signal.SIGKILL), ("srun", "", 143)])
-@pytest.mark.long
 def test_scancel_leaves_a_whole_report(work, make_slurm, line, step, code):
     slurm = make_slurm(2)
     script = work.script('note("up"); time.sleep(999)')
-    job = slurm.batch(["-N2"], f"{line} forgelaunch run --start=cold --report=r.json {script}")
+    job = slurm.batch(["-N2"], f"{line} forgelaunch run --report=r.json {script}")
     slurm.until(lambda: len(work.notes("up")) == 2)
     slurm.do("scancel", job + step)
     slurm.ends(job, "FAILED" if step else "CANCELLED")
@@ -247,10 +235,10 @@ def test_scancel_leaves_a_whole_report(work, make_slurm, line, step, code):
     assert (report["status"], report["exit_code"], len(report["nodes"])) == ("interrupted", code, 2)
 
 
+@pytest.mark.fresh("launcher", "node")
 def test_a_warning_that_comes_before_the_nodes_can_catch_it_blames_none_of_them(work, make_slurm):
     slurm = make_slurm(2)
-    work.write(
-        "site/sitecustomize.py",
+    work.customize(
         """
         import os, signal
         if "SLURM_STEP_ID" in os.environ:

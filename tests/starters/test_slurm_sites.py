@@ -41,7 +41,6 @@ def typed(work, lab, command, *lines):
 
 
 @ON_BOTH_VERSIONS
-@pytest.mark.long_after(1)
 def test_every_way_of_asking_for_gpus_gives_a_worker_for_each(work, make_slurm, version):
     slurm = make_slurm(2, version)
     ways = WAYS_TO_ASK | ({"--ntasks=4 --tres-per-task=gres/gpu:1": 4} if version == "24.11" else {})
@@ -58,7 +57,6 @@ def test_every_way_of_asking_for_gpus_gives_a_worker_for_each(work, make_slurm, 
 
 
 @ON_BOTH_VERSIONS
-@pytest.mark.long_after(1)
 def test_a_step_gets_the_gpus_of_both_sockets_and_shares_them_if_another_step_holds_them(work, make_slurm, version):
     slurm, through_srun = make_slurm(1, version), f"{QUICK_PROBE} --srun-arg=--quiet"
     slurm.ends(slurm.batch(["--gres=gpu:4", "-c8"], f"srun --overlap printenv CUDA_VISIBLE_DEVICES; {through_srun}"))
@@ -68,7 +66,6 @@ def test_a_step_gets_the_gpus_of_both_sockets_and_shares_them_if_another_step_ho
     assert slurm.workers() == {"node01": 2}
 
 
-@pytest.mark.long
 def test_a_node_with_fewer_gpus_than_granted_is_a_fault_unless_that_was_asked_for(work, make_slurm):
     slurm = make_slurm(2)
     work.program("bad/srun", '#!/bin/bash\nexec /usr/bin/srun "${@/--gres=gpu:4/--gres=gpu:1}"')
@@ -91,8 +88,8 @@ def test_a_node_with_fewer_gpus_than_granted_is_a_fault_unless_that_was_asked_fo
     assert "this step has 1 of them" in work.spawn(*slurm.lab.on("login"), *one_task).ends(0).err
 
 
+@pytest.mark.fresh("launcher")
 @ON_BOTH_VERSIONS
-@pytest.mark.long_after(1)
 def test_a_pty_shell_gets_the_gpus_that_its_own_step_holds(work, make_slurm, version):
     slurm = make_slurm(2, version)
     for flags, gpus in {"-N1 --gpus=2": 2, "-N2 --gpus-per-node=2": 4, "-N2 --gpus=5": 5}.items():
@@ -100,7 +97,7 @@ def test_a_pty_shell_gets_the_gpus_that_its_own_step_holds(work, make_slurm, ver
         assert sum(slurm.workers().values()) == gpus
 
 
-@pytest.mark.long
+@pytest.mark.fresh("launcher")
 def test_a_terminals_variables_do_not_make_the_job_run_twice(work, make_slurm):
     slurm = make_slurm(2)
     nested = f"srun {QUICK_PROBE} --report=nested.json --run-dir=run$RANDOM"
@@ -116,7 +113,6 @@ def test_a_terminals_variables_do_not_make_the_job_run_twice(work, make_slurm):
 
 
 @ON_BOTH_VERSIONS
-@pytest.mark.long
 def test_a_job_that_is_made_from_inside_a_step_gets_all_its_nodes(work, make_slurm, version):
     slurm = make_slurm(2, version)
     of_an_mpirun = ["PMI_SIZE=4", "PMI_RANK=0", "MPI_LOCALNRANKS=4", "MPI_LOCALRANKID=0"]
@@ -131,11 +127,10 @@ def test_a_job_that_is_made_from_inside_a_step_gets_all_its_nodes(work, make_slu
     assert "Only one of the allocation's 2 nodes is used" in slurm.output()
 
 
-@pytest.mark.long
 def test_one_node_needs_no_srun_and_several_say_where_to_put_it(work, make_slurm):
     slurm = make_slurm(2)
     bare = f"PATH=/nowhere {FORGELAUNCH}"
-    slurm.ends(slurm.batch(["--gpus=2"], f"{bare} run --requeue {' '.join(GLOO)} {work.script(WHERE)}"))
+    slurm.ends(slurm.batch(["--gpus=2"], f"{bare} run --requeue {GLOO} {work.script(WHERE)}"))
     assert work.notes("where") == {rank: ["node01", 2, rank, "0,1"] for rank in range(2)}
     assert re.search(r"cannot be requeued: scontrol fails.*healthy", slurm.output(), re.S)
     slurm.ends(slurm.batch(["--gpus=2"], f"CUDA_VISIBLE_DEVICES=1 {bare} probe --quick"))
@@ -145,7 +140,6 @@ def test_one_node_needs_no_srun_and_several_say_where_to_put_it(work, make_slurm
 
 
 @ON_BOTH_VERSIONS
-@pytest.mark.long_after(1)
 def test_the_script_sees_the_variables_of_the_users_own_srun(work, make_slurm, version):
     slurm = make_slurm(2, version)
     dump = work.program("dump", '#!/bin/bash\nenv -0 >"$1.$SLURMD_NODENAME"')
@@ -163,7 +157,6 @@ def test_the_script_sees_the_variables_of_the_users_own_srun(work, make_slurm, v
     assert (ours["SLURM_CPUS_PER_TASK"], ours["SLURM_JOB_NAME"]) == ("4", "my job")
 
 
-@pytest.mark.long
 def test_tasks_meet_though_slurms_names_do_not_resolve(work, make_slurm):
     slurm = make_slurm(2)
     for host in slurm.lab.nodes:
@@ -173,7 +166,7 @@ def test_tasks_meet_though_slurms_names_do_not_resolve(work, make_slurm):
     for command in (["srun", "-N2", *bare, *torchtitans], ["salloc", "-N2", FORGELAUNCH, "probe", "--quick"]):
         assert len(work.spawn(*login, *command).ends(0).report["nodes"]) == 2
     slurm.ends(slurm.batch(["-N2"], f"srun {' '.join(bare)}"))  # the address that srun runs on
-    job = work.spawn(*login, "srun", "-N2", FORGELAUNCH, "run", *GLOO, work.script("note('sum', step())", join=True))
+    job = work.spawn(*login, "srun", "-N2", FORGELAUNCH, "run", GLOO, work.script("note('sum', step())", join=True))
     assert (job.ends(0).fault, work.notes("sum")) == (None, {0: 2, 1: 2})
 
 
@@ -198,7 +191,6 @@ def test_a_step_that_has_to_wait_says_what_srun_says(work, make_slurm):
 
 
 @pytest.mark.parametrize(("nodes", "restarts", "why"), [(2, "0", "every node has"), (1, "1", "same way on other")])
-@pytest.mark.long
 def test_a_fault_that_all_nodes_share_does_not_exclude_them_all(work, make_slurm, nodes, restarts, why):
     slurm = make_slurm(2)
     line = f"exec forgelaunch run --requeue --backend=nccl {work.script('')}"  # on GPUs, with a torch that sees none
@@ -208,7 +200,6 @@ def test_a_fault_that_all_nodes_share_does_not_exclude_them_all(work, make_slurm
     assert why in slurm.output()
 
 
-@pytest.mark.long
 def test_a_job_that_cannot_be_requeued_is_told_while_it_runs(work, make_slurm):
     slurm = make_slurm(1)
     job = slurm.batch(["--no-requeue"], "exec forgelaunch run --requeue --no-health --no-python sleep 999")
@@ -217,14 +208,13 @@ def test_a_job_that_cannot_be_requeued_is_told_while_it_runs(work, make_slurm):
 
 
 @pytest.mark.parametrize("flags", [[], ["--no-kill"]], ids=["plain", "no-kill"])
-@pytest.mark.long
 def test_when_the_batch_host_dies_the_workers_end_and_slurm_requeues_unless_told_not_to_kill(work, make_slurm, flags):
     slurm = make_slurm(3)
     script = work.script("""
         note(f"run{os.environ.get('SLURM_RESTART_COUNT', 0)}", os.uname().nodename)
         "SLURM_RESTART_COUNT" in os.environ or time.sleep(999)
     """)
-    job = slurm.batch(["-N2", "--requeue", *flags], f"exec forgelaunch run --start=cold --no-health {script}")
+    job = slurm.batch(["-N2", "--requeue", *flags], f"exec forgelaunch run --no-health {script}")
     slurm.until(lambda: len(work.notes("run0")) == 2)
     slurm.lab.crash("node01")
     work.await_no_process()

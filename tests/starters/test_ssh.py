@@ -9,9 +9,9 @@ WHERE = """
 hosts = open(os.environ["FORGELAUNCH_HOSTFILE"]).read()
 note("where", [os.uname().nodename, step(), dict(os.environ), os.getcwd(), hosts])
 """
-COLD = "--start=cold"
 
 
+@pytest.mark.fresh
 @pytest.mark.core
 def test_a_job_trains_across_hosts_with_decoys_bad_names_and_a_chatty_shell(work, make_lab):
     lab = make_lab(3)
@@ -56,7 +56,6 @@ def test_a_job_trains_across_hosts_with_decoys_bad_names_and_a_chatty_shell(work
     work.await_no_process()
 
 
-@pytest.mark.long
 def test_calls_that_a_jump_host_drops_are_made_again(work, make_lab):
     lab = make_lab(6)
     lab.run("login", "sh", "-c", "printf 'Host node*\\n ProxyJump login:2222\\n' >>/etc/ssh/ssh_config")
@@ -69,7 +68,6 @@ def test_calls_that_a_jump_host_drops_are_made_again(work, make_lab):
     assert (len(probe.report["nodes"]), "past MaxStartups" in jump.err) == (6, True)
 
 
-@pytest.mark.long
 def test_ipv6_only_hosts_without_a_shared_disk(work, make_lab):
     lab = make_lab(2)
     for number, host in enumerate(lab.nodes, 1):
@@ -90,7 +88,6 @@ def test_ipv6_only_hosts_without_a_shared_disk(work, make_lab):
         assert "sum 2 AF_INET6" in log.read()
 
 
-@pytest.mark.long
 def test_what_one_host_lacks_is_named(work, make_lab):
     lab = make_lab(3)
     script = work.script("", "src/train.py")
@@ -111,7 +108,7 @@ def test_what_one_host_lacks_is_named(work, make_lab):
     assert "node01 has no folder" in work.forgelaunch("run", "--hosts=node01", script, on=lab.on("login")).ends(2).err
 
 
-@pytest.mark.long
+@pytest.mark.compiler
 def test_other_code_and_another_checkpoint_on_one_host_are_named(work, make_lab):
     lab = make_lab(3)
     script = work.script("""
@@ -146,17 +143,15 @@ def test_one_machine_under_two_names_is_refused_and_an_alias_works(work, make_la
     )
 
 
-@pytest.mark.long
 def test_slots_can_be_picked(work, make_lab):
     lab = make_lab(2)
     script = work.script('note("gpus", os.environ["CUDA_VISIBLE_DEVICES"])')
     work.forgelaunch(
-        "run", COLD, "--backend=gloo", "--hosts=node01:4,node02:4", "--include=node02:1,3", script, on=lab.on("login")
+        "run", "--backend=gloo", "--hosts=node01:4,node02:4", "--include=node02:1,3", script, on=lab.on("login")
     ).ends(0)
     assert work.notes("gpus") == {0: "1,3", 1: "1,3"}
 
 
-@pytest.mark.long
 def test_the_first_failure_stops_every_node(work, make_lab):
     lab = make_lab(2)
     script = work.script("RANK == 3 and 1 / 0\nstep() if RANK else time.sleep(999)", join=True)
@@ -165,7 +160,6 @@ def test_the_first_failure_stops_every_node(work, make_lab):
     work.await_no_process()
 
 
-@pytest.mark.long
 def test_logins_that_hang_do_not_keep_the_other_hosts_from_being_tried(work, make_lab):
     lab = make_lab(1)
     work.program(
@@ -178,7 +172,6 @@ def test_logins_that_hang_do_not_keep_the_other_hosts_from_being_tried(work, mak
 
 
 @pytest.mark.parametrize("feed", ["cat data | {}", "{} <data"])
-@pytest.mark.long
 def test_piped_input_reaches_a_remote_rank_0_whole_and_is_left_if_that_reads_none(work, make_lab, feed):
     (work.path / "data").write_bytes(data := os.urandom(3 << 20))
     script = work.script('sys.argv[1] == "reads" and open("got", "wb").write(sys.stdin.buffer.read())')
@@ -187,10 +180,9 @@ def test_piped_input_reaches_a_remote_rank_0_whole_and_is_left_if_that_reads_non
     assert (work.path / "got").read_bytes() == data
 
 
-@pytest.mark.long
 def test_a_breakpoint_works_on_another_host(work, make_lab):
     script = work.script("secret = 6 * 7\nif RANK == 1: breakpoint()\nnote('went on')")
     with open(work.path / work.write("typed", "p secret + 1000\nc\n")) as typed:
-        flags = ["--hosts=node01:1,node02:1", "--debug-rank=1", "--no-health", COLD]
+        flags = ["--hosts=node01:1,node02:1", "--debug-rank=1", "--no-health"]
         launch = work.forgelaunch("run", *flags, script, on=make_lab(2).on("login"), stdin=typed).ends(0)
     assert ("\n(Pdb) 1042" in launch.out, len(work.notes("went on"))) == (True, 2)

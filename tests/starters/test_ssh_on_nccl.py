@@ -17,6 +17,7 @@ def run(work, emulated, lab):
     return lambda *arguments, **options: work.forgelaunch("run", *flags, *arguments, on=lab.on("login"), **options)
 
 
+@pytest.mark.compiler
 def test_the_example_trains_past_decoys_and_sockets_beside_rdma_are_warned_of(lab, run):
     lab.do("decoy")
     port = "/sys/class/infiniband/mlx5_0/ports/1"
@@ -36,7 +37,6 @@ def test_a_cut_link_is_named_when_torchs_watchdog_fires_first(work, lab, run):
     assert launch.ends(69).blamed == ("link", ["node01", "node02"], [])
 
 
-@pytest.mark.long
 def test_a_rank_that_leaves_is_named_and_not_the_peers_that_lose_it(run):
     launch = run(FAULTY_JOB, "leave", "--rank=3")
     launch.until(lambda: launch.process.poll())

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-pytestmark = pytest.mark.cuda_build
+pytestmark = [pytest.mark.cuda_build, pytest.mark.fresh]
 
 SCRIPT = """
 import ctypes

@@ -49,6 +49,7 @@ def test_a_kept_template_keeps_no_orphan_of_a_job_whose_torchrun_has_died(work):
     assert work.processes("sleep 999") == []
 
 
+@pytest.mark.fresh("template")
 def test_the_next_launch_gets_the_imports_and_all_else_afresh(work, launch):
     work.environ["FORGELAUNCH_LEAVE_RUNNING"] = "0"
     launch().ends(0)
@@ -66,7 +67,6 @@ def test_the_next_launch_gets_the_imports_and_all_else_afresh(work, launch):
 
 
 @pytest.mark.parametrize("change", ["variable", "file", "permissions"])
-@pytest.mark.long_after(1)
 def test_it_is_not_used_after_a_change_that_it_would_hide_and_is_left_alone(work, launch, change):
     launch().ends(0)
     (keeper,) = keepers(work)
@@ -83,7 +83,7 @@ def test_it_is_not_used_after_a_change_that_it_would_hide_and_is_left_alone(work
         assert work.notes("seen")[0][0] == keeper.pid
 
 
-@pytest.mark.long
+@pytest.mark.fresh("launcher")
 def test_a_killed_launcher_leaves_only_the_kept_template_and_stop_ends_that(work, launch, make_lab):
     work.script(SCRIPT + "time.sleep(999)")
     host = make_lab(1).on("node01")  # so that other tests' templates are out of reach
@@ -96,7 +96,7 @@ def test_a_killed_launcher_leaves_only_the_kept_template_and_stop_ends_that(work
     work.await_no_process()
 
 
-@pytest.mark.long
+@pytest.mark.fresh
 def test_it_ends_with_its_allocation(work, launch, make_slurm):
     slurm = make_slurm(1)
     slurm.ends(slurm.batch([], "for _ in 1 2; do forgelaunch run --keep-warm=999 train.py; cat seen.0; echo; done"))
@@ -106,6 +106,6 @@ def test_it_ends_with_its_allocation(work, launch, make_slurm):
 
 
 def test_where_nothing_can_be_kept_one_line_says_so(work, launch):
-    work.script("os.environ['OMP_NUM_THREADS'] = '2'")
+    work.script("os.environ['OMP_NUM_THREADS'] = '2'", torch=False)
     assert launch().ends(0).err.count("nothing is kept warm") == 1
     work.await_no_process()

@@ -59,9 +59,9 @@ def observe(work, launch):
     return seen
 
 
+@pytest.mark.fresh
 @pytest.mark.core
 @pytest.mark.parametrize(("entry", "starts"), [(["src/train.py"], ["auto", "cold"]), (["-m", "src.train"], ["auto"])])
-@pytest.mark.long
 def test_a_script_sees_what_it_sees_under_torchrun(work, entry, starts):
     work.script(PROBE, "src/train.py")
     expected = observe(work, work.spawn(BIN / "torchrun", "--standalone", "--nproc-per-node=2", *entry, "a", "b c"))
@@ -75,7 +75,6 @@ def test_a_script_sees_what_it_sees_under_torchrun(work, entry, starts):
 @pytest.mark.parametrize(
     "ending", ["sys.exit('a reason')", "raise KeyError('k')", "raise KeyboardInterrupt", "def broken(:"]
 )
-@pytest.mark.long_after(2)
 def test_a_script_ends_as_it_does_under_python(work, ending):
     script = work.write("train.py", f"import sys\n{ending}\n")
     plain = work.spawn(BIN / "python", script)
@@ -84,6 +83,7 @@ def test_a_script_ends_as_it_does_under_python(work, ending):
     assert plain.err in launch.err.partition("forgelaunch: failed")[0]
 
 
+@pytest.mark.fresh("template")
 @pytest.mark.parametrize(
     ("files", "flags", "reason"),
     [
@@ -100,7 +100,6 @@ def test_a_script_ends_as_it_does_under_python(work, ending):
         ),
     ],
 )
-@pytest.mark.long_after(2)
 def test_the_start_goes_cold_and_says_why(work, files, flags, reason):
     for name, text in files.items():
         work.write(name, text)
@@ -113,7 +112,9 @@ def test_the_start_goes_cold_and_says_why(work, files, flags, reason):
 def test_a_module_of_the_users_is_imported_ahead_only_if_it_is_named(work):
     for name in ("heavy", "own"):
         work.write(f"{name}.py", "import os\nIMPORTED_BY = os.getpid()")
-    script = work.script('import heavy, own\nnote("ahead", [each.IMPORTED_BY != os.getpid() for each in (heavy, own)])')
+    script = work.script(
+        'import heavy, own\nnote("ahead", [each.IMPORTED_BY != os.getpid() for each in (heavy, own)])', torch=False
+    )
     work.run(1, "--no-health", "--preload", "heavy", script).ends(0)
     assert work.notes("ahead") == {0: [True, False]}
 
@@ -122,6 +123,7 @@ def test_a_preload_that_cannot_be_imported_is_bad_input(work):
     assert "No module named 'absent'" in work.run(1, "--preload", "absent", work.script("")).ends(2).err
 
 
+@pytest.mark.fresh
 def test_ps_shows_each_workers_rank_and_script_until_it_sets_a_title(work):
     script = work.script("""
         import torch, setproctitle
@@ -148,7 +150,6 @@ def test_an_import_that_fails_in_the_worker_is_the_scripts_own_error(work):
 
 
 @pytest.mark.parametrize("folder", ["robot-packages", "installed"])
-@pytest.mark.long_after(1)
 def test_a_restart_runs_the_code_that_is_then_on_disk(work, folder):
     work.add_site_folder("installed")
     work.environ["PYTHONPATH"] += f":{work.path}/robot-packages"
@@ -164,7 +165,6 @@ def test_a_restart_runs_the_code_that_is_then_on_disk(work, folder):
 
 
 @pytest.mark.parametrize("harm", ["import ctypes; ctypes.string_at(0)", "import posix; posix.pipe()"])
-@pytest.mark.long
 def test_an_import_that_kills_the_template_or_spoils_it_unseen_makes_the_start_cold(work, harm):
     work.add_site_folder("installed")
     work.write("installed/sentencepiece.py", f"import posix\nif b'RANK' not in posix.environ: exec({harm!r})")
@@ -172,7 +172,7 @@ def test_an_import_that_kills_the_template_or_spoils_it_unseen_makes_the_start_c
     assert (launch.report["nodes"][0]["start"], len(work.notes("ran"))) == ("cold", 2)
 
 
-@pytest.mark.long
+@pytest.mark.fresh("template")
 def test_the_health_check_passes_while_the_template_imports_and_the_report_says_where_the_start_went(work):
     work.write("slow.py", "import os, time\nwhile not os.path.exists('go'): time.sleep(0.02)")
     script = work.script(f"""{JOIN}
@@ -192,7 +192,7 @@ torch.optim.SGD([torch.ones(1, requires_grad=True)]).step()
     assert launch.report["nodes"][0]["start"] == "warm"
 
 
-@pytest.mark.long
+@pytest.mark.fresh("template")
 def test_the_first_step_is_timed_with_no_break_in_a_compiled_optimizer(work):
     script = work.script("""
         import torch

@@ -19,7 +19,6 @@ def replay(times):
 
 
 @pytest.mark.parametrize("standing_wait", ["", "late = dist.barrier(on_cpu, async_op=True) if RANK else None"])
-@pytest.mark.long_after(1)
 def test_a_job_that_advances_only_by_graph_replay_is_not_hung(work, gpus, standing_wait):
     body = f"""
         on_cpu = dist.new_group(backend="gloo")
@@ -33,6 +32,7 @@ def test_a_job_that_advances_only_by_graph_replay_is_not_hung(work, gpus, standi
     assert work.notes("sum") == {0: 2, 1: 2}
 
 
+@pytest.mark.compiler
 def test_steps_in_a_graph_are_counted_and_the_one_that_makes_an_optimizers_state_is_not(work, gpus):
     body = """
         from torch.distributed.checkpoint.state_dict import get_state_dict

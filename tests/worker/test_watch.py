@@ -3,10 +3,6 @@
 import os
 import signal
 
-import pytest
-
-COLD = "--start=cold"
-
 
 def test_the_watch_never_looks_at_frames_or_takes_a_signal_while_the_script_gets_on(work):
     script = work.script("""
@@ -18,11 +14,10 @@ def test_the_watch_never_looks_at_frames_or_takes_a_signal_while_the_script_gets
             time.sleep(0.05)
         note("seen", [looks, signal.sigwait([signal.SIGALRM])])
     """)
-    work.run(1, COLD, script).ends(0)
+    work.run(1, script).ends(0)
     assert work.notes("seen") == {0: [[], signal.SIGALRM]}
 
 
-@pytest.mark.long
 def test_looking_at_threads_that_make_cyclic_garbage_does_not_deadlock_them(work):
     script = work.script("""
         import gc, threading
@@ -36,11 +31,10 @@ def test_looking_at_threads_that_make_cyclic_garbage_does_not_deadlock_them(work
         for _ in range(500): frames.all_stacks(0), frames.position(0, 0, 1), time.sleep(0.001)
         note("collector", [gc.isenabled(), gc.get_threshold()[0]])
     """)
-    work.run(1, COLD, script).ends(0)
+    work.run(1, script).ends(0)
     assert work.notes("collector") == {0: [True, 10]}
 
 
-@pytest.mark.long
 def test_a_source_file_that_cannot_be_read_costs_only_its_lines(work):
     os.mkfifo(work.path / "stalled.py")
     script = work.script("""
@@ -50,7 +44,7 @@ def test_a_source_file_that_cannot_be_read_costs_only_its_lines(work):
         note("up")
         waits()
     """)
-    launch = work.run(1, COLD, script)
+    launch = work.run(1, script)
     work.await_notes(launch, "up", 1)
     assert 'stalled.py", line' in work.forgelaunch("status", "--stacks").ends(0).out
     work.write("go", "")
