@@ -199,10 +199,19 @@ def _become(about):
         signal.signal(signal.SIGHUP, signal.SIG_IGN)
     sys.path[:] = about["path"]
     sys.modules["tempfile"].tempdir = None
+    _renew_instance()
     sys.modules.pop("sitecustomize", None)
     importlib.invalidate_caches()
     importlib.import_module("sitecustomize")  # for what the test has added to it
     sys.orig_argv = about["command"]
+
+
+def _renew_instance():
+    """Launchers tell each other apart by this, which is drawn when its module is imported."""
+    instance = os.urandom(8).hex()
+    for name, module in sys.modules.items():
+        if name.startswith("forgelaunch.") and hasattr(module, "INSTANCE"):
+            module.INSTANCE = instance
 
 
 def _run(words):

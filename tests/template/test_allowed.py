@@ -69,7 +69,10 @@ def run_both(work):
     present = ["torch", *sorted(each for each in allowed.PACKAGES if importlib.util.find_spec(each))]
     present.sort(key=ASK_FOR_THE_RANK.__contains__)
     lines = [LAZY.get(each, f"import {each}") for each in present]
-    work.write("train.py", "\n".join([STANDARD, *lines, "import snapshot, sys", "snapshot.save(sys.argv[1])"]))
+    work.write(
+        "train.py",
+        "\n".join([STANDARD, *lines, "import snapshot, sys", "'state' in sys.argv and snapshot.save('state')"]),
+    )
     work.spawn(BIN / "torchrun", "--standalone", "--nproc-per-node=2", "train.py", "state").ends(0)
     found = {"fresh": work.notes("state")}
     work.run(2, "--keep-warm=100", "train.py", "earlier").ends(0)
