@@ -132,7 +132,7 @@ def one_node(options: argparse.Namespace) -> None:
 def end_kept_template() -> None:
     """Only this benchmark's, which is known by its folder."""
     for process in psutil.process_iter(["cwd", "cmdline"]):
-        if process.info["cwd"] == os.getcwd() and "template" in process.info["cmdline"]:
+        if process.info["cwd"] == os.getcwd() and " template " in " ".join(process.info["cmdline"]):
             process.kill()
 
 

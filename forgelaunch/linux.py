@@ -15,9 +15,8 @@ import tempfile
 import termios
 import time
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
-
-from forgelaunch.values import frozen
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 NOTICE_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)
@@ -28,7 +27,7 @@ _MFD_CLOEXEC = 1
 _LEFT_STOPPED_S = 2.0
 
 
-@frozen()
+@dataclass(frozen=True)
 class ProcessStatus:
     state: str
     """The kernel's letter."""

@@ -2,6 +2,7 @@
 
 import enum
 import json
+import math
 import re
 import signal
 import sys
@@ -32,9 +33,11 @@ class StrEnum(str, enum.Enum):
 
 def decode_file(data: bytes) -> str:
     """Text from a file as any editor saves it, with \\n for each line end."""
-    from bs4.dammit import UnicodeDammit  # workers load this module, and may not have the package
+    import charset_normalizer  # workers load this module, and may not have the package
 
-    text = UnicodeDammit(data, user_encodings=[json.detect_encoding(data), "cp1252"]).unicode_markup or ""
+    # Left to choose among all encodings, it takes some short files in UTF-8 for Cyrillic or Chinese ones.
+    likely = [json.detect_encoding(data).removesuffix("-sig"), "cp1252", "latin_1"]
+    text = str(charset_normalizer.from_bytes(data, cp_isolation=likely, threshold=math.inf).best())
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 

@@ -96,8 +96,6 @@ def _reader(hint: Any) -> Reader:
     if origin is tuple:
         item = _reader(arguments[0])
         return lambda value: tuple(map(item, _expect(value, list)))
-    if origin is dict and arguments[1] is int:  # the commonest, in every rank's counters
-        return _read_counts
     if origin is dict:
         entry = _reader(arguments[1])
         return lambda value: {key: entry(each) for key, each in _expect(value, dict).items()}
@@ -107,19 +105,11 @@ def _reader(hint: Any) -> Reader:
         return functools.partial(_read_choice, tuple(hint))
     if dataclasses.is_dataclass(hint):
         readers = {field.name: _reader(typing.cast(Any, field.type)) for field in dataclasses.fields(hint)}
-        plain = {field.name: _plain_type(field.type) for field in dataclasses.fields(hint)}
-        return functools.partial(_read_fields, hint, readers, plain)
+        return functools.partial(_read_fields, hint, readers)
     if hint is bytes:
         return _read_bytes
     kinds = (float, int) if hint is float else (hint,)
     return lambda value: value if type(value) in kinds else _expect(value, *kinds)
-
-
-def _read_counts(value: Any) -> object:
-    for each in _expect(value, dict).values():
-        if type(each) is not int:
-            _expect(each, int)
-    return value
 
 
 def _read_choice(choices: tuple[object, ...], value: object) -> object:
@@ -128,15 +118,8 @@ def _read_choice(choices: tuple[object, ...], value: object) -> object:
     return choices[choices.index(value)]
 
 
-def _plain_type(hint: Any) -> type | None:
-    """The type of a value from JSON that would need no reader for a field of this kind."""
-    first = typing.get_args(hint)[0] if isinstance(hint, types.UnionType) else hint
-    return first if first in (int, float, str, bool) else None
-
-
-def _read_fields(kind: Any, readers: dict[str, Reader], plain: dict[str, type | None], value: object) -> object:
-    given = _expect(value, dict).items()
-    fields = {name: each if type(each) is plain[name] else readers[name](each) for name, each in given if name in plain}
+def _read_fields(kind: Any, readers: dict[str, Reader], value: object) -> object:
+    fields = {name: readers[name](each) for name, each in _expect(value, dict).items() if name in readers}
     try:
         return kind(**fields)
     except TypeError as error:

@@ -61,21 +61,28 @@ def _root(
     pass
 
 
-@app.command(cls=options.Grouped, options_metavar="[OPTIONS] SCRIPT [ARGS]...")
+@app.command(cls=options.Brief, options_metavar="[OPTIONS] SCRIPT [ARGS]...")
 @options.with_settings(OPTIONS)
 def run(
     context: typer.Context,
     config: Config = None,
     dry_run: DryRun = False,
+    help_all: Annotated[
+        bool, typer.Option("--help-all", help="Show every option.", callback=options.show_all_help, is_eager=True)
+    ] = False,
     shell: Annotated[str | None, typer.Option("--print-completion", callback=_print_completion, hidden=True)] = None,
     **flags: Any,
 ) -> None:
     """Run a script on every worker, after a health check.
 
-    The health check, also called the gate, is a timed all-reduce that all workers must pass. The workers are forked
-    from the template, a process on each host that has already imported torch and the script's packages.
+    \b
+    Examples:
+      forgelaunch run train.py --lr 0.1
+      forgelaunch run --hostfile hostfile --max-restarts 3 train.py
+      forgelaunch run --detach --name night --hang-timeout 20m train.py
 
-    All of torchrun's flags work. Options go before the script, and the script's own arguments after it.
+    Options go before the script, and the script's own arguments after it. All of torchrun's flags work. S is a number
+    of seconds, or a time such as 10m, 2h or 1d.
     """
     from forgelaunch.cli import commands
 

@@ -14,7 +14,7 @@ from forgelaunch.text import masked_arguments
 
 _SHORT = {option.short: name for name, option in OPTIONS.items() if option.short} | foreign_flags.SHORT_ALIASES
 _RUN_SWITCHES = {"dry_run", *(name for name, option in OPTIONS.items() if option.kind is SWITCH)}
-_RUN_VALUES = {"config", *(name for name, option in OPTIONS.items() if option.group)} - _RUN_SWITCHES
+_RUN_VALUES = {"config", *OPTIONS} - _RUN_SWITCHES
 _OTHER_WORDS = {
     **dict.fromkeys(("ps", "ls", "list"), "status --list"),
     "kill": "stop",
@@ -51,8 +51,6 @@ def split(words: list[str]) -> Line:
                 continue
         if name not in OPTIONS and (advice := foreign_flags.advice(name)):
             raise BadInput(f"forgelaunch has no {spelling}; {advice}")
-        if name in OPTIONS and not OPTIONS[name].group:
-            raise BadInput(f"{name} has no flag; set FORGELAUNCH_{name.upper()}, or put it in a settings file")
         if name in _RUN_VALUES | _TYPERS_VALUES and not equals and line.rest:
             equals, value = "=", line.rest.pop(0)
         line.options.append(flag(name) + equals + value if name else word)

@@ -11,11 +11,14 @@ from forgelaunch.runs import events
 from forgelaunch.text import count, printable
 
 _QUIET_AFTER_S = 0.2  # by then the launcher only waits for its nodes
+_HELD_BACK_S = 15.0
 
 
 class LiveView:
     def __init__(self, console: Console, *, for_probe: bool) -> None:
         self._console, self._for_probe = console, for_probe
+        self._health_text = ""  # held back until the script starts, so that the start takes one line
+        self._cold_reason = ""
         asyncio.get_running_loop().call_later(_QUIET_AFTER_S, importlib.import_module, "forgelaunch.cli.verdict")
 
     def take(self, record: events.Record) -> None:
@@ -26,9 +29,18 @@ class LiveView:
                 self._say(text)
             case events.Warned(fault):
                 self._warn(fault)
+            case events.GatePassed() if self._for_probe:  # whose verdict comes last
+                self._say(_gate_text(event))
             case events.GatePassed():
-                label = "" if self._for_probe else "healthy: "  # a probe's verdict comes last
-                self._say(label + _gate_text(event))
+                self._health_text = f"healthy: {_gate_text(event)}"
+                asyncio.get_running_loop().call_later(_HELD_BACK_S, self._tell_of_start)
+            case events.NodesChanged(nodes):
+                reasons = (node.imports_ended_at for node in nodes if node.start == "cold" and node.role == "active")
+                self._cold_reason = next(filter(None, reasons), "")
+            case events.ScriptStarted():
+                self._tell_of_start(self._cold_reason)
+            case events.AttemptEnded():
+                self._tell_of_start()
             case events.Restarted("failure", restarts, most, fault):
                 if fault:
                     self._warn(fault)
@@ -37,6 +49,12 @@ class LiveView:
                 self._say("a node has joined: starting again with it")
             case events.Ended():
                 self._show_phase("")
+
+    def _tell_of_start(self, cold_reason: str = "") -> None:
+        parts = [self._health_text, f"starting cold, because {cold_reason}" if cold_reason else ""]
+        self._health_text = ""
+        if text := "; ".join(filter(None, parts)):
+            self._say(text)
 
     def _say(self, text: str) -> None:
         from forgelaunch.cli import drawing

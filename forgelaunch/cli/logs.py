@@ -1,13 +1,14 @@
 """`forgelaunch logs`."""
 
-import contextlib
 import time
 from pathlib import Path
 
 from forgelaunch.cli import drawing, streams
+from forgelaunch.diagnosis.fault import Fault
 from forgelaunch.errors import BadInput
-from forgelaunch.runs import folder, logs, report
+from forgelaunch.runs import folder, report
 from forgelaunch.runs.log_reading import LogReader
+from forgelaunch.runs.paths import RunPaths
 from forgelaunch.runs.report import Report
 from forgelaunch.text import listed
 
@@ -17,20 +18,21 @@ _LOOK_S = 0.2
 def show(run: str | None, rank: int, attempt: int | None, *, follow: bool, timestamps: bool) -> None:
     """With no `attempt`, it begins at the last one, and follows the run into later ones."""
     path, stored = folder.find(run, drawing.tell_of_guess)
-    attempts = logs.attempts(path)
+    paths = RunPaths(path)
+    attempts = paths.attempts()
     _refuse_unknown(stored, rank, attempt, attempts, is_waiting=follow and folder.is_running(path))
     number, printer = max(attempts, default=0) if attempt is None else attempt, _Printer(timestamps)
-    reader, warnings = LogReader(logs.rank_log(path, number, rank)), _Warnings(path / folder.REPORT)
+    reader, warnings = LogReader(paths, number, rank), _Warnings(paths.report)
     while True:
         # These are asked first, so that nothing is missed that is written in between.
         is_running = follow and folder.is_running(path)
-        later = [each for each in logs.attempts(path) if each > number]
+        later = [each for each in paths.attempts() if each > number]
         for written_at, data in reader.read():
             printer.write(written_at, data)
         warnings.show_new()
         if follow and later and attempt is None:
             number = min(later)
-            reader = LogReader(logs.rank_log(path, number, rank))
+            reader = LogReader(paths, number, rank)
             streams.write(2, f"forgelaunch: attempt {number}\n".encode())
         elif not is_running or later or streams.has_lost_its_reader(1):
             break
@@ -39,25 +41,33 @@ def show(run: str | None, rank: int, attempt: int | None, *, follow: bool, times
     if reader.has_found_it:
         return
     if not folder.is_running(path):
-        raise BadInput(_why_absent(path, number, rank))
+        raise BadInput(_why_absent(paths, number, rank))
     streams.write(2, f"forgelaunch: no output of rank {rank} has reached the run's folder so far\n".encode())
 
 
 class _Warnings:
     """The run's own, on standard error, where its launcher would have shown them."""
 
-    def __init__(self, path: Path) -> None:
-        self._path, self._written_at = path, 0
+    def __init__(self, report_path: Path) -> None:
+        self._path = report_path
+        self._read_version_ns = 0
         self._shown: set[str] = set()
 
     def show_new(self) -> None:
-        with contextlib.suppress(OSError):
-            written_at, before = self._path.stat().st_mtime_ns, self._written_at
-            self._written_at = written_at
-            for warning in now.warnings if written_at != before and (now := report.read(self._path)) else ():
-                if warning.summary not in self._shown:
-                    self._shown.add(warning.summary)
-                    drawing.show(2, *drawing.warning(warning))
+        for warning in self._warnings_if_rewritten():
+            if warning.summary not in self._shown:
+                self._shown.add(warning.summary)
+                drawing.show(2, *drawing.warning(warning))
+
+    def _warnings_if_rewritten(self) -> tuple[Fault, ...]:
+        try:
+            written_ns = self._path.stat().st_mtime_ns
+        except OSError:
+            return ()
+        if written_ns == self._read_version_ns:
+            return ()
+        self._read_version_ns, now = written_ns, report.read(self._path)
+        return now.warnings if now else ()
 
 
 class _Printer:
@@ -83,7 +93,7 @@ def _refuse_unknown(stored: Report, rank: int, attempt: int | None, attempts: li
         raise BadInput(f"run {stored.run_id} has no logs of attempt {attempt}, {known}")
 
 
-def _why_absent(path: Path, attempt: int, rank: int) -> str:
-    if not logs.attempts(path):
-        return f"there are no logs in {path}, since the script never started"
-    return f"there is no log of rank {rank} in {logs.attempt_folder(path, attempt)}"
+def _why_absent(paths: RunPaths, attempt: int, rank: int) -> str:
+    if not paths.attempts():
+        return f"there are no logs in {paths.folder}, since the script never started"
+    return f"there is no log of rank {rank} in {paths.attempt(attempt)}"

@@ -12,7 +12,7 @@ def main() -> None:
         if not os.path.lexists(f"/proc/self/fd/{descriptor}"):
             os.set_inheritable(os.open(os.devnull, os.O_RDWR), True)
     words = sys.argv[1:]
-    if words[:1] in (["run"], ["probe"]) and {"-h", "--help", "--dry-run", "--detach"}.isdisjoint(words):
+    if words[:1] in (["run"], ["probe"]) and {"-h", "--help", "--help-all", "--dry-run", "--detach"}.isdisjoint(words):
         headstart.begin()
     from forgelaunch.errors import BadInput
 

@@ -11,6 +11,11 @@ from forgelaunch.settings.kinds import SWITCH
 from forgelaunch.settings.schema import OPTIONS, Settings, flag
 
 Command = TypeVar("Command", bound=Callable[..., None])
+_COMMON = (
+    *("nproc_per_node", "hostfile", "nnodes", "env", "backend", "max_restarts", "hang_timeout", "keep_warm"),
+    *("debug_rank", "name", "detach", "dry_run", "help_all"),
+)
+_SHOWS_ALL = "forgelaunch.shows_all_help"
 
 
 class Grouped(TyperCommand):
@@ -26,12 +31,31 @@ class Grouped(TyperCommand):
                 formatter.write_dl(records, col_max=24)
 
 
+class Brief(Grouped):
+    """A command whose --help has only the flags that most people use. --help-all has them all."""
+
+    def format_options(self, ctx: Any, formatter: Any) -> None:
+        if ctx.meta.get(_SHOWS_ALL):
+            super().format_options(ctx, formatter)
+            return
+        records = {each.name: each.get_help_record(ctx) for each in self.get_params(ctx)}
+        with formatter.section("Common options"):
+            formatter.write_dl([records[name] for name in _COMMON], col_max=24)
+
+
+def show_all_help(context: typer.Context, asked: bool) -> None:
+    if asked:
+        context.meta[_SHOWS_ALL] = True
+        typer.echo(context.get_help())
+        raise typer.Exit
+
+
 def with_settings(names: Iterable[str], *, hidden: Collection[str] = ()) -> Callable[[Command], Command]:
     """Give a command that takes `**flags` an option for each of these settings. They arrive as text."""
 
     def decorate(command: Command) -> Command:
         own = [each for each in inspect.signature(command).parameters.values() if each.kind != each.VAR_KEYWORD]
-        added = [_parameter(name, name in hidden) for name in names if OPTIONS[name].group]
+        added = [_parameter(name, name in hidden) for name in names]
         command.__signature__ = inspect.Signature([*own, *added])  # type: ignore[attr-defined]
         command.__annotations__ = {each.name: each.annotation for each in (*own, *added)}
         return command

@@ -5,7 +5,6 @@ import re
 import time
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 
 from rich.console import RenderableType
 
@@ -13,7 +12,8 @@ from forgelaunch import wire
 from forgelaunch.cli import drawing, run_list, status_view, streams
 from forgelaunch.diagnosis import hangs, waits
 from forgelaunch.diagnosis.fault import FaultKind
-from forgelaunch.runs import asking, folder, log_reading, logs, report
+from forgelaunch.runs import asking, folder, log_reading, report
+from forgelaunch.runs.paths import RunPaths
 from forgelaunch.runs.report import HUNG, Report, Status
 from forgelaunch.settings import kinds, layers
 from forgelaunch.settings.schema import Settings
@@ -35,7 +35,9 @@ def show(run: str | None, stalled_after: str, *, stacks: bool, as_json: bool, wa
         if as_json:
             streams.write(1, (wire.dumps_public(now) + "\n" if watch else report.to_json(now)).encode())
         else:
-            _draw(status_view.described(now, stacks=stacks, last_lines=_last_lines(found[0], now)), again=watch)
+            _draw(
+                status_view.described(now, stacks=stacks, last_lines=_last_lines(RunPaths(found[0]), now)), again=watch
+            )
         if not watch or answer.status is not Status.RUNNING or streams.has_lost_its_reader(1):
             return now.exit_code or 0
         time.sleep(_WATCH_S)
@@ -65,13 +67,13 @@ def _draw(parts: Sequence[RenderableType], *, again: bool) -> None:
     streams.write(1, drawn)
 
 
-def _last_lines(path: Path, now: Report) -> tuple[int, str]:
+def _last_lines(paths: RunPaths, now: Report) -> tuple[int, str]:
     """A rank, and the end of its log in an ended run. A traceback in the verdict is not shown twice."""
     culprits = now.fault.ranks if now.fault and "Traceback" not in now.fault.detail else ()
-    rank, attempts = min(culprits, default=0), logs.attempts(path)
+    rank, attempts = min(culprits, default=0), paths.attempts()
     if now.status is Status.RUNNING or now.ranks or not attempts:
         return rank, ""
-    text = log_reading.last_text(logs.rank_log(path, attempts[-1], rank))
+    text = log_reading.last_text(paths.rank_log(attempts[-1], rank))
     if now.fault and "Traceback" in now.fault.detail:
         text = re.split(r"(?m)^.*Traceback \(most recent call last\):$", text)[0]
     # Of a progress bar, only its last drawing counts.

@@ -8,6 +8,7 @@ from forgelaunch import linux
 from forgelaunch.cli import drawing
 from forgelaunch.errors import BadInput
 from forgelaunch.runs import asking, folder, report
+from forgelaunch.runs.paths import RunPaths
 from forgelaunch.runs.report import UNHEALTHY, Report, Status
 from forgelaunch.text import listed, signal_name
 
@@ -72,7 +73,7 @@ def _await_end(path: Path, stored: Report) -> int:
     deadline = time.monotonic() + _LAST_WORK_S
     while folder.is_alive(stored.launcher) and time.monotonic() < deadline:
         time.sleep(0.05)
-    now = report.read(path / folder.REPORT) or now
+    now = report.read(RunPaths(path).report) or now
     if not now.ended and folder.is_alive(stored.launcher) is not False:
         drawing.refuse(f"run {stored.run_id} was told to stop, and its launcher no longer answers")
         return UNHEALTHY

@@ -20,7 +20,9 @@ _LOSSES = {
 
 
 def pace_line(report: Report) -> list[RenderableType]:
-    """Nothing for a script that took no steps."""
+    """Nothing for a script that took no steps, or for a short run that went well."""
+    if report.status is Status.OK and _was_short(report):
+        return []
     return [drawing.line("", "", text)] if (text := pace_text(report)) else []
 
 
@@ -29,7 +31,7 @@ def pace_text(report: Report) -> str:
     if not (performance and performance.steps and performance.goodput is not None):
         return ""
     each = f" of {performance.step_seconds:.3g} s" if performance.step_seconds else ""
-    if (report.ended or 0) - (report.started or 0) < _SHORT_RUN_S and report.ended:  # mostly its start
+    if _was_short(report):  # mostly its start
         return f"{count(performance.steps, 'step')}{each}"
     was_restarted = sum(attempt.script_started for attempt in report.attempts) > 1
     scope = " in the last attempt, overall" if was_restarted else ","
@@ -57,6 +59,10 @@ def verdict(report: Report) -> list[RenderableType]:
     if parts and report.run_dir and report.attempts:
         parts.append(drawing.indented(f"Logs: {report.run_dir}/{report.attempts[-1].logs}", "dim"))
     return parts
+
+
+def _was_short(report: Report) -> bool:
+    return report.ended is not None and report.ended - (report.started or 0) < _SHORT_RUN_S
 
 
 def _label(report: Report) -> str:

@@ -1,26 +1,25 @@
 """Finding out why a node does not arrive, from the paths to its host."""
 
 import asyncio
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from forgelaunch import linux
 from forgelaunch.cluster.cluster import Cluster
 from forgelaunch.cluster.roster import Node
 from forgelaunch.control import orders, updates
-from forgelaunch.diagnosis.fault import Fault, FaultKind, Scope, host_fault, invariant
+from forgelaunch.diagnosis.fault import Fault, FaultKind, Scope, host_fault
 from forgelaunch.diagnosis.links import MEANINGS
 from forgelaunch.network.outcomes import LinkOutcome
 from forgelaunch.network.reach import reach
 from forgelaunch.starters.protocol import Address, Starter
 from forgelaunch.text import listed
-from forgelaunch.values import frozen
 
 _MOST_EXAMINED = 64
 _WITNESSES = 2
 _WITNESS_S = 5.0
 
 
-@frozen(kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class _Evidence:
     outcome: LinkOutcome
     """Of the launcher's own try."""
@@ -101,6 +100,4 @@ def _blame(name: str, here: Node | None, evidence: _Evidence) -> Fault:
         summary = f"{here.name} and {name} cannot reach each other: {what}."
         return Fault(FaultKind.LINK, summary, f"{others}. {fix}", hosts=(here.name, name)).avoided_without([name])
     though = f", though {reached_by} can reach it" if reached_by else ""
-    return host_fault(
-        FaultKind.HOST, name, invariant(f" cannot be reached from the launcher's host{though}: {what}."), fix
-    )
+    return host_fault(FaultKind.HOST, name, f"cannot be reached from the launcher's host{though}: {what}.", fix)

@@ -7,7 +7,7 @@ import itertools
 import math
 import time
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 
 from forgelaunch.cluster.cluster import Cluster
@@ -17,10 +17,9 @@ from forgelaunch.cluster.start_times import StartTimes
 from forgelaunch.control import heartbeat, orders, updates
 from forgelaunch.diagnosis import gate
 from forgelaunch.diagnosis.evidence import Exited, GateStep, Logged, Progress, RankResult, ScriptEnded, Snapshot
-from forgelaunch.diagnosis.fault import Fault, FaultKind, host_fault, invariant, own_process, unique
+from forgelaunch.diagnosis.fault import Fault, FaultKind, host_fault, own_process, unique
 from forgelaunch.node.children import KILL_S
 from forgelaunch.text import listed
-from forgelaunch.values import frozen
 from forgelaunch.worker.protocol import Gate
 
 _CLEAN_UP_S = 2 * KILL_S + 40  # more than a node's own bounds on killing, sweeping and moving logs
@@ -34,7 +33,7 @@ class Phase(enum.Enum):
     STOPPING = enum.auto()
 
 
-@frozen()
+@dataclass(frozen=True)
 class Inspection:
     snapshots: list[Snapshot]
     """The ranks of a node that is merely slow are given as its last heartbeat had them."""
@@ -173,7 +172,7 @@ class Attempt:
         return Inspection([found[rank] for rank in sorted(found)], unheard)
 
     async def refresh_progress(self) -> None:
-        """Far cheaper than an inspection, since counters that have not changed are not decoded again."""
+        """Far cheaper than an inspection, since no node has to look at its ranks."""
         requests = dict.fromkeys(self.nodes, orders.SendCounters())
         await self.cluster.connections.ask(requests, orders.INSPECT_S, wait_for_silent=False)
 
@@ -210,7 +209,7 @@ class Attempt:
             if isinstance(answer, updates.Refused):
                 self.cluster.lose(node, answer.fault)
             elif answer is None and node in connections.connected:
-                said = invariant(f" did not finish stopping the workers in {seconds:g} s.")
+                said = f"did not finish stopping the workers in {seconds:g} s."
                 self.cluster.lose(node, host_fault(FaultKind.HOST, node.name, said, "Check its kernel log."))
 
     def _take(self, node: Node, update: updates.AttemptUpdate | updates.Resumed) -> None:

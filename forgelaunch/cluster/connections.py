@@ -11,7 +11,7 @@ from typing import TypeVar, cast
 
 from forgelaunch.cluster.roster import Node
 from forgelaunch.control import updates
-from forgelaunch.control.channel import BARE_BEAT, Channel, ChannelClosed
+from forgelaunch.control.channel import Channel, ChannelClosed
 from forgelaunch.control.envelope import Envelope
 from forgelaunch.control.orders import ForRanks, Order, Request
 from forgelaunch.control.updates import Refused, Reply
@@ -164,8 +164,6 @@ class Connections:
                 self.disconnect(node)
 
     def _take(self, node: Node, connection: _Connection, envelope: Envelope) -> None:
-        if envelope is BARE_BEAT and node not in self.silent and node not in self.suspended:
-            return
         self.silent.discard(node)
         message = envelope.message
         if isinstance(message, updates.Suspended):

@@ -6,7 +6,7 @@ from dataclasses import replace
 from forgelaunch.cluster import absentees
 from forgelaunch.cluster.cluster import Cluster
 from forgelaunch.cluster.roster import Node, NodeState, Role
-from forgelaunch.diagnosis.fault import Fault, FaultKind, Scope, host_fault, invariant, refusal
+from forgelaunch.diagnosis.fault import Fault, FaultKind, Scope, host_fault, refusal
 from forgelaunch.starters.protocol import Starter
 from forgelaunch.text import count, listed
 
@@ -114,5 +114,5 @@ def _is_refused(cluster: Cluster) -> bool:
 
 def _absent(node: Node, seconds: float, detail: str) -> Fault:
     fix = "Check that it was started and can reach this host. --join-timeout sets how long to wait."
-    fault = host_fault(FaultKind.ABSENT, node.name, invariant(f" did not arrive within {seconds:g} s."), fix, detail)
+    fault = host_fault(FaultKind.ABSENT, node.name, f"did not arrive within {seconds:g} s.", fix, detail)
     return fault if node.is_named else replace(fault, exclude=())

@@ -10,7 +10,6 @@ from forgelaunch.diagnosis.fault import Fault, Scope
 from forgelaunch.hosts.hostfile import Host
 from forgelaunch.network.choice import Endpoint
 from forgelaunch.network.links import Target
-from forgelaunch.values import frozen
 from forgelaunch.waiting import Changes
 
 
@@ -30,7 +29,7 @@ class Role(enum.Enum):
     """It has come to an elastic job, which does not depend on it."""
 
 
-@frozen()
+@dataclass(frozen=True)
 class Route:
     """How the job's traffic reaches a node."""
 

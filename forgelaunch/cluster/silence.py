@@ -3,6 +3,7 @@
 import enum
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 
 from forgelaunch import linux
 from forgelaunch.cluster.connections import Connections
@@ -12,7 +13,6 @@ from forgelaunch.diagnosis.fault import Fault, FaultKind, Scope, launcher_was_si
 from forgelaunch.runs.stream import EventStream
 from forgelaunch.settings.schema import Settings
 from forgelaunch.text import listed
-from forgelaunch.values import frozen
 
 _ENDING_S = 5.0
 _RECENT_S = 30.0
@@ -21,7 +21,7 @@ _TCP_BACKOFF_S = 125.0
 _WITNESS_S = 1.5
 
 
-@frozen()
+@dataclass(frozen=True)
 class Standstill:
     """How the job is doing, by the word of the nodes that are heard."""
 

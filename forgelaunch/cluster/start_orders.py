@@ -3,7 +3,7 @@
 import collections
 import itertools
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from forgelaunch.cluster.roster import Node
 from forgelaunch.control.orders import Start
@@ -12,11 +12,10 @@ from forgelaunch.hosts import hostfile
 from forgelaunch.hosts.hostfile import Host
 from forgelaunch.network import choice
 from forgelaunch.settings.schema import Settings
-from forgelaunch.values import frozen
 from forgelaunch.worker.protocol import Gate
 
 
-@frozen(kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class StartOrders:
     settings: Settings
     run_id: str

@@ -13,12 +13,11 @@ from collections.abc import Awaitable
 from forgelaunch.control.envelope import Envelope, Message, decode
 from forgelaunch.control.handshake import Hello
 from forgelaunch.control.heartbeat import BARE, HEARTBEAT_S, SILENT_S
-from forgelaunch.control.updates import Heartbeat, Output
+from forgelaunch.control.updates import Output
 from forgelaunch.waiting import wait_for
 from forgelaunch.wire import WireError
 
 MAX_MESSAGE_BYTES = 16 << 20
-BARE_BEAT = decode(BARE)
 _HELLO = b'["Hello",'
 _OUTPUT = re.compile(rb"Output (\d{1,9}) (-?\d{1,9}) (out|err) (\d{1,7})\n")  # attempt, rank, stream and size
 
@@ -34,8 +33,6 @@ class Channel:
         self.silent_s = 0.0
         """How long the peer has said nothing, as counted by `beat`."""
         self.heard_at = time.monotonic()
-        self._last_beat = BARE, BARE_BEAT
-        """A job that hangs repeats its counters, just when the coordinator has most else to do."""
 
     @property
     def is_silent(self) -> bool:
@@ -72,17 +69,10 @@ class Channel:
 
     async def receive(self) -> Envelope:
         line = await self._line()
-        if line == BARE:
-            return BARE_BEAT
         if output := _OUTPUT.fullmatch(line):
             data = await self._read(self._reader.readexactly(int(output[4])))
             return Envelope(Output(int(output[1]), int(output[2]), "out" if output[3] == b"out" else "err", data))
-        if line == self._last_beat[0]:
-            return self._last_beat[1]
-        envelope = self._decode(line)
-        if isinstance(envelope.message, Heartbeat):
-            self._last_beat = line, envelope
-        return envelope
+        return self._decode(line)
 
     async def receive_hello(self) -> Hello:
         """Pass over whatever a login shell prints before the node speaks."""

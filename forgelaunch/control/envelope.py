@@ -1,18 +1,18 @@
 """A message with the request and the attempt that it belongs to, as one line of JSON."""
 
 import typing
+from dataclasses import dataclass
 
 from forgelaunch import wire
 from forgelaunch.control.handshake import Handshake
 from forgelaunch.control.orders import Order
 from forgelaunch.control.updates import Update
-from forgelaunch.values import frozen
 
 Message = Handshake | Order | Update
 KINDS = {kind.__name__: kind for kind in typing.get_args(Message)}
 
 
-@frozen()
+@dataclass(frozen=True)
 class Envelope:
     message: Message
     request: int | None = None

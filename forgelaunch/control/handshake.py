@@ -1,13 +1,14 @@
 """What is said before a node is part of a job."""
 
+from dataclasses import dataclass
+
 from forgelaunch import __version__
-from forgelaunch.diagnosis.fault import Fault, FaultKind, has, host_fault
-from forgelaunch.values import frozen
+from forgelaunch.diagnosis.fault import Fault, FaultKind, host_fault
 
 PROTOCOL = 7
 
 
-@frozen()
+@dataclass(frozen=True)
 class Hello:
     """A node's first words. Its shape never changes, so that any two versions can name each other."""
 
@@ -18,7 +19,7 @@ class Hello:
     """The scheduler's name for the host, whichever scheduler that is."""
 
 
-@frozen()
+@dataclass(frozen=True)
 class Dial:
     """Tells a node that a scheduler started where its coordinator listens."""
 
@@ -28,7 +29,7 @@ class Dial:
     seconds: float
 
 
-@frozen()
+@dataclass(frozen=True)
 class Claim:
     """A follower asks for a place in the job."""
 
@@ -40,7 +41,7 @@ class Claim:
     protocol: int = 0
 
 
-@frozen()
+@dataclass(frozen=True)
 class Welcome:
     run_id: str
 
@@ -52,5 +53,5 @@ def version_fault(host: str, first_words: Hello | Claim) -> Fault | None:
     if (first_words.version, first_words.protocol) == (__version__, PROTOCOL):
         return None
     theirs = "another build of it" if first_words.version == __version__ else __version__
-    said = has(f"forgelaunch {first_words.version[:40]}, and this host has {theirs}.")
+    said = f"has forgelaunch {first_words.version[:40]}, and this host has {theirs}."
     return host_fault(FaultKind.VERSION, host, said, "Install the same version on every host.")

@@ -5,7 +5,7 @@ Stop, AwaitOutput and Close; and last Finish.
 """
 
 import os
-from dataclasses import field
+from dataclasses import dataclass, field
 from typing import ClassVar, Generic, Literal, TypeVar
 
 from forgelaunch.control.updates import (
@@ -26,7 +26,6 @@ from forgelaunch.control.updates import (
 from forgelaunch.network.links import Target
 from forgelaunch.runs.report import Report
 from forgelaunch.settings.origin import Origin
-from forgelaunch.values import frozen
 from forgelaunch.worker.protocol import Entry, Gate, Sponsor
 
 INSPECT_S = 3.0
@@ -42,7 +41,7 @@ class Request(Generic[R]):
     reply: ClassVar[type]
 
 
-@frozen()
+@dataclass(frozen=True)
 class Terminal:
     streams: tuple[Stream, ...] = ()
     """Which of the launcher's streams are terminals."""
@@ -52,7 +51,7 @@ class Terminal:
     """The two streams lead to the same place, where their order shows."""
 
 
-@frozen()
+@dataclass(frozen=True)
 class GpuGrant:
     """How many GPUs the scheduler has given the job on one host."""
 
@@ -61,7 +60,7 @@ class GpuGrant:
     """We asked for them all for this node, so it is no choice of the user's if it sees fewer."""
 
 
-@frozen(kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class NodeConfig:
     """One host's share of the job."""
 
@@ -117,14 +116,14 @@ class NodeConfig:
     """How many pieces of output the launcher has from that one."""
 
 
-@frozen()
+@dataclass(frozen=True)
 class CheckLinks(Request[Outcomes]):
     reply = Outcomes
     targets: tuple[Target, ...]
     seconds: float
 
 
-@frozen()
+@dataclass(frozen=True)
 class Reach(Request[Outcomes]):
     """Try the path to hosts on which no node has arrived."""
 
@@ -133,7 +132,7 @@ class Reach(Request[Outcomes]):
     ports: tuple[int, ...]
 
 
-@frozen()
+@dataclass(frozen=True)
 class Prepare(Request[Ready]):
     """Have torch imported, read the script again, and ask the GPUs."""
 
@@ -142,7 +141,7 @@ class Prepare(Request[Ready]):
     """From now on, this many. 0 changes nothing."""
 
 
-@frozen(kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class Start:
     rendezvous_flags: tuple[str, ...]
     first_rank: int
@@ -158,7 +157,7 @@ class Start:
     gate: Gate | None
 
 
-@frozen()
+@dataclass(frozen=True)
 class Trial:
     """A further gate among some of the attempt's ranks. `positions` gives this node's ranks their places in it."""
 
@@ -168,7 +167,7 @@ class Trial:
     variables: dict[str, str] = field(default_factory=dict)
 
 
-@frozen()
+@dataclass(frozen=True)
 class EndGates(Request[Done]):
     """Kill the gates, to make room for a trial or for the workers. The attempt goes on."""
 
@@ -177,17 +176,17 @@ class EndGates(Request[Done]):
     """Their store is then ended too."""
 
 
-@frozen()
+@dataclass(frozen=True)
 class ImportRest:
     """To a spare: no gate is coming, so its template need not wait for one."""
 
 
-@frozen()
+@dataclass(frozen=True)
 class AwaitImports(Request[Imported]):
     reply = Imported
 
 
-@frozen()
+@dataclass(frozen=True)
 class StartWorkers(Request[WorkersWaiting]):
     """Fork torchrun. Its workers wait to be released, so the gates may still be running."""
 
@@ -197,7 +196,7 @@ class StartWorkers(Request[WorkersWaiting]):
     serves_store: bool
 
 
-@frozen()
+@dataclass(frozen=True)
 class EndOrphans:
     """The workers, by their process ids, of a node that has died together with its torchrun."""
 
@@ -206,7 +205,7 @@ class EndOrphans:
     """A younger process is another, which has been given the same id."""
 
 
-@frozen()
+@dataclass(frozen=True)
 class Release:
     """Let the workers go on into the script."""
 
@@ -214,25 +213,25 @@ class Release:
     """Beats."""
 
 
-@frozen()
+@dataclass(frozen=True)
 class Inspect(Request[Snapshots]):
     reply = Snapshots
     thorough: bool
 
 
-@frozen()
+@dataclass(frozen=True)
 class SendCounters(Request[Done]):
     """Send a heartbeat with the ranks' counters now, out of turn."""
 
     reply = Done
 
 
-@frozen()
+@dataclass(frozen=True)
 class MeasurePace(Request[Paces]):
     reply = Paces
 
 
-@frozen()
+@dataclass(frozen=True)
 class TakeProfile(Request[Profiles]):
     """Have the ranks note for `seconds` at which lines they are, and ask their GPUs whether they are throttled."""
 
@@ -240,26 +239,26 @@ class TakeProfile(Request[Profiles]):
     seconds: float
 
 
-@frozen()
+@dataclass(frozen=True)
 class AskHardware(Request[HardwareEvents]):
     """For what the GPUs and the InfiniBand ports have reported in this attempt, up to now."""
 
     reply = HardwareEvents
 
 
-@frozen()
+@dataclass(frozen=True)
 class CheckHost(Request[Done]):
     """Run the site's checks, and look at the folders."""
 
     reply = Done
 
 
-@frozen()
+@dataclass(frozen=True)
 class Notify:
     signal: int
 
 
-@frozen()
+@dataclass(frozen=True)
 class Stop(Request[Done]):
     """End the workers: `signal`, then SIGKILL after `seconds`. torchrun and its store stay."""
 
@@ -268,21 +267,21 @@ class Stop(Request[Done]):
     seconds: float
 
 
-@frozen()
+@dataclass(frozen=True)
 class Kill:
     """This rank cannot use the rest of its time to stop."""
 
     rank: int
 
 
-@frozen()
+@dataclass(frozen=True)
 class AwaitOutput(Request[Done]):
     """Once the workers have ended. torchrun may still have much to copy from --tee's files, for a slow reader."""
 
     reply = Done
 
 
-@frozen()
+@dataclass(frozen=True)
 class Close(Request[Done]):
     """Leave nothing of the attempt."""
 
@@ -290,19 +289,19 @@ class Close(Request[Done]):
     spare_leftovers: bool = False
 
 
-@frozen()
+@dataclass(frozen=True)
 class Quit:
     """Leave, as on `signal`."""
 
     signal: int
 
 
-@frozen()
+@dataclass(frozen=True)
 class Input:
     data: bytes
 
 
-@frozen()
+@dataclass(frozen=True)
 class PipeIn(Request[Piped]):
     """The next piece of the launcher's standard input, for rank 0. An empty one is the end."""
 
@@ -314,21 +313,21 @@ ForRanks = Kill | Notify | Input
 """Nothing answers these, so they are kept for a node that is being replaced."""
 
 
-@frozen()
+@dataclass(frozen=True)
 class Credit:
     """This much output has been shown, so the node may send as much again."""
 
     size: int
 
 
-@frozen()
+@dataclass(frozen=True)
 class DescribeKept:
     """In place of a NodeConfig. The node answers with Kept, and leaves."""
 
     stop: bool
 
 
-@frozen()
+@dataclass(frozen=True)
 class Finish:
     report: Report
 

@@ -3,7 +3,7 @@
 import collections
 import functools
 from collections.abc import Iterable
-from dataclasses import field, replace
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from forgelaunch import wire
@@ -23,7 +23,6 @@ from forgelaunch.diagnosis.fault import Fault
 from forgelaunch.network.choice import Offer
 from forgelaunch.network.outcomes import LinkOutcome
 from forgelaunch.pace.evidence import RankPace, RankProfile
-from forgelaunch.values import frozen
 from forgelaunch.worker.protocol import Description
 
 Stream = Literal["out", "err"]
@@ -32,12 +31,12 @@ PROMPTS = (b"(Pdb) ", b"ipdb> ")
 TORCHRUN_RANK = -1  # the source of what torchrun itself prints for --tee
 
 
-@frozen()
+@dataclass(frozen=True)
 class Outcomes:
     outcomes: tuple[LinkOutcome, ...]
 
 
-@frozen()
+@dataclass(frozen=True)
 class Ready:
     workers: int
     backend: str
@@ -52,12 +51,12 @@ class Ready:
     """A digest of the script and of each module of the user's that it imports, by path."""
 
 
-@frozen()
+@dataclass(frozen=True)
 class Imported:
     seconds: float = 0.0
 
 
-@frozen()
+@dataclass(frozen=True)
 class WorkersWaiting:
     pids: dict[str, int]
     """By the rank that torchrun has given each."""
@@ -66,7 +65,7 @@ class WorkersWaiting:
     imports_ended_at: str = ""
 
 
-@frozen()
+@dataclass(frozen=True)
 class Snapshots:
     snapshots: tuple[Snapshot, ...]
     stacks: dict[str, tuple[int, ...]] = field(default_factory=dict)
@@ -90,40 +89,40 @@ def _read_stacks(text: str) -> Stacks:
     return wire.load(Stacks, wire.parse(text.encode()))
 
 
-@frozen()
+@dataclass(frozen=True)
 class Paces:
     ranks: tuple[RankPace, ...]
 
 
-@frozen()
+@dataclass(frozen=True)
 class Profiles:
     ranks: tuple[RankProfile, ...]
 
 
-@frozen()
+@dataclass(frozen=True)
 class HardwareEvents:
     events: tuple[HardwareEvent, ...]
 
 
-@frozen()
+@dataclass(frozen=True)
 class Piped:
     was_read: bool
     """False if the attempt has ended first."""
 
 
-@frozen()
+@dataclass(frozen=True)
 class Done:
     pass
 
 
-@frozen()
+@dataclass(frozen=True)
 class Refused:
     """The node could not obey an order."""
 
     fault: Fault
 
 
-@frozen()
+@dataclass(frozen=True)
 class Heartbeat:
     """Sent in both directions. A node adds its ranks' counters, by rank."""
 
@@ -132,7 +131,7 @@ class Heartbeat:
     """Whoever reads the launcher's output takes none, so the ranks may be waiting in print."""
 
 
-@frozen()
+@dataclass(frozen=True)
 class Inventory:
     machine_id: str
     offer: Offer
@@ -143,7 +142,7 @@ class Inventory:
     reads_stdin: bool = False
 
 
-@frozen()
+@dataclass(frozen=True)
 class Resumed:
     """The first words of a node that has taken the place of another."""
 
@@ -151,12 +150,12 @@ class Resumed:
     has_workers: bool
 
 
-@frozen()
+@dataclass(frozen=True)
 class Kept:
     templates: tuple[Description, ...]
 
 
-@frozen()
+@dataclass(frozen=True)
 class Output:
     attempt: int
     rank: int
@@ -165,52 +164,52 @@ class Output:
     """Empty at the end of the stream."""
 
 
-@frozen()
+@dataclass(frozen=True)
 class Signalled:
     signal: int
 
 
-@frozen()
+@dataclass(frozen=True)
 class Suspended:
     """The scheduler has suspended the job. The node will be silent until it is resumed."""
 
 
-@frozen()
+@dataclass(frozen=True)
 class Orphaned:
     """The node has heard no launcher for --orphan-timeout, and stops its workers."""
 
 
-@frozen()
+@dataclass(frozen=True)
 class NodeWarning:
     warning: Fault
 
 
-@frozen()
+@dataclass(frozen=True)
 class NodeNote:
     text: str
 
 
-@frozen()
+@dataclass(frozen=True)
 class NodeError:
     """The node cannot take part in the job."""
 
     fault: Fault
 
 
-@frozen()
+@dataclass(frozen=True)
 class StoreOpen:
     port: int
     is_for_gates: bool = False
 
 
-@frozen()
+@dataclass(frozen=True)
 class TorchrunLost:
     """It has been killed. Its workers go on."""
 
     fault: Fault
 
 
-@frozen()
+@dataclass(frozen=True)
 class AttemptError:
     """The attempt cannot go on, though the node can."""
 

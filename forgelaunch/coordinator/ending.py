@@ -2,11 +2,10 @@
 
 import enum
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from forgelaunch.diagnosis.fault import Fault, FaultKind, folded
 from forgelaunch.runs.report import BAD_INPUT, UNHEALTHY
-from forgelaunch.values import frozen
 
 _SAME_MOMENT_S = 1.0
 
@@ -26,7 +25,7 @@ class Cause(enum.Enum):
     """SIGUSR1 or SIGUSR2 came before the script ran, in a job that is requeued for that."""
 
 
-@frozen()
+@dataclass(frozen=True)
 class Incident:
     """Something that would end an attempt by itself."""
 
@@ -40,7 +39,7 @@ class Incident:
     """It would, if this has come before."""
 
 
-@frozen()
+@dataclass(frozen=True)
 class StopSignal:
     at: float
     number: int
@@ -48,7 +47,7 @@ class StopSignal:
     """A scheduler signals every process at once, so the ranks may have died of it before we heard of it."""
 
 
-@frozen(kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class Ending:
     cause: Cause
     exit_code: int = 0

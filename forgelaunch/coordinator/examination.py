@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
-from dataclasses import field
+from dataclasses import dataclass, field
 from typing import TypeVar
 
 from forgelaunch.cluster.attempt import Attempt
@@ -12,14 +12,13 @@ from forgelaunch.diagnosis.evidence import Snapshot
 from forgelaunch.diagnosis.fault import Fault
 from forgelaunch.health import links
 from forgelaunch.runs.events import StacksTaken
-from forgelaunch.values import frozen
 from forgelaunch.waiting import in_thread
 
 T = TypeVar("T")
 _REASONING_S = 60.0
 
 
-@frozen()
+@dataclass(frozen=True)
 class Examination:
     snapshots: list[Snapshot] = field(default_factory=list)
     bad_links: list[Fault] = field(default_factory=list)

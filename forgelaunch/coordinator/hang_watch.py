@@ -5,7 +5,7 @@ import math
 import os
 import time
 from collections.abc import Callable, Collection
-from dataclasses import field, replace
+from dataclasses import dataclass, field, replace
 
 from forgelaunch.cluster.attempt import Attempt
 from forgelaunch.coordinator.ending import Cause, Incident
@@ -17,19 +17,18 @@ from forgelaunch.diagnosis import failures, hangs, joining
 from forgelaunch.diagnosis.fault import Fault, FaultKind, merged
 from forgelaunch.runs.report import HUNG
 from forgelaunch.text import ranks_text
-from forgelaunch.values import frozen
 
 _LOOK_S = 0.5
 _SAMPLING_S = 2.0  # counters this old may just not have arrived yet
 _ALARM_PAUSE_S = 60.0  # a script that keeps printing the watchdog's words is looked into only so often
 _AFTER_ERROR_S = 10.0
-_LEAD_S = 2.0  # about what an examination takes for each step of `Stalls.size_factor`
+_EXAMINED_A_SECOND = 3000  # ranks
 _LONGER = 2
 _COMPILING_FACTOR = 10  # a compiler can hang too
 _JOINING_S = 8.0  # longer than it takes a node to open a store that the script waits for, and torch to call again
 
 
-@frozen()
+@dataclass(frozen=True)
 class Discovery:
     incident: Incident | None
     """None where ranks count as aborted, so that their failure is the incident."""
@@ -55,8 +54,7 @@ class HangWatch:
     async def run(self) -> Discovery:
         """Returns only with a reason to end the attempt."""
         while True:
-            pause_s = _LOOK_S if self.stalls.seconds else _LOOK_S * self.stalls.size_factor
-            await self._cluster.until(self._has_new_alarm, pause_s)
+            await self._cluster.until(self._has_new_alarm, _LOOK_S)
             try:
                 if discovery := await self._look():
                     return discovery
@@ -211,7 +209,7 @@ class HangWatch:
     async def _stall(self, seconds: float, purpose: str) -> tuple[Examination, Fault | None]:
         """With a fault if the job has stood still for `seconds`, or a group has."""
         # Examining a very large job takes seconds, so that is begun ahead of time.
-        lead_s = min(_LEAD_S * (self.stalls.size_factor - 1), seconds / 2)
+        lead_s = min(len(self._attempt.owners) // _EXAMINED_A_SECOND, seconds / 2)
         if self.stalls.seconds >= max(seconds - lead_s, _SAMPLING_S):
             return await self._stall_of_job(seconds)
         return await self._stall_of_group(max(seconds, self._rank_sampling_s), purpose)

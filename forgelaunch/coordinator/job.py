@@ -147,8 +147,8 @@ class Job:
         self._budget = replace(self._budget, script_starts=self._budget.script_starts + 1)
         self._trained_on = frozenset(node.name for node in attempt.nodes)
         events.phase("")
-        events.emit(ScriptStarted(attempt.number))
         self._phases.publish_nodes()
+        events.emit(ScriptStarted(attempt.number))
         newcomers = Newcomers(attempt, self._phases, self._health, self._shape, self._preemption)
         training = self._training = Training(
             attempt, self.interruption, newcomers, self._preemption, self._hang_grace_s, self._hang_limit

@@ -3,7 +3,7 @@
 import signal
 import time
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from forgelaunch.cluster import join, mpi_tasks, placement
 from forgelaunch.cluster.attempt import Attempt, Phase
@@ -17,16 +17,17 @@ from forgelaunch.coordinator.policy import Outcome
 from forgelaunch.diagnosis.fault import Fault, Faulted, FaultKind, Scope, folded, merged, unique
 from forgelaunch.health.checks import Health, Subject
 from forgelaunch.runs.events import AttemptEnded, NodesChanged
+from forgelaunch.runs.paths import RunPaths
 from forgelaunch.runs.report import Report, Status
+from forgelaunch.settings.kinds import SECONDS_OR_ZERO
 from forgelaunch.starters.protocol import Starter
 from forgelaunch.text import listed
-from forgelaunch.values import frozen
 
 _LAST_CALL_S = 30.0  # torchrun's default
 _SPARES_S = 10.0
 
 
-@frozen(kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class Shape:
     """How many nodes the job needs, and how they come."""
 
@@ -55,7 +56,7 @@ class Phases:
         if shape.ranks_on_arrival and shape.least == shape.most:
             self._roster.reserve(shape.least)
         self._starter.start(cluster.hear)
-        last_call_s = float(settings.rendezvous_option("last_call_timeout") or _LAST_CALL_S)
+        last_call_s = SECONDS_OR_ZERO.convert(settings.rendezvous_option("last_call_timeout") or _LAST_CALL_S)
         if shape.ranks_on_arrival:
             await join.await_any(cluster, shape.least, shape.most + settings.spares, settings.join_timeout, last_call_s)
         else:
@@ -118,7 +119,7 @@ class Phases:
     def record_attempt(self, outcome: Outcome) -> None:
         if attempt := self.attempt:
             hosts, fault = unique(node.name for node in attempt.nodes), merged(outcome.faults)
-            logs = f"attempt-{attempt.number}"
+            logs = RunPaths.attempt_name(attempt.number)
             status, code = outcome.status, outcome.exit_code
             self._cluster.events.emit(
                 AttemptEnded(attempt.number, status, code, hosts, fault, logs, attempt.script_started)

@@ -1,13 +1,13 @@
 """What an ending means, and what happens next. Pure; docs/architecture.md has the state diagram."""
 
 import enum
+from dataclasses import dataclass
 
 from forgelaunch.coordinator.ending import Cause, Ending
 from forgelaunch.diagnosis import failures
 from forgelaunch.diagnosis.fault import Fault, FaultKind, Scope, unique
 from forgelaunch.runs.report import PREEMPTED, Status
 from forgelaunch.text import count
-from forgelaunch.values import frozen
 
 NOT_IN_SLURM = Fault(FaultKind.REQUEUE, "The job cannot be requeued: this is not a SLURM job.")
 
@@ -22,7 +22,7 @@ class Preemption(enum.Enum):
     """After that warning, the scheduler's time limit has struck a job that has --requeue."""
 
 
-@frozen(kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class Members:
     least: int
     most: int
@@ -39,7 +39,7 @@ class Members:
     """All that the job has had, whether or not they took part."""
 
 
-@frozen(kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class Budget:
     max_restarts: int = 0
     restarts: int = 0
@@ -59,32 +59,32 @@ class Budget:
     """The faults of the job's last run, if that was requeued before its script had started."""
 
 
-@frozen()
+@dataclass(frozen=True)
 class Outcome:
     status: Status
     exit_code: int
     faults: tuple[Fault, ...] = ()
 
 
-@frozen()
+@dataclass(frozen=True)
 class Finish:
     outcome: Outcome
     note: str = ""
     warning: Fault | None = None
 
 
-@frozen()
+@dataclass(frozen=True)
 class Requeue:
     outcome: Outcome
     exclude: tuple[str, ...] = ()
 
 
-@frozen()
+@dataclass(frozen=True)
 class Restart:
     """The same nodes try again, which uses up a restart."""
 
 
-@frozen()
+@dataclass(frozen=True)
 class Replace:
     """Go on without the nodes that `faults` rule out."""
 
@@ -92,7 +92,7 @@ class Replace:
     uses_restart: bool = False
 
 
-@frozen()
+@dataclass(frozen=True)
 class Regroup:
     """Start again with a node that has come."""
 

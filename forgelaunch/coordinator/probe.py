@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from dataclasses import dataclass
 
 from forgelaunch.cluster.cluster import Cluster
 from forgelaunch.cluster.roster import NodeState
@@ -16,10 +17,9 @@ from forgelaunch.health.checks import Health
 from forgelaunch.runs.report import Report
 from forgelaunch.starters.protocol import Starter
 from forgelaunch.text import listed
-from forgelaunch.values import frozen
 
 
-@frozen()
+@dataclass(frozen=True)
 class Bound:
     seconds: float
     on_gpus_s: float

@@ -1,6 +1,5 @@
 """How long a job, and each of its ranks, has stood still, by the word of the nodes that are heard."""
 
-import math
 import time
 from typing import NamedTuple
 
@@ -8,7 +7,6 @@ from forgelaunch.cluster.attempt import Attempt
 from forgelaunch.diagnosis.evidence import Progress
 
 _LONGEST_GAP_S = 3.0  # a longer one between two looks was a pause of our own
-_RANKS_A_LOOK = 6000
 _NOT_COUNTED = -1
 
 
@@ -24,8 +22,6 @@ class Counters(NamedTuple):
 class Stalls:
     def __init__(self, attempt: Attempt) -> None:
         self._attempt = attempt
-        self.size_factor = math.ceil(len(attempt.owners) / _RANKS_A_LOOK)
-        """A look passes over every rank, so a very large job is looked at this many times less often."""
         self._looked_at = time.monotonic()
         self._progress: dict[int, Progress] = {}
         self._ticks = _Unchanged()
@@ -45,7 +41,7 @@ class Stalls:
 
     def look(self) -> None:
         attempt, now = self._attempt, time.monotonic()
-        gap, self._looked_at = min(now - self._looked_at, _LONGEST_GAP_S * self.size_factor), now
+        gap, self._looked_at = min(now - self._looked_at, _LONGEST_GAP_S), now
         silent = attempt.cluster.connections.silent
         self._progress = dict(attempt.progress)
         if silent:

@@ -1,10 +1,9 @@
 """What nodes and workers observe. These travel in messages, and the rest of this package judges them."""
 
-from dataclasses import field, replace
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from forgelaunch.network.outcomes import LinkOutcome
-from forgelaunch.values import frozen
 from forgelaunch.wire import INTERNAL
 
 GateStage = Literal["absent", "arrived", "device-ready", "formed", "entered", "connected", "verified", "passed"]
@@ -17,7 +16,7 @@ Doing = Literal["", "input", "compiling", "debugger", "output"]
 RankState = Literal["starting", "running", "silent", "stopped", "exiting", "ended"]
 
 
-@frozen()
+@dataclass(frozen=True)
 class Link:
     """The result of one host calling another."""
 
@@ -26,7 +25,7 @@ class Link:
     outcome: LinkOutcome
 
 
-@frozen()
+@dataclass(frozen=True)
 class Speed:
     """An all-reduce of one size. Bandwidths are in GB/s, as nccl-tests defines them."""
 
@@ -38,7 +37,7 @@ class Speed:
     """From the quickest repeat, which a busy machine disturbs least."""
 
 
-@frozen()
+@dataclass(frozen=True)
 class GateStep:
     """How far one rank has come in the gate or trial called `gate`."""
 
@@ -56,7 +55,7 @@ class GateStep:
     """How NCCL moved this rank's data: P2P, SHM, NVLS, or a network such as NET/IB/GDRDMA."""
 
 
-@frozen()
+@dataclass(frozen=True)
 class PrintedError:
     """A traceback, or a line that names an exception, in a rank's output."""
 
@@ -66,7 +65,7 @@ class PrintedError:
     """The one that it killed."""
 
 
-@frozen()
+@dataclass(frozen=True)
 class Logged:
     """The errors that NCCL and torch's watchdog have lately printed in a rank, or in its part of a gate."""
 
@@ -79,7 +78,7 @@ class Logged:
     """The script's own errors, at the rank's end."""
 
 
-@frozen()
+@dataclass(frozen=True)
 class Operation:
     """A collective, a send or a receive that a rank has issued."""
 
@@ -98,7 +97,7 @@ class Operation:
     """Operations that share a number above 0 were launched as one, and finish as one."""
 
 
-@frozen()
+@dataclass(frozen=True)
 class History:
     """What a rank's flight recorder says of its past."""
 
@@ -109,7 +108,7 @@ class History:
     uses_p2p: bool = False
 
 
-@frozen()
+@dataclass(frozen=True)
 class StoreCall:
     """A connection to a store that init_process_group is waiting for."""
 
@@ -123,7 +122,7 @@ class StoreCall:
         return f"{self.host}:{self.port}"
 
 
-@frozen()
+@dataclass(frozen=True)
 class Progress:
     """Where a rank stands in its collectives."""
 
@@ -170,7 +169,7 @@ class Progress:
         return replace(self, pending=(), history=None)
 
 
-@frozen()
+@dataclass(frozen=True)
 class Frame:
     path: str
     line: int
@@ -178,7 +177,7 @@ class Frame:
     source: str = ""
 
 
-@frozen()
+@dataclass(frozen=True)
 class Stacks:
     """A rank's threads, each with its outermost frame first."""
 
@@ -191,7 +190,7 @@ class Stacks:
     """Of the DataLoader's process that it waits for."""
 
 
-@frozen()
+@dataclass(frozen=True)
 class Snapshot:
     """A rank, seen from its node at one moment."""
 
@@ -208,7 +207,7 @@ class Snapshot:
     printed: tuple[PrintedError, ...] = field(default=(), metadata=INTERNAL)
 
 
-@frozen()
+@dataclass(frozen=True)
 class ScriptEnded:
     """A script has reached its end, and its process is about to exit with `code`."""
 
@@ -224,7 +223,7 @@ class ScriptEnded:
     """It has exit handlers, threads or child processes that the interpreter will wait for."""
 
 
-@frozen()
+@dataclass(frozen=True)
 class Exited:
     """A worker's process has ended. `code` is negative for a signal."""
 
@@ -236,7 +235,7 @@ class Exited:
     stderr: str = ""
 
 
-@frozen()
+@dataclass(frozen=True)
 class RankResult:
     """All that is known of how one rank ended."""
 
@@ -256,7 +255,7 @@ class RankResult:
     """It was stuck while torch was about to abort it, and that counts as the abort."""
 
 
-@frozen()
+@dataclass(frozen=True)
 class Gpu:
     """What NVML says of one device."""
 
@@ -280,7 +279,7 @@ class Gpu:
     """Whether it is registered with the fabric manager; None where there is no NVSwitch fabric."""
 
 
-@frozen()
+@dataclass(frozen=True)
 class Nvml:
     """What the driver says of the job's GPUs."""
 
@@ -292,13 +291,13 @@ class Nvml:
     timed_out_s: float | None = None
 
 
-@frozen()
+@dataclass(frozen=True)
 class Xid:
     gpu: int
     number: int
 
 
-@frozen()
+@dataclass(frozen=True)
 class HardwareReading:
     """While the script runs."""
 
@@ -311,7 +310,7 @@ class HardwareReading:
     """It was asked for."""
 
 
-@frozen()
+@dataclass(frozen=True)
 class HardwareEvent:
     check: str
     """Its name for --skip-check."""
@@ -325,7 +324,7 @@ class HardwareEvent:
     age_s: float = 0.0
 
 
-@frozen()
+@dataclass(frozen=True)
 class Machine:
     """What a node knows of its host without torch. A limit of -1 means none."""
 
@@ -341,7 +340,7 @@ class Machine:
         return [port for port, state in self.infiniband.items() if state == "ACTIVE"]
 
 
-@frozen()
+@dataclass(frozen=True)
 class Software:
     """What a node knows once torch is imported and NVML has answered."""
 

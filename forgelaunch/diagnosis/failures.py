@@ -3,7 +3,7 @@
 import re
 import signal
 from collections.abc import Collection, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from forgelaunch.diagnosis import hangs, joining, models, printed, signatures
 from forgelaunch.diagnosis.culprits import rank_fault, who
@@ -13,7 +13,6 @@ from forgelaunch.diagnosis.folding import folded, library_of
 from forgelaunch.diagnosis.waits import Reason, Suspects, WaitGraph
 from forgelaunch.linux import NOTICE_SIGNALS, STOP_SIGNALS
 from forgelaunch.text import ending_text, last_lines, ranks_text
-from forgelaunch.values import frozen
 
 _TRACEBACK_LINES, _HEADLINE = 60, 300
 _OWN_CRASHES = (signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE)  # writing the core takes a while
@@ -27,7 +26,7 @@ _LOADER_HAS_DIED, _LOADERS_DEATH_S = "DataLoader worker (pid", 10.0
 _BROKEN_PIPES = ("ConnectionResetError", "ConnectionRefusedError", "EOFError", "FileNotFoundError")
 
 
-@frozen()
+@dataclass(frozen=True)
 class Failure:
     fault: Fault
     exit_code: int

@@ -3,10 +3,9 @@
 import enum
 import traceback
 from collections.abc import Iterable, Sequence
-from dataclasses import field, replace
+from dataclasses import dataclass, field, replace
 
 from forgelaunch.text import StrEnum, listed
-from forgelaunch.values import frozen
 from forgelaunch.wire import INTERNAL
 
 
@@ -75,32 +74,7 @@ class Scope(StrEnum):
     """The job as it was asked for."""
 
 
-@frozen()
-class Predicate:
-    """The rest of a sentence that opens with the name of one host, or with the names of several."""
-
-    singular: str
-    plural: str
-
-
-def verb(singular: str, plural: str, rest: str) -> Predicate:
-    return Predicate(f" {singular} {rest}", f" {plural} {rest}")
-
-
-def has(rest: str) -> Predicate:
-    return verb("has", "have", rest)
-
-
-def was(rest: str) -> Predicate:
-    return verb("was", "were", rest)
-
-
-def invariant(text: str) -> Predicate:
-    """One that reads the same for one host and for several. `text` opens with a space or a colon."""
-    return Predicate(text, text)
-
-
-@frozen()
+@dataclass(frozen=True)
 class Fault:
     """A fault or a warning. `hosts` and `ranks` hold culprits only."""
 
@@ -113,8 +87,6 @@ class Fault:
     exclude: tuple[str, ...] = ()
     """The fewest hosts to leave out to avoid the fault; empty if leaving hosts out would not help."""
     scope: Scope = field(default=Scope.ATTEMPT, compare=False, metadata=INTERNAL)
-    predicate: Predicate | None = field(default=None, compare=False, metadata=INTERNAL)
-    """What the summary says of its one host, so that it can be said of several at once."""
 
     @property
     def headline(self) -> str:
@@ -132,7 +104,7 @@ class Faulted(Exception):
         self.faults = faults
 
 
-@frozen()
+@dataclass(frozen=True)
 class Finding:
     """What one check has found on one host."""
 
@@ -140,7 +112,8 @@ class Finding:
     """Its name for --skip-check."""
     kind: FaultKind
     host: str
-    said: Predicate
+    said: str
+    """The rest of a sentence that opens with the host's name."""
     fix: str
     fatal: bool = False
     """The job cannot be expected to succeed on this host."""
@@ -152,11 +125,12 @@ class Finding:
         return host_fault(self.kind, self.host, self.said, f"{self.fix} To run all the same: --skip-check {self.check}")
 
 
-def about_host(kind: FaultKind, host: str, said: Predicate, fix: str = "", detail: str = "") -> Fault:
-    return Fault(kind, host + said.singular, fix, detail, hosts=(host,), predicate=said)
+def about_host(kind: FaultKind, host: str, said: str, fix: str = "", detail: str = "") -> Fault:
+    """`said` is the rest of a sentence that opens with the host's name."""
+    return Fault(kind, f"{host} {said}", fix, detail, hosts=(host,))
 
 
-def host_fault(kind: FaultKind, host: str, said: Predicate, fix: str = "", detail: str = "") -> Fault:
+def host_fault(kind: FaultKind, host: str, said: str, fix: str = "", detail: str = "") -> Fault:
     """A fault of one host that another host would not have."""
     return about_host(kind, host, said, fix, detail).avoided_without([host])
 
@@ -166,13 +140,13 @@ def refusal(summary: str, fix: str = "", detail: str = "", hosts: Iterable[str] 
     return Fault(FaultKind.INPUT, summary, fix, detail, tuple(hosts), scope=Scope.JOB)
 
 
-def host_refusal(host: str, said: Predicate, fix: str = "", detail: str = "") -> Fault:
+def host_refusal(host: str, said: str, fix: str = "", detail: str = "") -> Fault:
     return replace(about_host(FaultKind.INPUT, host, said, fix, detail), scope=Scope.JOB)
 
 
 def lost(host: str, how: str, detail: str = "") -> Fault:
     fix = "Check that the host is up and reachable, and its kernel log. --spares replaces a lost host."
-    return host_fault(FaultKind.LOST, host, was(f"lost: {how}."), fix, detail)
+    return host_fault(FaultKind.LOST, host, f"was lost: {how}.", fix, detail)
 
 
 def own_process(kind: FaultKind, host: str, what: str, fix: str = "", detail: str = "") -> Fault:
@@ -217,20 +191,19 @@ def merged(faults: Sequence[Fault]) -> Fault | None:
 
 def folded(faults: Iterable[Fault]) -> list[Fault]:
     """One fault for each thing said, however many hosts it is said of."""
-    alike: dict[tuple[FaultKind, Predicate | str, str], list[Fault]] = {}
+    alike: dict[tuple[FaultKind, str, str], list[Fault]] = {}
     for fault in faults:
-        alike.setdefault((fault.kind, _said(fault), fault.fix), []).append(fault)
+        alike.setdefault((fault.kind, _said_of_host(fault) or fault.summary, fault.fix), []).append(fault)
     result = []
-    for (_, said, _), group in alike.items():
-        whole = replace(merged(group) or group[0], detail=group[0].detail)
-        if isinstance(said, Predicate) and len(whole.hosts) > 1:
-            whole = replace(whole, summary=listed(whole.hosts) + said.plural)
+    for first, *others in alike.values():
+        whole = replace(merged([first, *others]) or first, detail=first.detail)
+        if (said := _said_of_host(first)) and len(whole.hosts) > 1:
+            whole = replace(whole, summary=f"{whole.hosts[0]}, like {listed(whole.hosts[1:])}, {said}")
         result.append(whole)
     return result
 
 
-def _said(fault: Fault) -> Predicate | str:
-    """The predicate, unless the summary has since been added to."""
-    if fault.predicate and fault.hosts and fault.summary == fault.hosts[0] + fault.predicate.singular:
-        return fault.predicate
-    return fault.summary
+def _said_of_host(fault: Fault) -> str:
+    """The summary after the name of its one host. Empty if it does not open with that."""
+    opens_with_host = len(fault.hosts) == 1 and fault.summary.startswith(f"{fault.hosts[0]} ")
+    return fault.summary.removeprefix(f"{fault.hosts[0]} ") if opens_with_host else ""

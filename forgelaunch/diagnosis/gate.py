@@ -7,7 +7,7 @@ from dataclasses import replace
 from forgelaunch.diagnosis import signatures
 from forgelaunch.diagnosis.culprits import rank_fault
 from forgelaunch.diagnosis.evidence import GateStage, GateStep, Machine
-from forgelaunch.diagnosis.fault import Fault, FaultKind, about_host, has
+from forgelaunch.diagnosis.fault import Fault, FaultKind, about_host
 from forgelaunch.text import listed
 
 STAGES: tuple[GateStage, ...] = typing.get_args(GateStage)
@@ -104,7 +104,7 @@ def socket_fallbacks(transports: Mapping[str, tuple[str, ...]], machines: Mappin
     for host, used in transports.items():
         machine = machines[host]
         if SOCKETS in used and machine.active_ports():
-            said = has(f"an active RDMA port ({listed(machine.active_ports(), 3)}), but NCCL uses sockets.")
+            said = f"has an active RDMA port ({listed(machine.active_ports(), 3)}), but NCCL uses sockets."
             fix = (
                 "That is much slower. Unless it is meant, check NCCL_IB_DISABLE, NCCL_NET and NCCL_IB_HCA, and that "
                 "the job has /dev/infiniband, libibverbs and, on EFA, NCCL's plug-in."

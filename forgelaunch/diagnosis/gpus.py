@@ -4,7 +4,7 @@ import collections
 from collections.abc import Callable, Iterator, Mapping
 
 from forgelaunch.diagnosis.evidence import Gpu, Nvml, Software
-from forgelaunch.diagnosis.fault import FaultKind, Finding, has, invariant
+from forgelaunch.diagnosis.fault import FaultKind, Finding
 from forgelaunch.text import count, listed
 
 _RESET = "Have the GPU reset."
@@ -24,19 +24,19 @@ def findings(software: Mapping[str, Software]) -> Iterator[Finding]:
     for host, each in software.items():
         yield from of_driver(host, each.nvml)
         if each.gpu_count < each.gpus_present:
-            said = has(f"{count(each.gpus_present, 'GPU')}, but torch sees only {each.gpu_count}.")
+            said = f"has {count(each.gpus_present, 'GPU')}, but torch sees only {each.gpu_count}."
             yield Finding(
                 "gpu-count", FaultKind.GPU, host, said, "Look at nvidia-smi, and for Xid errors in the kernel log."
             )
         for gpu in each.nvml.gpus:
             yield from _of_gpu(host, gpu)
     for host, gpu, usual in _below_peers(software, lambda gpu: gpu.nvlinks):
-        said = has(f"{count(gpu.nvlinks or 0, 'active NVLink')} on {_name(gpu)}, where its peers have {usual}.")
+        said = f"has {count(gpu.nvlinks or 0, 'active NVLink')} on {_name(gpu)}, where its peers have {usual}."
         yield Finding(
             "nvlink", FaultKind.GPU, host, said, "Collectives will be slower. Look at nvidia-smi nvlink --status."
         )
     for host, gpu, usual in _below_peers(software, lambda gpu: gpu.pcie_width):
-        said = has(f"a PCIe link of x{gpu.pcie_width} to {_name(gpu)}, where its peers have x{usual}.")
+        said = f"has a PCIe link of x{gpu.pcie_width} to {_name(gpu)}, where its peers have x{usual}."
         yield Finding(
             "pcie", FaultKind.GPU, host, said, "Transfers will be slower. Have the card and its riser reseated."
         )
@@ -44,7 +44,7 @@ def findings(software: Mapping[str, Software]) -> Iterator[Finding]:
 
 def of_driver(host: str, nvml: Nvml) -> Iterator[Finding]:
     if nvml.timed_out_s is not None:
-        said = has(f"a GPU driver that gives no answer in {nvml.timed_out_s:g} s.")
+        said = f"has a GPU driver that gives no answer in {nvml.timed_out_s:g} s."
         fix = "If nvidia-smi hangs too, reboot the host. If it is only slow, have persistence mode turned on."
         yield Finding("nvml", FaultKind.GPU, host, said, fix, fatal=True)
     if nvml.error:
@@ -52,7 +52,7 @@ def of_driver(host: str, nvml: Nvml) -> Iterator[Finding]:
             "nvml",
             FaultKind.GPU,
             host,
-            invariant(f" cannot use NVML: {nvml.error}."),
+            f"cannot use NVML: {nvml.error}.",
             "Check that the driver and its library match.",
         )
 
@@ -64,28 +64,28 @@ def recovery_text(action: int) -> str:
 def _of_gpu(host: str, gpu: Gpu) -> Iterator[Finding]:
     name = _name(gpu)
     if gpu.unreachable:
-        said = has(f"lost {name}: {gpu.unreachable}.")
+        said = f"has lost {name}: {gpu.unreachable}."
         yield Finding("gpu-handle", FaultKind.GPU, host, said, "Reboot the host.", fatal=True)
     if gpu.recovery_action:
-        said = has(f"a driver that asks for {recovery_text(gpu.recovery_action)}, for {name}.")
+        said = f"has a driver that asks for {recovery_text(gpu.recovery_action)}, for {name}."
         yield Finding("gpu-recovery", FaultKind.GPU, host, said, "Drain the host, and have that done.", fatal=True)
     if gpu.remap_failed:
-        said = has(f"faulty memory on {name}, which could not be remapped.")
+        said = f"has faulty memory on {name}, which could not be remapped."
         yield Finding("row-remap", FaultKind.GPU, host, said, "The GPU must be replaced.", fatal=True)
     elif gpu.remap_pending:
-        said = has(f"a row of memory on {name} that waits to be remapped.")
+        said = f"has a row of memory on {name} that waits to be remapped."
         yield Finding("row-remap", FaultKind.GPU, host, said, f"Jobs can run meanwhile. {_RESET}")
     if gpu.ecc_errors:
-        said = has(f"{count(gpu.ecc_errors, 'uncorrectable ECC error')} on {name}.")
+        said = f"has {count(gpu.ecc_errors, 'uncorrectable ECC error')} on {name}."
         yield Finding("ecc", FaultKind.GPU, host, said, f"{_RESET} If the errors return, it must be replaced.")
     if gpu.fabric_ready is False:
-        said = has(f"not registered {name} with the NVLink fabric.")
+        said = f"has not registered {name} with the NVLink fabric."
         yield Finding("fabric", FaultKind.GPU, host, said, "Check that nvidia-fabricmanager is running, and its log.")
     if gpu.throttled:
-        said = has(f"GPU {gpu.index} throttled: {listed(gpu.throttled)}.")
+        said = f"has GPU {gpu.index} throttled: {listed(gpu.throttled)}."
         yield Finding("throttle", FaultKind.GPU, host, said, "Check cooling and power.")
     if gpu.holders:
-        said = has(f"GPU {gpu.index} held by process {listed(gpu.holders)}.")
+        said = f"has GPU {gpu.index} held by process {listed(gpu.holders)}."
         yield Finding("gpu-holders", FaultKind.GPU, host, said, "End that process if it is left over from another job.")
 
 

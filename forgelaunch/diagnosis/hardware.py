@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from forgelaunch.diagnosis import gpus
 from forgelaunch.diagnosis.evidence import Gpu, HardwareEvent, HardwareReading, Xid
-from forgelaunch.diagnosis.fault import Fault, FaultKind, about_host, has, host_fault
+from forgelaunch.diagnosis.fault import Fault, FaultKind, about_host, host_fault
 from forgelaunch.text import count, listed
 
 SLACK_S = 10.0
@@ -60,7 +60,7 @@ def warning(host: str, event: HardwareEvent) -> Fault:
         advice = f"The job may fail with it. {_ADVICE[kind]}"
     else:
         advice = "Check cooling and power." if event.check == "throttle" else _ADVICE[kind]
-    return about_host(kind, host, has(f"{event.what}."), f"Nothing was stopped. {advice}")
+    return about_host(kind, host, f"has {event.what}.", f"Nothing was stopped. {advice}")
 
 
 def blame(
@@ -74,7 +74,7 @@ def blame(
     for host, found in events.items():
         timely = (each for each in found if (failed_s if each.may_follow else 0) <= each.age_s <= within_s)
         if damage := [each for each in timely if each.is_damaging]:
-            said = has(f"{listed(dict.fromkeys(each.what for each in damage), 3)}, and the job failed with that.")
+            said = f"has {listed(dict.fromkeys(each.what for each in damage), 3)}, and the job failed with that."
             faults.append(host_fault(_kind(damage[0]), host, said, _ADVICE[_kind(damage[0])]))
     return _with_scripts_fault(faults, scripts)
 

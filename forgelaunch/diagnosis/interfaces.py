@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-from forgelaunch.diagnosis.fault import Fault, FaultKind, folded, host_fault, host_refusal, invariant
+from forgelaunch.diagnosis.fault import Fault, FaultKind, folded, host_fault, host_refusal
 from forgelaunch.network import choice, grammar
 from forgelaunch.network.choice import Network, Offer
 from forgelaunch.text import listed
@@ -15,7 +15,7 @@ def unmet_requests(offers: Mapping[str, Offer]) -> list[Fault]:
     everywhere = len(problems) == len(offers)
     faults = []
     for host, problem in problems.items():
-        said = invariant(f": {problem}.")
+        said = f"cannot use the network that was asked for: {problem}."
         detail = f"Interfaces of {host} that are up and have an address: {_usable(offers[host])}"
         if everywhere:
             faults.append(host_refusal(host, said, detail=detail))
@@ -40,7 +40,7 @@ def advised(fault: Fault, offers: Mapping[str, Offer], working: Network) -> Faul
     names = list(dict.fromkeys(endpoint.interface for endpoint in working.values()))
     request = next((offer.request for offer in offers.values() if offer.request), None)
     chosen = f"{request.value} from {request.origin}" if request else "GLOO_SOCKET_IFNAME"
-    if request and request.read_by_nccl and any(len(offer.matches()) > 1 for offer in offers.values()):
+    if request and request.read_by_nccl and any(len(choice.matches(offer)) > 1 for offer in offers.values()):
         chosen += " matches by prefix, and NCCL uses every match. It"
     how = f"--interface {names[0]}" if len(names) == 1 else "[interfaces] in the settings"
     fix = f"{chosen} does not work, but {listed(names)} would: unset it to have that picked, or use {how}."
@@ -49,7 +49,7 @@ def advised(fault: Fault, offers: Mapping[str, Offer], working: Network) -> Faul
 
 
 def _unmet(offer: Offer) -> str:
-    if offer.request and not offer.hands_off and not offer.matches():
+    if offer.request and not offer.hands_off and not choice.matches(offer):
         why = grammar.why_nothing(offer.request, offer.interfaces)
         return f"the interface {offer.request.value} from {offer.request.origin} {why}"
     usable = {each.name for each in offer.interfaces if each.usable}

@@ -4,7 +4,7 @@ import collections
 from collections.abc import Iterable, Mapping, Sequence
 
 from forgelaunch.diagnosis.evidence import Link
-from forgelaunch.diagnosis.fault import Fault, FaultKind, host_fault, verb
+from forgelaunch.diagnosis.fault import Fault, FaultKind, host_fault
 from forgelaunch.network.choice import Endpoint
 from forgelaunch.network.outcomes import LinkOutcome
 from forgelaunch.text import listed
@@ -73,7 +73,7 @@ def _on(hosts: Iterable[str], network: Mapping[str, Endpoint]) -> str:
 def _bad_host(host: str, links: list[Link], network: Mapping[str, Endpoint]) -> Fault:
     what, fix = _meaning(links)
     address = f" ({network[host].address})" if host in network else ""
-    said = verb("fails", "fail", f"with every other host{_on([host], network)}{address}: {what}.")
+    said = f"fails with every other host{_on([host], network)}{address}: {what}."
     return host_fault(FaultKind.HOST, host, said, fix)
 
 

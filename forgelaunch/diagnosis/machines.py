@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from forgelaunch.diagnosis.evidence import Machine, Software
-from forgelaunch.diagnosis.fault import Fault, FaultKind, Finding, has, verb
+from forgelaunch.diagnosis.fault import Fault, FaultKind, Finding
 from forgelaunch.text import count, listed
 
 _SHM_PER_WORKER = 64 << 20
@@ -17,20 +17,20 @@ _PER_HOST = ("NCCL_SOCKET_IFNAME", "NCCL_HOSTID", "NCCL_DEBUG_FILE", "NCCL_TOPO_
 def findings(host: str, machine: Machine, workers: int, *, several_hosts: bool) -> Iterator[Finding]:
     """RDMA matters only to a job on `several_hosts`."""
     if several_hosts and machine.infiniband and not machine.active_ports():
-        said = has(f"no active InfiniBand port ({listed(f'{p} is {s}' for p, s in machine.infiniband.items())}).")
+        said = f"has no active InfiniBand port ({listed(f'{p} is {s}' for p, s in machine.infiniband.items())})."
         fix = "Check the cables and the subnet manager; NCCL will fall back to sockets."
         yield Finding("infiniband", FaultKind.INFINIBAND, host, said, fix)
     if several_hosts and machine.active_ports() and 0 <= machine.memlock_bytes < _LITTLE_MEMLOCK:
-        said = verb("limits", "limit", f"locked memory to {machine.memlock_bytes >> 10} KiB, and RDMA may need more.")
+        said = f"limits locked memory to {machine.memlock_bytes >> 10} KiB, and RDMA may need more."
         yield Finding("memlock", FaultKind.LIMIT, host, said, "Make the hard limit on memlock unlimited (ulimit -Hl).")
     if 0 <= machine.open_files < _FEW_FILES:
-        said = verb("allows", "allow", f"only {machine.open_files} open files.")
+        said = f"allows only {machine.open_files} open files."
         yield Finding("open-files", FaultKind.LIMIT, host, said, "Raise the hard limit (ulimit -Hn).")
     if 0 <= machine.shm_free_bytes <= _SHM_PER_WORKER * workers:
-        said = has(f"only {machine.shm_free_bytes >> 20} MiB free in /dev/shm, which NCCL and DataLoader use.")
+        said = f"has only {machine.shm_free_bytes >> 20} MiB free in /dev/shm, which NCCL and DataLoader use."
         yield Finding("shm", FaultKind.SHM, host, said, "Enlarge it (--shm-size in Docker), or clear it.")
     if machine.cpus < workers:
-        said = has(f"{count(machine.cpus, 'usable CPU')} for {workers} workers.")
+        said = f"has {count(machine.cpus, 'usable CPU')} for {workers} workers."
         fix = "Give the job more CPUs (--cpus-per-task under SLURM, --bind-to none under mpirun)."
         yield Finding("cpus", FaultKind.CPUS, host, said, fix)
 

@@ -2,10 +2,10 @@
 
 import functools
 import re
+from dataclasses import dataclass
 from pathlib import Path
 
 from forgelaunch.text import parse_toml
-from forgelaunch.values import frozen
 
 _NCCL_ERROR = re.compile(r"\b[NR]CCL (?:communicator encountered )?error\b|\bnccl\w+Error\b", re.I)
 _AFTER_ERROR = re.compile(r"\b[NR]CCL error\b(?: in: \S+,?)?:?(.*)", re.I | re.S)
@@ -15,7 +15,7 @@ _LOG_PREFIX = re.compile(r"^(\[[^]]*\]:? ?)+|^.*NCCL WARN ")
 _OPERATION = re.compile(r'distributed_c10d\.py", line \d+,? in (\w+)|OpType=(\w+)')
 
 
-@frozen()
+@dataclass(frozen=True)
 class Signature:
     match: list[str]
     role: str

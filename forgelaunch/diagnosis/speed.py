@@ -3,7 +3,7 @@
 import statistics
 from collections.abc import Iterable
 
-from forgelaunch.diagnosis.fault import Fault, FaultKind, host_fault, invariant, verb
+from forgelaunch.diagnosis.fault import Fault, FaultKind, host_fault
 from forgelaunch.text import listed
 
 FAR_BELOW = 5  # times slower than its peers
@@ -56,9 +56,7 @@ def blame(best: dict[str, float], minimum: float | None) -> tuple[list[Fault], l
 
 def _slow_host(host: str, score: float, usual: float, ending: str) -> Fault:
     if score:
-        said = verb(
-            "is", "are", f"slow: {score:.3g} GB/s with its best partner, where others reach {usual:.3g}{ending}"
-        )
+        said = f"is slow: {score:.3g} GB/s with its best partner, where others reach {usual:.3g}{ending}"
     else:
-        said = invariant(f" finished none of its bandwidth trials, where others reach {usual:.3g} GB/s{ending}")
+        said = f"finished none of its bandwidth trials, where others reach {usual:.3g} GB/s{ending}"
     return host_fault(FaultKind.SLOW, host, said, _FIX)

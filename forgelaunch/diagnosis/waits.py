@@ -7,11 +7,10 @@ not arrived at it. With groups as nodes of their own, the graph grows with the n
 import collections
 import enum
 from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from forgelaunch.diagnosis import cycles
 from forgelaunch.diagnosis.evidence import Operation, Snapshot
-from forgelaunch.values import frozen
 
 Parties = tuple[tuple[frozenset[int], Operation], ...]
 """Which ranks are in which operation."""
@@ -37,7 +36,7 @@ class Reason(enum.Enum):
     """Nobody waits, and they are stopped, hold the GIL or cannot exit."""
 
 
-@frozen()
+@dataclass(frozen=True)
 class Suspects:
     """The fewest ranks that must include the guilty one."""
 
@@ -96,6 +95,7 @@ class WaitGraph:
             or self._mismatch(size_errors)
             or self._awaited_behind_a_transfer()
             or self._deadlock()
+            or self._met_the_wrong_group()
             or self._unfinished()
             or self._awaited_in_unrecorded_calls()
             or self._skipped_a_group()
@@ -296,6 +296,16 @@ class WaitGraph:
         if len(silent) > len(running) and any(each.progress.waiting for each in silent):
             return self._likeliest_absent(running)
         return None
+
+    def _met_the_wrong_group(self) -> Suspects | None:
+        """On gloo a rank that skips new_group can get through its next call, by meeting the group that it skipped.
+
+        It then waits in a group whose name its peers have given to other members, so no rank seems to be missing.
+        """
+        keys = {group.removesuffix("/cpu") for group in self._members}
+        namesakes = collections.Counter(key.partition("/")[0] for key in keys)
+        is_misled = any(namesakes[group.partition("/")[0]] > 1 for group in self._earliest)
+        return self._skipped_a_group() if is_misled else None
 
     def _skipped_a_group(self) -> Suspects | None:
         """A group is named by the number of the call that makes it, so ranks whose counts differ cannot meet."""

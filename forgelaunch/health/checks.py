@@ -3,6 +3,7 @@
 import enum
 import math
 from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
 
 from forgelaunch.cluster.attempt import Attempt
 from forgelaunch.cluster.cluster import Cluster
@@ -13,7 +14,6 @@ from forgelaunch.health import all_reduce, bandwidth, hosts, links, site
 from forgelaunch.health.checkup import Checkup, Measurements
 from forgelaunch.health.gates import Gates
 from forgelaunch.settings.schema import Settings
-from forgelaunch.values import frozen
 from forgelaunch.waiting import wait_for
 
 
@@ -29,7 +29,7 @@ class Repeat(enum.Enum):
     FOR_NEW_NODES = enum.auto()
 
 
-@frozen()
+@dataclass(frozen=True)
 class Check:
     name: str
     subject: Subject

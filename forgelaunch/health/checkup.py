@@ -7,7 +7,6 @@ from forgelaunch.cluster.cluster import Cluster
 from forgelaunch.cluster.roster import Node
 from forgelaunch.diagnosis.fault import Fault, FaultKind
 from forgelaunch.health.gates import Gates
-from forgelaunch.values import frozen
 
 
 @dataclass
@@ -33,7 +32,7 @@ class Measurements:
         ]
 
 
-@frozen(kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class Checkup:
     cluster: Cluster
     nodes: Sequence[Node]

@@ -7,7 +7,7 @@ from dataclasses import replace
 from forgelaunch.cluster.roster import Node, NodeState
 from forgelaunch.control.updates import Ready
 from forgelaunch.diagnosis import gpus, machines
-from forgelaunch.diagnosis.fault import Fault, FaultKind, Finding, folded, has, host_fault
+from forgelaunch.diagnosis.fault import Fault, FaultKind, Finding, folded, host_fault
 from forgelaunch.health.checkup import Checkup
 from forgelaunch.node.devices import VISIBILITY
 from forgelaunch.settings.schema import Settings
@@ -29,7 +29,7 @@ def deadline_s(settings: Settings) -> float:
 
 
 def overdue(checkup: Checkup, seconds: float) -> list[Fault]:
-    said = has(f"not finished importing torch after {seconds:g} s.")
+    said = f"has not finished importing torch after {seconds:g} s."
     fix = "Check the file system that holds the interpreter, and the GPU driver."
     return [host_fault(FaultKind.HOST, node.name, said, fix) for node in _importing(checkup.nodes)]
 
@@ -68,7 +68,7 @@ def _judge(checkup: Checkup, readies: dict[str, Ready]) -> list[Fault]:
 def suspicions(readies: Mapping[str, Ready]) -> list[Fault]:
     """What would keep a script that needs the GPUs from running. A run goes on, since its script may not."""
     some_use_gpus = any(each.backend == "nccl" for each in readies.values())
-    said = has("no GPU that torch sees, unlike the others.")
+    said = "has no GPU that torch sees, unlike the others."
     fix = "Check the driver and LD_LIBRARY_PATH there. To run on CPUs, say --backend gloo."
     return [
         each.suspicion or host_fault(FaultKind.GPU, host, said, fix)

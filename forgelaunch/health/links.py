@@ -72,7 +72,7 @@ class _Search:
             unmet = await self._with_advice(unmet, None)
         self.unmet = unmet
         # A variable may be meant for another backend than the job's, but --interface is meant for this job.
-        if unmet and (self._thorough or any(offer.lacks_own_choice for offer in offers.values())):
+        if unmet and (self._thorough or any(choice.lacks_own_choice(offer) for offer in offers.values())):
             return unmet
         if len(hosts) == 1:
             self.routes = {node: Route(choice.within_one_machine(node.inventory.offer)) for node in self._nodes}
@@ -86,7 +86,7 @@ class _Search:
         for node in self._nodes:
             name = names[node.inventory.machine_id]
             self.routes[node] = Route(network[name], tuple(rail[name].interface for rail in rails))
-        if faults and any(offer.matches() or offer.gloo_names for offer in offers.values()):
+        if faults and any(choice.matches(offer) or offer.gloo_names for offer in offers.values()):
             faults = await self._with_advice(faults, network if _failed(self.links) else None)
         return unmet + faults
 

@@ -2,7 +2,7 @@
 
 from forgelaunch.cluster.roster import Node, Role
 from forgelaunch.control import orders, updates
-from forgelaunch.diagnosis.fault import Fault, FaultKind, host_fault, invariant
+from forgelaunch.diagnosis.fault import Fault, FaultKind, host_fault
 from forgelaunch.health.checkup import Checkup
 from forgelaunch.node import folder_checks
 
@@ -22,7 +22,7 @@ async def check(checkup: Checkup) -> list[Fault]:
         if isinstance(answer := answers.get(node), updates.Refused):
             faults.append(answer.fault.avoided_without([node.name]))
         elif answer is None and node.is_usable:
-            said = invariant(f" did not get through the checks of folders and of --check in {seconds:g} s.")
+            said = f"did not get through the checks of folders and of --check in {seconds:g} s."
             faults.append(host_fault(FaultKind.HOST, node.name, said, "Check the file systems there."))
         elif answer:
             done.add(node.name)

@@ -2,12 +2,11 @@
 
 import collections
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import field
+from dataclasses import dataclass, field
 
 from forgelaunch.diagnosis.fault import Fault, FaultKind, unique
 from forgelaunch.runs.report import BAD_INPUT, Report, Status
 from forgelaunch.text import count, listed
-from forgelaunch.values import frozen
 
 SCHEMA = 1
 MARK_LASTS_S, CLEAN_RUNS = 7 * 24 * 3600, 5
@@ -16,13 +15,13 @@ _NEVER_THE_HOSTS = (FaultKind.INPUT, FaultKind.VERSION, FaultKind.LAUNCHER, Faul
 _EVEN_ALONE = (FaultKind.GPU, FaultKind.CHECK, FaultKind.INFINIBAND)
 
 
-@frozen()
+@dataclass(frozen=True)
 class Mark:
     kind: str
     summary: str
 
 
-@frozen(kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class Outcomes:
     """One run's."""
 
@@ -33,7 +32,7 @@ class Outcomes:
     faulty: dict[str, Mark] = field(default_factory=dict)
 
 
-@frozen(kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class Standing:
     host: str
     runs: int

@@ -6,12 +6,11 @@ import ipaddress
 import itertools
 import re
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from forgelaunch.errors import BadInput
 from forgelaunch.hosts import nodelist
 from forgelaunch.text import decode_file
-from forgelaunch.values import frozen
 
 _MOST_LINE_BYTES = 1 << 20
 MAX_FILE_BYTES = 32 << 20
@@ -26,7 +25,7 @@ _FOREIGN_KEY = re.compile(  # of Open MPI, MPICH, Torque and Ansible
 _PORT_ADVICE = "a port belongs in ~/.ssh/config"
 
 
-@frozen()
+@dataclass(frozen=True)
 class Host:
     name: str
     slots: int | None = None
@@ -37,7 +36,7 @@ class Host:
     skipped_devices: tuple[int, ...] = ()
 
 
-@frozen()
+@dataclass(frozen=True)
 class HostList:
     hosts: tuple[Host, ...]
     notes: tuple[str, ...] = ()

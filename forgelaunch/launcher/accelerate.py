@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -16,13 +17,12 @@ from forgelaunch.settings.origin import Origin
 from forgelaunch.settings.schema import Settings
 from forgelaunch.starters import wrapping
 from forgelaunch.text import count, last_lines
-from forgelaunch.values import frozen
 
 _QUERY = Path(worker.__file__).with_name("accelerate_query.py")
 _QUERY_S = 600  # it imports torch, perhaps from a slow disk
 
 
-@frozen()
+@dataclass(frozen=True)
 class Config:
     """What accelerate makes of its file."""
 

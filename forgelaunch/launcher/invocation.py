@@ -3,6 +3,7 @@
 import functools
 import os
 import shutil
+from dataclasses import dataclass
 from typing import Literal
 
 from forgelaunch.control.orders import NodeConfig, Terminal
@@ -22,14 +23,13 @@ from forgelaunch.settings.schema import Settings
 from forgelaunch.starters import ssh
 from forgelaunch.starters.protocol import Way
 from forgelaunch.text import masked_arguments
-from forgelaunch.values import frozen
 from forgelaunch.worker.protocol import Entry, Sponsor
 
 _STREAMS: dict[Stream, int] = {"out": 1, "err": 2}
 _MOST_HOSTS_WITH_INTERFACES = 10 * nodelist.MAX_HOSTS
 
 
-@frozen()
+@dataclass(frozen=True)
 class Invocation:
     resolved: Resolved
     plan: Plan
@@ -146,10 +146,11 @@ class Invocation:
         return {name: each for name, each in self.resolved.origins.items() if not name.startswith("interfaces.")}
 
     def _interface(self, host: str) -> tuple[str | None, Origin]:
-        """A value for this host beats one for all hosts, but not a flag or a variable."""
+        """A value for this host beats one for all hosts, except that a file does not beat a flag or a variable."""
         settings, origins = self.settings, self.resolved.origins
         is_open = settings.interface is None or self.resolved.from_file("interface")
-        if is_open and (key := self._interface_keys.get(host)):
+        key = self._interface_keys.get(host)
+        if key and (is_open or not self.resolved.from_file(f"interfaces.{key}")):
             return settings.interfaces[key], origins[f"interfaces.{key}"]
         return settings.interface, origins.get("interface", Origin("--interface"))
 

@@ -5,6 +5,7 @@ import contextlib
 import socket
 import time
 from collections.abc import Iterable
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from urllib.parse import quote
@@ -21,7 +22,6 @@ from forgelaunch.runs.stream import EventStream
 from forgelaunch.settings.schema import Settings
 from forgelaunch.starters import ssh
 from forgelaunch.starters.direct import MOST_CONNECTING
-from forgelaunch.values import frozen
 from forgelaunch.waiting import in_thread, wait_for
 from forgelaunch.worker.protocol import Description
 
@@ -29,7 +29,7 @@ _FOLDER = "kept-1"  # the number is the version of the format
 _ANSWER_S = 30.0
 
 
-@frozen()
+@dataclass(frozen=True)
 class _Entry:
     """How to get a node running on one host."""
 

@@ -3,7 +3,7 @@
 import shutil
 import socket
 from collections.abc import Mapping
-from dataclasses import field, replace
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from forgelaunch.cluster.join import duplicate_hosts
@@ -21,14 +21,13 @@ from forgelaunch.schedulers.detection import Surroundings
 from forgelaunch.schedulers.protocol import Scheduler, Step
 from forgelaunch.settings.schema import Settings
 from forgelaunch.text import count, listed
-from forgelaunch.values import frozen
 from forgelaunch.waiting import call_within
 
 _HISTORY_S = 5.0
 Way = Literal["local", "ssh", "srun", "self"]
 
 
-@frozen(kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class Plan:
     way: Way
     hosts: tuple[Host, ...]

@@ -3,6 +3,7 @@
 import os
 import shlex
 import shutil
+from dataclasses import dataclass
 
 from forgelaunch.diagnosis import interfaces as interface_faults
 from forgelaunch.diagnosis.fault import Fault, Faulted, FaultKind
@@ -13,10 +14,9 @@ from forgelaunch.node import devices, entry, environment, inventory, script
 from forgelaunch.runs.report import NodeReport, Report, Status
 from forgelaunch.starters import ssh_variables
 from forgelaunch.text import masked
-from forgelaunch.values import frozen
 
 
-@frozen()
+@dataclass(frozen=True)
 class Preview:
     report: Report
     variables: dict[str, str]
@@ -40,7 +40,7 @@ def preview(asked: Invocation) -> Preview:
         if len(plan.hosts) == 1 and plan.way != "self":
             offer = inventory.offer(job, built)
             if (faults := interface_faults.unmet_requests({own.name: offer})) and (
-                offer.lacks_own_choice or not job.entry
+                choice.lacks_own_choice(offer) or not job.entry
             ):
                 raise Faulted(*faults)
             endpoint = choice.within_one_machine(offer)

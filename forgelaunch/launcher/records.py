@@ -16,6 +16,7 @@ from forgelaunch.runs import asking, events, folder, logs, report
 from forgelaunch.runs.disk import STALLED_S, DiskWriter
 from forgelaunch.runs.events import Record
 from forgelaunch.runs.logs import RankLogs
+from forgelaunch.runs.paths import RunPaths
 from forgelaunch.runs.report import Report, Status
 from forgelaunch.runs.stream import EventStream
 from forgelaunch.settings.schema import Settings
@@ -50,15 +51,15 @@ class Records:
                 raise BadInput(f"cannot make the run folder {settings.run_dir}: {error.strerror}") from None
             self._complain(error)
         if self.folder:
-            self._logs = RankLogs(self.folder, settings.log_limit_mb << 20, settings.run_log_limit_mb << 20)
+            self._logs = RankLogs(RunPaths(self.folder), settings.log_limit_mb << 20, settings.run_log_limit_mb << 20)
         return self.folder
 
     def record_events(self) -> None:
         """For the coordinator alone. On a shared disk, followers only add their logs to its folder."""
         self._owns_folder = True
         if self.folder:
-            self._writer.submit(partial((self.folder / asking.MAILBOX).mkdir, mode=0o700, exist_ok=True))
-            self._writer.submit(partial(_set_earlier_run_aside, self.folder))
+            self._writer.submit(partial(RunPaths(self.folder).mailbox.mkdir, mode=0o700, exist_ok=True))
+            self._writer.submit(partial(_set_earlier_run_aside, RunPaths(self.folder)))
         self._stream.subscribe(self._take)
 
     def log(self, output: Output) -> None:
@@ -76,7 +77,7 @@ class Records:
                 _write(path, verdict)
 
         if self.folder:
-            self._writer.submit(partial(unless_shared, self.folder / folder.REPORT))
+            self._writer.submit(partial(unless_shared, RunPaths(self.folder).report))
         if self._settings.report:
             self._report_writer.submit(partial(_write, Path(self._settings.report), verdict))
 
@@ -105,7 +106,7 @@ class Records:
         """Runs until it is cancelled."""
         while True:
             if self.folder and self._owns_folder and not self._writer.busy_s:
-                self._writer.submit(partial(_touch, self.folder / folder.REPORT))
+                self._writer.submit(partial(_touch, RunPaths(self.folder).report))
             for _ in range(int(folder.REFRESH_S / STALLED_S)):
                 await asyncio.sleep(STALLED_S)
                 if self._writer.busy_s > STALLED_S:
@@ -118,7 +119,7 @@ class Records:
 
     async def close(self) -> None:
         if self.folder and self._owns_folder:
-            self._writer.submit(partial(_remove_mailbox, self.folder))
+            self._writer.submit(partial(_remove_mailbox, RunPaths(self.folder)))
         self._writer.submit(partial(folder.prune, self._settings.keep_runs))
         await self.drain()
 
@@ -126,15 +127,15 @@ class Records:
         if isinstance(record.event, events.Progressed):
             return
         if self.folder:
-            self._writer.submit(partial(_append, self.folder / events.FILE_NAME, record))
+            self._writer.submit(partial(_append, RunPaths(self.folder).events, record))
         if self.folder and isinstance(stacks := record.event, events.StacksTaken):
-            self._writer.submit(partial(logs.write_stacks, self.folder, stacks.attempt, stacks.text))
+            self._writer.submit(partial(logs.write_stacks, RunPaths(self.folder), stacks.attempt, stacks.text))
         now = self._stream.report
         if now is self._stored:
             return
         self._stored = now
         if self.folder:
-            self._writer.submit(partial(self._write_unless_outdated, self.folder / folder.REPORT, now))
+            self._writer.submit(partial(self._write_unless_outdated, RunPaths(self.folder).report, now))
         if self._settings.report:
             self._report_writer.submit(partial(self._write_unless_outdated, Path(self._settings.report), now))
 
@@ -188,22 +189,22 @@ def _append(path: Path, record: Record) -> None:
         file.write(record.to_line())
 
 
-def _set_earlier_run_aside(run_folder: Path) -> None:
+def _set_earlier_run_aside(paths: RunPaths) -> None:
     """A --run-dir may be used again, as by each requeue of a job."""
-    earlier = report.read(run_folder / folder.REPORT)
+    earlier = report.read(paths.report)
     if earlier is None or not folder.is_run_id(earlier.run_id or ""):
-        (run_folder / events.FILE_NAME).unlink(missing_ok=True)
+        paths.events.unlink(missing_ok=True)
         return
-    aside = run_folder / f"earlier-{earlier.run_id}"
+    aside = paths.earlier_run(earlier.run_id or "")
     aside.mkdir(mode=0o700, exist_ok=True)
-    for path in (run_folder / folder.REPORT, run_folder / events.FILE_NAME, *logs.folders(run_folder)):
+    for path in (paths.report, paths.events, paths.times, *map(paths.attempt, paths.attempts())):
         with contextlib.suppress(FileNotFoundError):
             path.rename(aside / path.name)
 
 
-def _remove_mailbox(run_folder: Path) -> None:
+def _remove_mailbox(paths: RunPaths) -> None:
     with contextlib.suppress(OSError):
-        (run_folder / asking.MAILBOX).rmdir()
+        paths.mailbox.rmdir()
 
 
 def _touch(path: Path) -> None:

@@ -2,11 +2,11 @@
 
 import collections
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 
 from forgelaunch.network import grammar
 from forgelaunch.network.grammar import InterfaceRequest
 from forgelaunch.network.interfaces import Interface, IpInterface
-from forgelaunch.values import frozen
 
 MOST_CANDIDATES = grammar.NCCL_LIMIT
 # For an interface that does not state its speed. The first is what NCCL assumes.
@@ -14,7 +14,7 @@ _ASSUMED_MBPS, _ASSUMED_INFINIBAND_MBPS = 10_000, 100_000
 _VIRTUAL = ("docker", "virbr", "br-", "veth", "cni", "flannel", "cali", "tun", "tap", "wg", "tailscale", "zt")
 
 
-@frozen()
+@dataclass(frozen=True)
 class Offer:
     """What one host has, and what was asked for there."""
 
@@ -26,21 +26,12 @@ class Offer:
     """4 or 6, if NCCL_SOCKET_FAMILY says so."""
     preferred_addresses: tuple[str, ...] = ()
 
-    def matches(self) -> list[Interface]:
-        """The interfaces that were asked for; none if the choice is ours."""
-        return grammar.select(self.request, self.interfaces) if self.request and not self.hands_off else []
-
-    @property
-    def lacks_own_choice(self) -> bool:
-        """Whether forgelaunch's own setting, and not a variable of NCCL's, names what the host does not have."""
-        return self.request is not None and not (self.request.read_by_nccl or self.hands_off or self.matches())
-
     @property
     def hands_off(self) -> bool:
         return self.request is not None and self.request.value == "none" and not self.request.read_by_nccl
 
 
-@frozen()
+@dataclass(frozen=True)
 class Endpoint:
     interface: str
     address: str
@@ -48,6 +39,16 @@ class Endpoint:
 
 Network = dict[str, Endpoint]  # by host
 _Option = tuple[Interface, IpInterface]
+
+
+def matches(offer: Offer) -> list[Interface]:
+    """The interfaces that were asked for; none if the choice is ours."""
+    return grammar.select(offer.request, offer.interfaces) if offer.request and not offer.hands_off else []
+
+
+def lacks_own_choice(offer: Offer) -> bool:
+    """Whether forgelaunch's own setting, and not a variable of NCCL's, names what the host does not have."""
+    return offer.request is not None and not (offer.request.read_by_nccl or offer.hands_off or matches(offer))
 
 
 def candidates(offers: Mapping[str, Offer]) -> list[Network]:
@@ -58,7 +59,7 @@ def candidates(offers: Mapping[str, Offer]) -> list[Network]:
         owners = collections.Counter(address.ip for each in options.values() for _, address in each)
         # An address that several hosts hold (a tunnel, docker0) leads each of them back to itself.
         options = {
-            host: [option for option in each if owners[option[1].ip] == 1 or offers[host].matches()]
+            host: [option for option in each if owners[option[1].ip] == 1 or matches(offers[host])]
             for host, each in options.items()
         }
         if not all(options.values()):
@@ -91,7 +92,7 @@ def further_rails(offers: Mapping[str, Offer], version: int, *, gloo: bool) -> l
     rails = {}
     for host, offer in offers.items():
         named = [each for name in offer.gloo_names.split(",") for each in offer.interfaces if each.name == name]
-        used = offer.matches()[1:] + (named if gloo else [])
+        used = matches(offer)[1:] + (named if gloo else [])
         rails[host] = [Endpoint(each.name, str(address.ip)) for each in used if (address := each.first(version))]
     depth = min(MOST_CANDIDATES, max(map(len, rails.values())))
     networks = [{host: each[i] for host, each in rails.items() if i < len(each)} for i in range(depth)]
@@ -100,7 +101,7 @@ def further_rails(offers: Mapping[str, Offer], version: int, *, gloo: bool) -> l
 
 def within_one_machine(offer: Offer) -> Endpoint:
     """Loopback, unless something else was asked for."""
-    for interface in offer.matches():
+    for interface in matches(offer):
         if address := interface.first(4) or interface.first(6):
             return Endpoint(interface.name, str(address.ip))
     for interface, address in (*_options(offer, 4), *_options(offer, 6)):
@@ -113,7 +114,7 @@ def exports(offer: Offer, endpoint: Endpoint, rails: Sequence[str] = ()) -> dict
     """The variables that hold NCCL, gloo and RPC to `endpoint`, each in its own grammar. NCCL gets `rails` as well."""
     if offer.hands_off:
         return {}
-    names = [interface.name for interface in offer.matches()] or list(dict.fromkeys([endpoint.interface, *rails]))
+    names = [interface.name for interface in matches(offer)] or list(dict.fromkeys([endpoint.interface, *rails]))
     variables = {"GLOO_SOCKET_IFNAME": endpoint.interface, "TP_SOCKET_IFNAME": endpoint.interface}
     if not (offer.request and offer.request.read_by_nccl):
         variables["NCCL_SOCKET_IFNAME"] = "=" + ",".join(names)
@@ -130,7 +131,7 @@ def _rank(interface: Interface) -> tuple[bool, int, bool]:
 
 
 def _options(offer: Offer, version: int) -> list[_Option]:
-    asked = offer.matches()[:1]
+    asked = matches(offer)[:1]
     pool = asked or sorted((each for each in offer.interfaces if each.up), key=_rank)
     found = [(each, address) for each in pool if (address := each.first(version)) and offer.version in (0, version)]
     return [option for option in found if asked or not option[1].is_loopback]

@@ -2,15 +2,15 @@
 
 import ipaddress
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from forgelaunch.network.interfaces import Interface
-from forgelaunch.values import frozen
 
 NCCL_LIMIT = 16
 NCCL_NAME_LIMIT = 63
 
 
-@frozen()
+@dataclass(frozen=True)
 class InterfaceRequest:
     """An interface that somebody asked for."""
 

@@ -8,11 +8,11 @@ import os
 import socket
 import struct
 from collections.abc import Iterable
+from dataclasses import dataclass
 
 import netifaces
 
 from forgelaunch import linux
-from forgelaunch.values import frozen
 from forgelaunch.waiting import in_thread
 
 IpInterface = ipaddress.IPv4Interface | ipaddress.IPv6Interface
@@ -20,7 +20,7 @@ _SIOCGIFFLAGS, _IFF_RUNNING = 0x8913, 0x40
 _FLAGS_REQUEST = struct.Struct("16sH22x")
 
 
-@frozen()
+@dataclass(frozen=True)
 class Interface:
     name: str
     up: bool

@@ -4,10 +4,10 @@ import asyncio
 import contextlib
 import secrets
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from forgelaunch import linux
 from forgelaunch.network.outcomes import LinkOutcome
-from forgelaunch.values import frozen
 from forgelaunch.waiting import wait_for
 
 PAYLOAD_BYTES = 32 * 1024  # several packets even of jumbo frames
@@ -16,7 +16,7 @@ _KEY_BYTES = 16
 _GONE = (OSError, asyncio.IncompleteReadError)
 
 
-@frozen()
+@dataclass(frozen=True)
 class Target:
     """A node's responder. The caller says the first half of `key`, and only that node knows the second."""
 

@@ -44,19 +44,25 @@ _TEE_IDLE_S, _LAST_OUTPUT_S = 3.0, 10.0
 
 
 class _State(enum.Enum):
-    RUNNING = enum.auto()
+    """An attempt goes through these in order, and may skip any."""
+
+    STARTING = enum.auto()
+    """The health check runs, the template imports, or the workers wait to be released."""
+    TRAINING = enum.auto()
     STOPPING = enum.auto()
+    """The workers have been signalled, and have their time to save."""
     KILLING = enum.auto()
     CLOSING = enum.auto()
 
 
 class LocalAttempt:
     def __init__(
-        self, context: NodeContext, number: int, setup: AttemptSetup, terminal: Terminal, held: Custody | None = None
+        self, context: NodeContext, setup: AttemptSetup, terminal: Terminal, held: Custody | None = None
     ) -> None:
         """With `held`, it takes over the attempt of an earlier node."""
-        self._context, self._config, self.number, self._setup = context, context.config, number, setup
-        self._state = _State.RUNNING
+        self._context, self._config, self._setup, self.number = context, context.config, setup, setup.number
+        self._state = _State.STARTING
+        self.script_started = False
         self._stopping: asyncio.Future[list[None]] | None = None
         self._starting: list[asyncio.Task[Any]] = []
         self._ranks: dict[int, Rank] = {}
@@ -65,8 +71,8 @@ class LocalAttempt:
         self._loaded = Loaded()
         self._oom_kills = inventory.out_of_memory_kills()
         self.hardware = self._watch_hardware()
-        self.streams = AttemptStreams(context, number, terminal, self._send, held)
-        self.gates = Gates(context, number, setup, self._send)
+        self.streams = AttemptStreams(context, self.number, terminal, self._send, held)
+        self.gates = Gates(context, setup, self._send)
         self._torchrun = Torchrun(context, self.streams.torchrun_log, self._send)
         self._calls = WorkerCalls(self._assign)
         self._own_stores = OwnStores(self._torchrun.send, context.warn, is_one_host=setup.start.is_one_host)
@@ -74,10 +80,6 @@ class LocalAttempt:
             self._take_over(held)
         else:
             self._start_aside(self._run_first_gate())
-
-    @property
-    def runs_script(self) -> bool:
-        return self._torchrun.runs_script
 
     @property
     def own_processes(self) -> dict[str, int]:
@@ -126,7 +128,7 @@ class LocalAttempt:
         self._torchrun.send(
             Hold(custody.ATTEMPT, wire.dumps(record)), [self._context.children.inbox.fileno(), *locks.values()]
         )
-        self.streams.entrust(self._torchrun, self.ranks, setup.files.lasting)
+        self.streams.entrust(self._torchrun, self.ranks, setup.files.paths)
         for connection in self._waiting:
             with contextlib.suppress(OSError):
                 connection.socket.send(b"\1")
@@ -139,7 +141,10 @@ class LocalAttempt:
         return self._torchrun.send(Hold(custody.UNCONFIRMED, wire.dumps(UnconfirmedOutput(first, tuple(pieces)))))
 
     def _follow_script(self) -> None:
-        self._torchrun.runs_script = True
+        if self._state is _State.STARTING:
+            self._state = _State.TRAINING
+        self.script_started = True
+        self._torchrun.note_release()
         self._calls.close()
         for rank in self._ranks.values():
             rank.mark_released()
@@ -180,7 +185,7 @@ class LocalAttempt:
         self.notify(signal.SIGWINCH)
 
     async def inspect(self, *, thorough: bool) -> tuple[Snapshot, ...]:
-        if not self.runs_script:
+        if not self.script_started:
             return self.gates.snapshots()
         return await self._context.inspector.snapshots(self.ranks, thorough=thorough)
 
@@ -196,7 +201,7 @@ class LocalAttempt:
         """A worker gets one polite signal, however many reasons to stop arrive. SIGKILL always goes through."""
         if number == signal.SIGKILL:
             self.kill()
-        elif self._state is _State.RUNNING:
+        elif self._state in (_State.STARTING, _State.TRAINING):
             self._state = _State.STOPPING
         if self._stopping is None:
             self._context.relay.workers_are_stopping()
@@ -215,7 +220,7 @@ class LocalAttempt:
         await self.gates.close()
         ours = {self._context.template.pid, self._torchrun.pid, self.hardware.stop()}
         # Where no script has run, any other process is of a template that may still be importing.
-        if not spare_leftovers and self.runs_script:
+        if not spare_leftovers and self.script_started:
             await self._end_leftovers(ours, politely=politely)
         elif spare_leftovers:
             await leftovers.await_own_end(self._context.children, ours)
@@ -226,17 +231,18 @@ class LocalAttempt:
         await self._torchrun.end()
         for rank in self._ranks.values():
             rank.kill()  # one that torchrun has started since the stop
-            rank.close(rest_to=f"{self._setup.files.lasting}/left-running-rank-{rank.number}.log" * writers_remain)
+            rest_to = self._setup.files.paths.left_running_log(self.number, rank.number)
+            rank.close(rest_to=str(rest_to) if writers_remain else "")
         self.streams.close()
         await self._context.compile_cache.finish_saving(is_whole=all(rank.finished for rank in self._ranks.values()))
         if self._setup.logs_for_user and (
-            warning := await attempt_files.keep_torchrun_logs(self._setup.files, self._config.host)
+            warning := await attempt_files.keep_torchrun_logs(self._setup.files, self.number, self._config.host)
         ):
             self._context.warn(warning)
 
     async def await_output(self) -> None:
         """For as long as torchrun copies from --tee's files to the console, or is held up in that."""
-        if not (self._setup.logs_for_user and self.runs_script):
+        if not (self._setup.logs_for_user and self.script_started):
             return
         if self._torchrun.pid:  # its orphans would go to a kept template, out of this node's sight
             self._context.children.foreign_roots.update(linux.descendants(self._torchrun.pid))
@@ -308,7 +314,6 @@ class LocalAttempt:
             reason := _why_not_warm(call, variables, context.template.variables, self._loaded)
         ):
             self._loaded = Loaded(end=reason)
-            context.channel.send(updates.NodeNote(f"starting cold, because {reason}"))
         flags = context.inspector.detail_flag, context.profiler.flag if self._config.measures_pace else ""
         watch = WatchOrder(number, size, variables["MASTER_ADDR"], port, context.children.inbox_name, *flags)
         entry = entry.for_worker(number - self._setup.ranks.start)

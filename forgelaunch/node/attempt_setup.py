@@ -11,19 +11,20 @@ _LOGGING_FLAGS = ("--tee", "--redirects", "--logs-specs", "--event-log-handler")
 
 
 class AttemptSetup:
-    def __init__(self, context: NodeContext, start: Start, ready: Ready, files: AttemptFiles) -> None:
+    def __init__(self, context: NodeContext, number: int, start: Start, ready: Ready, files: AttemptFiles) -> None:
         config, built, script = context.config, context.environment, context.preparation.script
         self._config, self._environment = config, built
-        self.start, self.ready, self.files = start, ready, files
+        self.number, self.start, self.ready, self.files = number, start, ready, files
         self.ranks = range(start.first_rank, start.first_rank + ready.workers)
         self.logs_for_user = any(flag.startswith(_LOGGING_FLAGS) for flag in config.torchrun_flags)
         network = built.with_network(start.variables)
         withheld = built.withheld(
             network, script.touched, is_one_host=start.is_one_host, has_gpus=ready.software.gpu_count > 0
         )
+        dumps = str(files.paths.flight_recorder_prefix(number))
         self.variables = {
             **{name: value for name, value in built.variables.items() if name.startswith("PET_")},
-            **flight_recorder({*built.variables, *script.touched}, files.lasting, ready.software.torch),
+            **flight_recorder({*built.variables, *script.touched}, dumps, ready.software.torch),
             **{name: value for name, value in network.items() if name not in withheld},
             **config.task_variables,
             "FORGELAUNCH_HOSTFILE": files.hostfile,

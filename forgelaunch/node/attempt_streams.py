@@ -18,6 +18,7 @@ from forgelaunch.node.custody import Custody, RankRecord
 from forgelaunch.node.pipes import OutputPipe
 from forgelaunch.node.rank import Rank
 from forgelaunch.node.torchrun import Torchrun
+from forgelaunch.runs.paths import RunPaths
 from forgelaunch.worker.protocol import Hold
 
 _FIRST_LOOK_S, _LONGEST_LOOK_S = 0.001, 0.25
@@ -78,8 +79,8 @@ class AttemptStreams:
             pause_s = min(2 * pause_s, _LONGEST_LOOK_S)
         return self._input is not None
 
-    def entrust(self, torchrun: Torchrun, ranks: Sequence[Rank], folder: str) -> None:
-        """With torchrun holding the pipes, they outlive this node. While there is none, they are read into `folder`."""
+    def entrust(self, torchrun: Torchrun, ranks: Sequence[Rank], paths: RunPaths) -> None:
+        """With torchrun holding the pipes, they outlive this node. While there is none, it reads them into files."""
         self._torchrun = torchrun
         ends = [end for pipe in (*self.console, self.torchrun_log) for end in pipe.ends]
         torchrun.send(Hold(custody.CONSOLE, spill_paths=dict.fromkeys("024", os.devnull)), ends)
@@ -88,9 +89,11 @@ class AttemptStreams:
             is_merged = len(set(rank.pipes.values())) < len(rank.pipes)
             piped = (1,) if is_merged else tuple(rank.pipes)
             record = wire.dumps(RankRecord(rank.number, rank.environment, piped, is_merged))
-            paths = {str(3 + index): f"{folder}/unwatched-rank-{rank.number}.log" for index in range(len(piped))}
+            spills = {
+                str(3 + index): str(paths.unwatched_log(self._attempt, rank.number)) for index in range(len(piped))
+            }
             readings = [rank.pipes[number].ends[0] for number in piped]
-            torchrun.send(Hold(f"rank {rank.number}", record, rank.worker.pid, paths), [*rank.streams, *readings])
+            torchrun.send(Hold(f"rank {rank.number}", record, rank.worker.pid, spills), [*rank.streams, *readings])
 
     def take_over(self, torchrun: Torchrun, rank: Rank, record: RankRecord, readings: Sequence[int]) -> None:
         self._torchrun = torchrun

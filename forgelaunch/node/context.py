@@ -1,6 +1,7 @@
 """The parts of a node that its attempts share."""
 
 import asyncio
+from dataclasses import dataclass
 
 from forgelaunch.control.channel import Channel
 from forgelaunch.control.orders import NodeConfig
@@ -15,11 +16,10 @@ from forgelaunch.node.preparation import Preparation
 from forgelaunch.node.relay import Relay
 from forgelaunch.node.scratch import Scratch
 from forgelaunch.node.template import Template
-from forgelaunch.values import frozen
 from forgelaunch.waiting import Tasks
 
 
-@frozen()
+@dataclass(frozen=True)
 class NodeContext:
     """What lasts from one attempt to the next."""
 

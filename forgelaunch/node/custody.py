@@ -4,7 +4,7 @@ import asyncio
 import os
 import socket
 from collections.abc import Sequence
-from dataclasses import field
+from dataclasses import dataclass, field
 from typing import TypeVar
 
 from forgelaunch import wire
@@ -12,7 +12,6 @@ from forgelaunch.control.orders import NodeConfig, Start
 from forgelaunch.control.updates import Output, Ready
 from forgelaunch.node import sockets
 from forgelaunch.node.attempt_files import AttemptFiles
-from forgelaunch.values import frozen
 from forgelaunch.worker import protocol
 from forgelaunch.worker.protocol import Held, Hold
 
@@ -21,7 +20,7 @@ ATTEMPT, CONSOLE, INPUT, UNCONFIRMED = "attempt", "console", "input", "unconfirm
 _ANSWER_S = 10.0  # it first has to relieve a node that is still there
 
 
-@frozen()
+@dataclass(frozen=True)
 class AttemptRecord:
     """Descriptors: the inbox, and the lock of each of the temp folders."""
 
@@ -32,7 +31,7 @@ class AttemptRecord:
     temp_folders: tuple[str, ...]
 
 
-@frozen()
+@dataclass(frozen=True)
 class RankRecord:
     """Descriptors: the worker's three streams, and the end to read of each that is `piped`."""
 
@@ -42,7 +41,7 @@ class RankRecord:
     is_merged: bool
 
 
-@frozen()
+@dataclass(frozen=True)
 class UnconfirmedOutput:
     """What a node that has lost its ssh could not be sure that the launcher has."""
 
@@ -50,7 +49,7 @@ class UnconfirmedOutput:
     pieces: tuple[Output, ...] = field(default=())
 
 
-@frozen()
+@dataclass(frozen=True)
 class Custody:
     connection: socket.socket
     torchrun: Held

@@ -4,6 +4,7 @@ import glob
 import itertools
 import os
 from collections.abc import Mapping
+from dataclasses import dataclass
 
 from forgelaunch import linux
 from forgelaunch.control.orders import NodeConfig
@@ -13,16 +14,12 @@ from forgelaunch.diagnosis.fault import (
     FaultKind,
     Finding,
     about_host,
-    has,
     host_fault,
     host_refusal,
-    invariant,
-    verb,
 )
 from forgelaunch.schedulers import slurm_environment
 from forgelaunch.settings.kinds import PRIVATE_DEVICES
 from forgelaunch.text import count
-from forgelaunch.values import frozen
 
 # The first one that is set decides: ROCm applies the first two within the third.
 VISIBILITY = ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
@@ -30,7 +27,7 @@ DEVICE_FILES = "/dev"
 _NO_DEVICES: Mapping[str, int] = {}
 
 
-@frozen()
+@dataclass(frozen=True)
 class Listing:
     """The GPUs that a host is said to have, before torch has been asked."""
 
@@ -60,7 +57,7 @@ def selection(config: NodeConfig, listed: Listing, environ: Mapping[str, str]) -
     slots = config.devices or [slot for slot in range(len(entries)) if slot not in config.skipped_devices]
     if not slots or max(slots) >= len(entries):
         raise Faulted(
-            host_refusal(config.host, has(f"{count(len(entries), 'GPU')}, which --include and --exclude do not fit."))
+            host_refusal(config.host, f"has {count(len(entries), 'GPU')}, which --include and --exclude do not fit.")
         )
     name = listed.source if listed.source in VISIBILITY else "CUDA_VISIBLE_DEVICES"
     chosen = ",".join(entries[slot] for slot in slots)
@@ -91,7 +88,7 @@ def compare_with_grant(config: NodeConfig, own: Mapping[str, str]) -> list[Fault
     if seen >= granted or "gpu-count" in config.skipped_checks:
         return []
     source = f"{listed.source}={own[listed.source]}" if listed.source in own else "no variable lists any"
-    said = has(f"{count(granted, 'GPU')} from SLURM, but the job sees only {seen} there ({source}).")
+    said = f"has {count(granted, 'GPU')} from SLURM, but the job sees only {seen} there ({source})."
     has_enough = config.workers == "cpu" or ((config.workers or "").isdecimal() and int(config.workers or 0) <= seen)
     if config.entry is None and config.grant.count and config.grant.is_claimed and not has_enough:
         fix = "Ask for the GPUs with --gpus-per-node, and look at what a prolog or --node-prefix does to that variable."
@@ -107,7 +104,7 @@ def worker_count(config: NodeConfig, gpus: int, others: Mapping[str, int] = _NO_
     return int(asked) if asked.isdecimal() else counts.get(asked, 0)
 
 
-@frozen()
+@dataclass(frozen=True)
 class Share:
     """A host's share of the job."""
 
@@ -130,7 +127,7 @@ def settle(config: NodeConfig, listed: Listing, seen: Mapping[str, int], environ
     if suspicion and (config.entry is None or not workers or (config.backend == "nccl" and not fits_nccl)):
         raise Faulted(suspicion)
     if not workers:
-        raise Faulted(host_refusal(config.host, has(f"no device for --nproc-per-node {config.workers}.")))
+        raise Faulted(host_refusal(config.host, f"has no device for --nproc-per-node {config.workers}."))
     return Share(workers, "nccl" if fits_nccl else "gloo", suspicion)
 
 
@@ -146,7 +143,7 @@ def _unseen(config: NodeConfig, listed: Listing, gpus: int, environ: Mapping[str
     return host_fault(
         FaultKind.GPU,
         config.host,
-        has(f"{claim}, {seen}") if promised else invariant(f" should run on GPUs, {seen}"),
+        f"has {claim}, {seen}" if promised else f"should run on GPUs, {seen}",
         "Check that torch is a GPU build and that the driver library (libcuda.so.1) can be found: add its "
         "folder to LD_LIBRARY_PATH, or use --library-path. To run on the CPU, say --backend gloo.",
         f"LD_LIBRARY_PATH={environ.get('LD_LIBRARY_PATH', '')}",
@@ -156,8 +153,7 @@ def _unseen(config: NodeConfig, listed: Listing, gpus: int, environ: Mapping[str
 def _outnumbered(config: NodeConfig, workers: int, gpus: int) -> Fault | None:
     if not workers > gpus > 0:
         return None
-    rest = f"{count(gpus, 'GPU')}, and NCCL needs one for each."
-    said = verb(f"is asked for {workers} workers but has", f"are asked for {workers} workers but have", rest)
+    said = f"is asked for {workers} workers but has {count(gpus, 'GPU')}, and NCCL needs one for each."
     return host_refusal(config.host, said, "Ask for fewer workers, or add --backend gloo if that is meant.")
 
 
@@ -165,7 +161,7 @@ def ungranted(config: NodeConfig, listed: Listing, backend: str, environ: Mappin
     """A warning. Without ConstrainDevices a job can take GPUs that it never asked for, and some sites rely on that."""
     if backend != "nccl" or listed.source != DEVICE_FILES or "SLURMD_NODENAME" not in environ:
         return []
-    said = has("GPUs that the job will use, though SLURM has granted it none.")
+    said = "has GPUs that the job will use, though SLURM has granted it none."
     return [
         about_host(FaultKind.GPU, config.host, said, "Other jobs may hold them. Ask for them with --gpus-per-node.")
     ]

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Collection, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from forgelaunch import linux
 from forgelaunch.control.orders import NodeConfig
@@ -12,7 +12,6 @@ from forgelaunch.node import devices
 from forgelaunch.node.devices import Listing
 from forgelaunch.settings.origin import Origin
 from forgelaunch.text import masked
-from forgelaunch.values import frozen
 from forgelaunch.waiting import call_within
 from forgelaunch.worker.protocol import ASYNC_ERRORS
 
@@ -38,7 +37,7 @@ _HOME_S = 5.0
 _DEPRECATED = ("NCCL_ASYNC_ERROR_HANDLING", "NCCL_BLOCKING_WAIT", "NCCL_DESYNC_DEBUG", "NCCL_ENABLE_TIMING")
 
 
-@frozen()
+@dataclass(frozen=True)
 class Environment:
     variables: dict[str, str]
     nccl_conf: dict[str, str]
@@ -119,16 +118,15 @@ def build(config: NodeConfig, own: Mapping[str, str]) -> Environment:
     return Environment(variables, conf, request, gpus, warnings)
 
 
-def flight_recorder(given: Collection[str], folder: str, torch_version: str) -> dict[str, str]:
+def flight_recorder(given: Collection[str], dump_prefix: str, torch_version: str) -> dict[str, str]:
     """Turn the recorder on, unless its variables are among those `given`.
 
     Newer versions warn of the old names, and older ones know no others.
     """
     version = tuple(int(part) for part in torch_version.split(".")[:2] if part.isdecimal())
-    prefix = os.path.join(folder, "flight-recorder-rank-")
     wanted = [  # the old name, the new one, the version that brought it, and the value
         ("TORCH_NCCL_TRACE_BUFFER_SIZE", "TORCH_FR_BUFFER_SIZE", (2, 8), "2000"),
-        ("TORCH_NCCL_DEBUG_INFO_TEMP_FILE", "TORCH_FR_DUMP_TEMP_FILE", (2, 8), prefix),
+        ("TORCH_NCCL_DEBUG_INFO_TEMP_FILE", "TORCH_FR_DUMP_TEMP_FILE", (2, 8), dump_prefix),
         ("TORCH_NCCL_DUMP_ON_TIMEOUT", "TORCH_FR_DUMP_ON_TIMEOUT", (2, 16), "1"),
     ]
     return {

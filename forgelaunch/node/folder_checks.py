@@ -7,7 +7,7 @@ from collections.abc import Callable
 from functools import partial
 
 from forgelaunch.control.orders import NodeConfig
-from forgelaunch.diagnosis.fault import Fault, Faulted, FaultKind, Finding, about_host, has
+from forgelaunch.diagnosis.fault import Fault, Faulted, FaultKind, Finding, about_host
 from forgelaunch.waiting import in_thread
 
 Warn = Callable[[Fault], None]
@@ -38,11 +38,11 @@ async def check_room(config: NodeConfig, warn: Warn) -> None:
             _tell_of_stall(config, "space", what, path, warn)
             continue
         if lack:
-            warn(about_host(FaultKind.SPACE, config.host, has(f"{lack} in the {what}, {path}."), "Clear some space."))
+            warn(about_host(FaultKind.SPACE, config.host, f"has {lack} in the {what}, {path}.", "Clear some space."))
 
 
 def _tell_of_stall(config: NodeConfig, check: str, what: str, path: str, warn: Warn) -> None:
-    said = has(f"a {what} that gives no answer in {_ANSWER_S:g} s: {path}.")
+    said = f"has a {what} that gives no answer in {_ANSWER_S:g} s: {path}."
     finding = Finding(check, FaultKind.HOST, config.host, said, "Check that file system there.")
     if config.entry is None:
         raise Faulted(finding.fault()) from None

@@ -31,10 +31,8 @@ class _Running:
 
 
 class Gates:
-    def __init__(
-        self, context: NodeContext, attempt: int, setup: AttemptSetup, send: Callable[[AttemptUpdate], None]
-    ) -> None:
-        self._context, self._attempt, self._setup, self._send = context, attempt, setup, send
+    def __init__(self, context: NodeContext, setup: AttemptSetup, send: Callable[[AttemptUpdate], None]) -> None:
+        self._context, self._setup, self._send = context, setup, send
         self._running: dict[int, _Running] = {}
         self._one_round = asyncio.Lock()
         self._store: Child | None = None
@@ -122,7 +120,7 @@ class Gates:
         # A gate's output is shown only in a probe, and only if the user has asked for NCCL's log.
         asked = context.environment.nccl_settings().get("NCCL_DEBUG", "").upper() in ("INFO", "TRACE")
         shown = asked and context.config.entry is None
-        output = OutputPipe(context.relay, (self._attempt, order.rank, "err") if shown else None, on_data=scan)
+        output = OutputPipe(context.relay, (self._setup.number, order.rank, "err") if shown else None, on_data=scan)
         reading, writing = os.pipe()
         running = self._running[order.rank] = _Running(log, output, writing)
         if self._port:

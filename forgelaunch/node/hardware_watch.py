@@ -13,7 +13,7 @@ from forgelaunch import wire
 from forgelaunch.control.orders import NodeConfig
 from forgelaunch.diagnosis import hardware
 from forgelaunch.diagnosis.evidence import Gpu, HardwareEvent, HardwareReading
-from forgelaunch.diagnosis.fault import Fault, FaultKind, about_host, has, own_process
+from forgelaunch.diagnosis.fault import Fault, FaultKind, about_host, own_process
 from forgelaunch.node.children import Child, Children
 from forgelaunch.node.logs import Lines
 from forgelaunch.node.pipes import OutputPipe
@@ -83,7 +83,7 @@ class HardwareWatch:
             self._heard.clear()
         if reader.code is None:
             reader.signal(signal.SIGKILL, group=True)
-            said = has(f"a driver that has given no answer for {seconds:g} s, so its hardware is no longer watched.")
+            said = f"has a driver that has given no answer for {seconds:g} s, so its hardware is no longer watched."
             self._warn(about_host(FaultKind.GPU, self._config.host, said, "Nothing was stopped. Try nvidia-smi there."))
 
     def _take(self, data: bytes) -> None:

@@ -8,14 +8,13 @@ import re
 import threading
 import time
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from forgelaunch import linux
 from forgelaunch.diagnosis.evidence import Frame, RankState, Snapshot, Stacks
 from forgelaunch.node import sockets
 from forgelaunch.node.rank import Rank
 from forgelaunch.node.relay import Relay
-from forgelaunch.values import frozen
 from forgelaunch.waiting import in_thread, wait_event
 from forgelaunch.worker.protocol import PACKAGE, STACK_SIGNAL, WATCH_INTERVAL_S
 
@@ -25,7 +24,7 @@ _DUMPED_FRAME = re.compile(r'  File "(.*)", line (\d+),? in (.*)')
 _reading_sources = threading.Lock()
 
 
-@frozen()
+@dataclass(frozen=True)
 class _Usage:
     cpu_percent: float = 0.0
     memory_bytes: int = 0

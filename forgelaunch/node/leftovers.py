@@ -8,7 +8,7 @@ import textwrap
 from collections.abc import Collection
 
 from forgelaunch import linux
-from forgelaunch.diagnosis.fault import Fault, FaultKind, about_host, has
+from forgelaunch.diagnosis.fault import Fault, FaultKind, about_host
 from forgelaunch.node.children import KILL_S, Children
 from forgelaunch.text import count, listed, masked_arguments
 
@@ -60,6 +60,6 @@ async def end_all(host: str, children: Children, ignored: Collection[int], polit
                 linux.send(pid, signal.SIGTERM)
         told.update(left)
         await asyncio.sleep(_POLL_S)
-    said = has(f"processes that not even SIGKILL ends: {', '.join(map(str, left))}.")
+    said = f"has processes that not even SIGKILL ends: {', '.join(map(str, left))}."
     fix = "They are stuck in the kernel, usually in a GPU or file system driver. The host may need a reboot."
     return about_host(FaultKind.HOST, host, said, fix)

@@ -8,7 +8,7 @@ from forgelaunch.control.orders import NodeConfig
 from forgelaunch.control.updates import Ready
 from forgelaunch.diagnosis import gpus
 from forgelaunch.diagnosis.evidence import Gpu, Nvml, Software
-from forgelaunch.diagnosis.fault import Fault, Faulted, has, host_refusal
+from forgelaunch.diagnosis.fault import Fault, Faulted, host_refusal
 from forgelaunch.node import devices, gpu_query, script
 from forgelaunch.node.children import Children
 from forgelaunch.node.environment import Environment
@@ -61,7 +61,7 @@ class Preparation:
             if variables == self._environment.for_workers(self.workers):
                 break
         for flag in found.unknown_flags:
-            said = has(f"torch {found.torch}, whose torchrun does not know {flag}.")
+            said = f"has torch {found.torch}, whose torchrun does not know {flag}."
             raise Faulted(host_refusal(config.host, said, "Leave the flag out, or upgrade torch."))
         for warning in devices.ungranted(config, self._listing(), backend, self._environment.variables):
             self._warn(warning)

@@ -4,7 +4,7 @@ import collections
 from collections.abc import Callable
 
 from forgelaunch.control.updates import NodeWarning, Output
-from forgelaunch.diagnosis.fault import FaultKind, about_host, invariant
+from forgelaunch.diagnosis.fault import FaultKind, about_host
 
 WINDOW_BYTES = 192 * 1024
 BACKLOG_BYTES = 32 << 20
@@ -113,7 +113,7 @@ class Relay:
 
     def _tell_of_drops(self) -> None:
         if self._dropped_bytes:
-            said = invariant(f" dropped {self._dropped_bytes:,} bytes of output while the launcher was silent.")
+            said = f"dropped {self._dropped_bytes:,} bytes of output while the launcher was silent."
             fix = f"A node keeps only the last {BACKLOG_BYTES >> 20} MiB."
             self._dropped_bytes = 0
             self._send(NodeWarning(about_host(FaultKind.OUTPUT, self._host, said, fix)))

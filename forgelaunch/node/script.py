@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from forgelaunch.control.orders import NodeConfig
-from forgelaunch.diagnosis.fault import Faulted, has, host_refusal
+from forgelaunch.diagnosis.fault import Faulted, host_refusal
 from forgelaunch.node import script_variables
 from forgelaunch.node.environment import IFNAME, Environment
 from forgelaunch.node.script_variables import ScriptVariables
@@ -48,7 +48,7 @@ def check_present(config: NodeConfig, variables: dict[str, str]) -> None:
         missing = f"no program {entry.target}, or it is not executable"
     else:
         return
-    raise Faulted(host_refusal(config.host, has(f"{missing}.")))
+    raise Faulted(host_refusal(config.host, f"has {missing}."))
 
 
 def _entry_sources(entry: Entry, folder: str, variables: dict[str, str]) -> dict[str, bytes]:

@@ -9,10 +9,9 @@ import collections
 import enum
 import sys
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import field
+from dataclasses import dataclass, field
 
 from forgelaunch.node.devices import VISIBILITY
-from forgelaunch.values import frozen
 from forgelaunch.warm import syntax
 
 _FOR_THE_GATE = ("NCCL_", "RCCL_", "OFI_NCCL_", "FI_", "UCX_", "GLOO_SOCKET_IFNAME", "CUDA_DEVICE_ORDER", *VISIBILITY)
@@ -20,7 +19,7 @@ _STARTING_CALLS = {"init_process_group", "init_device_mesh", "dist_init", "set_d
 _ONLY_LOGGING = ("NCCL_DEBUG", "NCCL_TOPO_DUMP_", "NCCL_GRAPH_DUMP_")
 
 
-@frozen()
+@dataclass(frozen=True)
 class ScriptVariables:
     constants: dict[str, str | None] = field(default_factory=dict)
     """What the gate should run with. None is a variable that the script removes."""
@@ -43,7 +42,7 @@ class _Certainty(enum.IntEnum):
     """Under a condition, or after a call that does start CUDA or NCCL."""
 
 
-@frozen()
+@dataclass(frozen=True)
 class _Change:
     name: str
     value: ast.expr | None

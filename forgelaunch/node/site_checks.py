@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from forgelaunch import linux
 from forgelaunch.control.orders import NodeConfig
-from forgelaunch.diagnosis.fault import Faulted, FaultKind, host_fault, invariant
+from forgelaunch.diagnosis.fault import Faulted, FaultKind, host_fault
 from forgelaunch.node.children import Children
 from forgelaunch.node.pipes import OutputPipe
 from forgelaunch.node.relay import Relay
@@ -25,7 +25,7 @@ async def run(config: NodeConfig, children: Children, relay: Relay, variables: M
             child = children.spawn(words, folder=config.folder, variables=variables, output=(pipe.descriptor,) * 2)
         except OSError as error:
             pipe.close()
-            said = invariant(f" cannot run the check `{shown}`: {error.strerror}.")
+            said = f"cannot run the check `{shown}`: {error.strerror}."
             raise Faulted(host_fault(FaultKind.HOST, config.host, said, "It must be on every host.")) from None
         try:
             has_ended = await wait_event(child.ended, config.check_timeout)
@@ -36,5 +36,5 @@ async def run(config: NodeConfig, children: Children, relay: Relay, variables: M
         if not has_ended or child.code:
             how = ending_text(child.code or 0) if has_ended else f"did not end in {config.check_timeout:g} s"
             fix = "Have the host looked at, or leave it out." if has_ended else "--check-timeout sets that limit."
-            said = invariant(f" failed the check `{shown}`, which {how}.")
+            said = f"failed the check `{shown}`, which {how}."
             raise Faulted(host_fault(FaultKind.CHECK, config.host, said, fix, last_lines(output, _LAST_LINES)))

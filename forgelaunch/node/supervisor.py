@@ -17,10 +17,8 @@ from forgelaunch.diagnosis.fault import (
     Faulted,
     FaultKind,
     about_host,
-    has,
     host_fault,
     internal_error,
-    invariant,
     own_process,
 )
 from forgelaunch.network import links
@@ -110,7 +108,7 @@ class Supervisor:
     def on_task_killed(self) -> None:
         """Where the scheduler has done it, the launcher has gone too, and the workers are to have no more time."""
         self._has_lost_task = True
-        if self._leave_on.done() or not (self._attempt and self._attempt.runs_script):
+        if self._leave_on.done() or not (self._attempt and self._attempt.script_started):
             self.on_signal(signal.SIGKILL)
         else:
             self._tasks.start(self._outlive_task())
@@ -144,7 +142,7 @@ class Supervisor:
         except Faulted as error:
             self._channel.send(updates.NodeError(error.faults[0]))
         except Exception as error:
-            said = invariant(f" cannot set the job up: {error}")
+            said = f"cannot set the job up: {error}"
             self._channel.send(updates.NodeError(host_fault(FaultKind.HOST, self._config.host, said)))
 
     def _read_disks(self) -> tuple[Environment, orders.NodeConfig]:
@@ -194,7 +192,7 @@ class Supervisor:
         for warning in () if config.is_successor else built.warnings:
             self._warn(warning)
         if self._scratch.refused:
-            said = has(f"a link or another user's folder at {self._scratch.refused}, so it is not used.")
+            said = f"has a link or another user's folder at {self._scratch.refused}, so it is not used."
             self._warn(about_host(FaultKind.HOST, config.host, said, "Have it removed."))
         if config.has_links:
             await self._responder.start()
@@ -206,8 +204,8 @@ class Supervisor:
         """The attempt of the node whose place this one takes."""
         context, record = self._set_up_context(), held.record(AttemptRecord, custody.ATTEMPT)
         self._scratch.take_over(dict(zip(record.temp_folders, held.descriptors(custody.ATTEMPT)[1:], strict=True)))
-        setup = AttemptSetup(context, record.start, record.ready, record.files)
-        self._ready, self._attempt = record.ready, LocalAttempt(context, record.number, setup, self._terminal, held)
+        setup = AttemptSetup(context, record.number, record.start, record.ready, record.files)
+        self._ready, self._attempt = record.ready, LocalAttempt(context, setup, self._terminal, held)
 
     async def _listen(self, setting_up: "asyncio.Task[None]") -> None:
         if self._config.is_successor:  # orders are for workers that it has yet to take over
@@ -218,7 +216,7 @@ class Supervisor:
                 self._relay.launcher_is_silent(False)
                 with self._refusing_on_error(envelope):
                     await self._obey(envelope)
-        if self._config.sponsor.port and self._attempt and self._attempt.runs_script and not self._leave_on.done():
+        if self._config.sponsor.port and self._attempt and self._attempt.script_started and not self._leave_on.done():
             await self._outlast_ssh()
         self._relay.discard_from_now()
         if self._has_lost_task:
@@ -382,9 +380,7 @@ class Supervisor:
         except Faulted as error:
             fault = error.faults[0]
         except (CannotObey, OSError) as error:
-            fault = about_host(
-                FaultKind.HOST, host, invariant(f" cannot obey {type(envelope.message).__name__}: {error}")
-            )
+            fault = about_host(FaultKind.HOST, host, f"cannot obey {type(envelope.message).__name__}: {error}")
         except Exception as error:
             fault = internal_error(f"on {host}", error)
         self._channel.send(updates.Refused(fault), request=envelope.request, attempt=envelope.attempt)
@@ -397,7 +393,7 @@ class Supervisor:
         files = await attempt_files.create(self._scratch, start, number)
         if not self._leave_on.done():
             self._attempt = LocalAttempt(
-                context, number, AttemptSetup(context, start, self._ready, files), self._terminal
+                context, AttemptSetup(context, number, start, self._ready, files), self._terminal
             )
 
     async def _close_attempt(self, *, spare_leftovers: bool) -> None:
@@ -419,7 +415,7 @@ class Supervisor:
 
     def _take_report(self, report: WorkerReport) -> None:
         if isinstance(report, WorkerWarning):
-            self._warn(Fault(report.kind, report.summary, report.fix))
+            self._warn(report.warning)
         elif self._attempt:
             self._attempt.take(report)
 

@@ -6,6 +6,7 @@ A template is only a cache. Whatever goes wrong with one, another is started wit
 import asyncio
 import collections
 import contextlib
+import enum
 import signal
 import socket
 from collections.abc import Callable, Sequence
@@ -19,7 +20,6 @@ from forgelaunch.diagnosis.fault import (
     FaultKind,
     host_fault,
     host_refusal,
-    invariant,
     own_process,
     was_woken,
 )
@@ -55,34 +55,45 @@ _MOST_TEMPLATES = 3  # for one question
 _KEPT_ANSWER_S = 10.0
 
 
-class _Process:
-    """One template. It answers in order, and None stands for an answer that will never come."""
+class TemplateState(enum.Enum):
+    IMPORTING = enum.auto()
+    LOADED = enum.auto()
+    """It has imported all that it will."""
+    GONE = enum.auto()
+    """It has died, or this node has let go of it."""
 
-    def __init__(self, control: socket.socket, load: Load, children: Children, on_news: Callable[[], None]) -> None:
-        self.load, self._children, self._on_news = load, children, on_news
+
+class _TemplateProcess:
+    """The connection to one template. It answers in order, and None stands for an answer that will never come."""
+
+    def __init__(
+        self, control: socket.socket, load: Load, children: Children, client: "Template", *, is_kept: bool = False
+    ) -> None:
+        self.load, self._children, self._client, self._is_kept = load, children, client, is_kept
+        self.state = TemplateState.IMPORTING
         self._answers: collections.deque[asyncio.Future[Message | None]] = collections.deque()
         self.connection = sockets.Connection(control, self._take)
         self.loaded: asyncio.Future[Loaded | None] = asyncio.get_running_loop().create_future()
         self.greeting = self.ask(load)
-        self.is_kept = False
-        self.on_woken: Callable[[], None] = lambda: None
 
     @property
     def pid(self) -> int:
         greeting = self.greeting.result() if self.greeting.done() else None
-        return greeting.pid if isinstance(greeting, Started) and self.connection.is_open else 0
+        return greeting.pid if isinstance(greeting, Started) and self.state is not TemplateState.GONE else 0
 
     def ask(self, question: Message, descriptors: Sequence[int] = ()) -> "asyncio.Future[Message | None]":
         answer: asyncio.Future[Message | None] = asyncio.get_running_loop().create_future()
         self._answers.append(answer)
-        if not self.connection.is_open:
-            self.close()
+        if self.state is TemplateState.GONE:
+            answer.set_result(None)
         self.connection.send(question, descriptors)
         return answer
 
     def close(self) -> None:
-        if self.pid and not self.is_kept:
+        """One that is kept is only left."""
+        if self.pid and not self._is_kept:
             linux.send(self.pid, signal.SIGKILL)
+        self.state = TemplateState.GONE
         self.connection.close()
         if not self.loaded.done():
             self.loaded.set_result(None)
@@ -93,21 +104,25 @@ class _Process:
     def _take(self, message: Message | None, descriptors: list[int]) -> None:
         match message:
             case None:
-                self._on_news()
+                last_state, self.state = self.state, TemplateState.GONE
+                self._client.take_death(self, last_state)
                 self.close()
             case Ended(pid, code):
                 self._children.note_end(pid, code)
             case Woken():
-                self.on_woken()
+                self._client.take_waking()
             case Loaded():
-                self.is_kept |= message.is_warm and bool(self.load.keep_s) and not message.spoils_torch
+                self.state = TemplateState.LOADED
+                self._is_kept |= message.is_warm and bool(self.load.keep_s) and not message.spoils_torch
                 self.loaded.set_result(message)
-                self._on_news()
+                self._client.take_loaded(self, message)
             case _ if not (answer := self._answers.popleft()).done():
                 answer.set_result(message)
 
 
 class Template:
+    """The node's template, whichever process that is at the moment."""
+
     def __init__(
         self,
         config: NodeConfig,
@@ -119,8 +134,8 @@ class Template:
         self._config, self._children, self._warn, self._note = config, children, warn, note
         self._log = OutputPipe(relay, None)
         self.variables: dict[str, str] = {}
-        self._finding: asyncio.Task[_Process] | None = None
-        self._process: _Process | None = None
+        self._finding: asyncio.Task[_TemplateProcess] | None = None
+        self._process: _TemplateProcess | None = None
         self._cold_reason = self._preload_error = ""
         self._is_closed = False
 
@@ -158,7 +173,7 @@ class Template:
                 return found
             if not (was_meant_warm and self.is_meant_warm):
                 fix = signatures.explain(found.error) or "Check the interpreter (--python) and its packages there."
-                said = invariant(f" cannot import torch: {last_lines(found.error, 1)}")
+                said = f"cannot import torch: {last_lines(found.error, 1)}"
                 raise Faulted(host_fault(FaultKind.HOST, self._config.host, said, fix, found.error))
             self._go_cold("torch cannot be imported after the script's first imports")
 
@@ -170,10 +185,9 @@ class Template:
         """Raises Faulted."""
         loaded = await self._loaded()
         if self._preload_error:
-            said = invariant(f" cannot import a --preload module: {last_lines(self._preload_error, 1)}")
+            said = f"cannot import a --preload module: {last_lines(self._preload_error, 1)}"
             raise Faulted(host_refusal(self._config.host, said, "", self._preload_error))
-        if reason := "" if loaded.is_warm else self._cold_reason or loaded.end:
-            self._note(f"starting cold, because {reason}")
+        reason = "" if loaded.is_warm else self._cold_reason or loaded.end
         if self._config.entry and self._config.keep_warm and not loaded.is_warm:
             self._note("nothing is kept warm, because the start is cold")
         return Loaded(end=reason, seconds=loaded.seconds) if reason else loaded
@@ -185,7 +199,6 @@ class Template:
         return self._children.follow(started.pid, on_end)
 
     def discard(self) -> None:
-        """One that is kept is only left."""
         if self._finding:
             self._finding.cancel()
         if self._process:
@@ -197,7 +210,29 @@ class Template:
         self._is_closed = True
         self.discard()
 
-    async def _current(self) -> _Process:
+    def take_loaded(self, process: _TemplateProcess, loaded: Loaded) -> None:
+        if process is self._process:
+            self._preload_error = self._preload_error or loaded.preload_error
+            if loaded.spoils_torch:
+                self._go_cold(loaded.end)
+
+    def take_death(self, process: _TemplateProcess, last_state: TemplateState) -> None:
+        if process is not self._process:  # a kept one that was only being asked
+            return
+        host = self._config.host
+        if last_state is TemplateState.LOADED:
+            fix = "The job goes on. A restart would have to make the imports again."
+            self._warn(own_process(FaultKind.TEMPLATE, host, "template has died", fix))
+        elif process.load.entry:  # the script's imports may be what killed it
+            log = last_lines(self._log.text(), 20)
+            self._warn(own_process(FaultKind.TEMPLATE, host, "template has died during the imports", detail=log))
+            self._cold_reason = "the template has died"
+        self.discard()
+
+    def take_waking(self) -> None:
+        self._warn(was_woken(self._config.host, "node process"))
+
+    async def _current(self) -> _TemplateProcess:
         while self._process is None:
             if self._is_closed:
                 raise asyncio.CancelledError
@@ -227,7 +262,7 @@ class Template:
                 return loaded
         raise Faulted(self._keeps_dying())
 
-    async def _find(self) -> _Process:
+    async def _find(self) -> _TemplateProcess:
         config = self._config
         preload = ("torch", *config.preload) if config.start == "warm" else config.preload
         load = Load(entry=None, variables=self.variables)
@@ -237,16 +272,15 @@ class Template:
                 entry=config.entry, preload=preload, variables=self.variables, keep_s=config.keep_warm, address=address
             )
         self._process = (await self._find_kept(load) if load.entry else None) or self._spawn(load)
-        self._process.on_woken = lambda: self._warn(was_woken(config.host, "node process"))
         return self._process
 
-    async def _find_kept(self, load: Load) -> _Process | None:
+    async def _find_kept(self, load: Load) -> _TemplateProcess | None:
         """One that does not fit is left as it is, for the launches that it does fit."""
         reason = ""
         for control in filter(None, map(sockets.call, sockets.listening(kept.prefix(self._config)))):
             is_stopped = linux.is_stopped(linux.own_peer(control) or 0)
-            process = _Process(control, load, self._children, self._take_news)
-            process.is_kept, greeting = True, None
+            process = _TemplateProcess(control, load, self._children, self, is_kept=True)
+            greeting = None
             with contextlib.suppress(TimeoutError):
                 greeting = None if is_stopped else await wait_for(asyncio.shield(process.greeting), _KEPT_ANSWER_S)
             if isinstance(greeting, Started):
@@ -257,37 +291,18 @@ class Template:
             self._note(f"the kept template is not used, because {reason}")
         return None
 
-    def _spawn(self, load: Load) -> _Process:
+    def _spawn(self, load: Load) -> _TemplateProcess:
         config, (ours, theirs) = self._config, socket.socketpair(type=socket.SOCK_SEQPACKET)
         shown = config.entry.target if config.entry else "probe"  # only so that ps shows what it is for
         with theirs:
             (self._children.spawn_detached if load.keep_s else self._children.spawn)(
-                [config.python, "-u", BOOT, "template", str(theirs.fileno()), shown],
+                [config.python, "-u", BOOT, "template", str(theirs.fileno()), shown, title.ROOM],
                 folder=config.folder,
-                variables={**self.variables, title.ROOM: title.ROOM_VALUE},
+                variables=self.variables,
                 output=(self._log.descriptor, self._log.descriptor),
                 keep=[theirs.fileno()],
             )
-        return _Process(ours, load, self._children, self._take_news)
-
-    def _take_news(self) -> None:
-        """The template has finished its imports, or has died."""
-        if (process := self._process) is None:
-            return
-        loaded = process.loaded.result() if process.loaded.done() else None
-        if loaded:
-            self._preload_error = self._preload_error or loaded.preload_error
-        if loaded and loaded.spoils_torch:
-            self._go_cold(loaded.end)
-        elif not process.connection.is_open and loaded is None and process.load.entry:
-            what, log = "template has died during the imports", last_lines(self._log.text(), 20)
-            self._warn(own_process(FaultKind.TEMPLATE, self._config.host, what, detail=log))
-            self._go_cold("the template has died")
-        elif not process.connection.is_open:
-            self.discard()
-            if loaded:
-                fix = "The job goes on. A restart would have to make the imports again."
-                self._warn(own_process(FaultKind.TEMPLATE, self._config.host, "template has died", fix))
+        return _TemplateProcess(ours, load, self._children, self)
 
     def _go_cold(self, reason: str) -> None:
         self._cold_reason = reason

@@ -1,6 +1,7 @@
 """The node's side of an attempt's torchrun, and the socket on which torchrun's workers call the node."""
 
 import asyncio
+import enum
 import signal
 import socket
 from collections.abc import Callable, Sequence
@@ -8,7 +9,7 @@ from collections.abc import Callable, Sequence
 from forgelaunch import linux
 from forgelaunch.control.updates import AttemptError, AttemptUpdate, StoreOpen, TorchrunLost
 from forgelaunch.diagnosis import signatures
-from forgelaunch.diagnosis.fault import FaultKind, host_refusal, invariant, own_process
+from forgelaunch.diagnosis.fault import FaultKind, host_refusal, own_process
 from forgelaunch.node import custody, sockets
 from forgelaunch.node.children import KILL_S
 from forgelaunch.node.context import NodeContext
@@ -29,6 +30,17 @@ from forgelaunch.worker.protocol import (
 )
 
 
+class _TorchrunState(enum.Enum):
+    """What its death would mean."""
+
+    STARTING = enum.auto()
+    """Its workers have not been released, so the attempt cannot do without it."""
+    SUPERVISING = enum.auto()
+    """Its workers run the script, and would go on."""
+    DONE = enum.auto()
+    """It has failed already, or is no longer needed."""
+
+
 class Torchrun:
     def __init__(self, context: NodeContext, log: OutputPipe, send: Callable[[AttemptUpdate], None]) -> None:
         self._context, self._host, self._log, self._send = context, context.config.host, log, send
@@ -36,8 +48,7 @@ class Torchrun:
         self.pid = 0
         """0 before it is there, and once it has gone."""
         self.gone = asyncio.Event()
-        self.runs_script = False
-        self._has_failed = False
+        self._state = _TorchrunState.STARTING
 
     async def start(self, order: ForkTorchrun, console: Sequence[int]) -> None:
         """Raises Faulted."""
@@ -55,13 +66,17 @@ class Torchrun:
     def send(self, message: Message, descriptors: Sequence[int] = ()) -> bool:
         return self._connection is not None and self._connection.send(message, descriptors)
 
+    def note_release(self) -> None:
+        if self._state is _TorchrunState.STARTING:
+            self._state = _TorchrunState.SUPERVISING
+
     def dismiss(self) -> None:
         """Let it see how its workers have ended, so that it ends as it would have."""
-        self._has_failed = True  # nothing more is told of it
+        self._state = _TorchrunState.DONE
         self.send(Dismiss())
 
     async def end(self) -> None:
-        self._has_failed = True
+        self._state = _TorchrunState.DONE
         if self.pid:
             linux.send(self.pid, signal.SIGKILL)
             await wait_event(self.gone, KILL_S)
@@ -76,7 +91,7 @@ class Torchrun:
             case Serving(port, ""):
                 self._send(StoreOpen(port))
             case Serving(port, error):
-                said = invariant(f" cannot listen on port {port}.")
+                said = f"cannot listen on port {port}."
                 self._fail(AttemptError(host_refusal(self._host, said, "Choose another --master-port.", error)))
             case TorchrunSignalled(number):
                 what = f"torchrun was told to stop, by {signal_name(number)}"
@@ -99,11 +114,11 @@ class Torchrun:
         fault = own_process(
             FaultKind.TORCHRUN, self._host, "torchrun has died", detail=last_lines(self._log.text(), 30)
         )
-        self._fail(TorchrunLost(fault) if self.runs_script else AttemptError(fault))
+        self._fail(TorchrunLost(fault) if self._state is _TorchrunState.SUPERVISING else AttemptError(fault))
 
     def _fail(self, update: AttemptError | TorchrunLost) -> None:
-        if not self._has_failed:
-            self._has_failed = True
+        if self._state is not _TorchrunState.DONE:
+            self._state = _TorchrunState.DONE
             self._send(update)
 
 

@@ -1,8 +1,7 @@
 """What is measured of a rank's speed. A share is a part of the time, from 0 to 1. Each time is on its host's clock."""
 
+from dataclasses import dataclass
 from typing import Literal
-
-from forgelaunch.values import frozen
 
 State = Literal["compute", "waiting", "input", "collecting"]
 """A rank waits in a collective, waits for its DataLoader, collects garbage, or else computes."""
@@ -12,7 +11,7 @@ PHASES = 10
 """A step is cut into so many slices, to see whether all ranks wait at the same time."""
 
 
-@frozen()
+@dataclass(frozen=True)
 class Site:
     """The innermost line of the user's own code."""
 
@@ -24,7 +23,7 @@ class Site:
     may_wait_for_gpu: bool = False
 
 
-@frozen()
+@dataclass(frozen=True)
 class Sample:
     at: float
     seconds: float
@@ -34,7 +33,7 @@ class Sample:
     """Only while a profile is being taken."""
 
 
-@frozen()
+@dataclass(frozen=True)
 class Steps:
     """One step, or several quick ones in a row."""
 
@@ -43,7 +42,7 @@ class Steps:
     count: int = 1
 
 
-@frozen(kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class Timings:
     """From a worker to its node: what has happened since its last report."""
 
@@ -64,7 +63,7 @@ class Timings:
     """The share of a step that its longest collective takes on the GPU, if NCCL's timing is on."""
 
 
-@frozen()
+@dataclass(frozen=True)
 class Shares:
     waiting: float = 0.0
     input: float = 0.0
@@ -76,7 +75,7 @@ class Shares:
         return max(0.0, 1 - self.waiting - self.input)
 
 
-@frozen(kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class RankPace:
     """From a node to the coordinator: one rank's timings, reduced."""
 
@@ -100,14 +99,14 @@ class RankPace:
     """In the same parts, with the long steps, since a loader may stall only now and then."""
 
 
-@frozen()
+@dataclass(frozen=True)
 class SiteShare:
     site: Site
     state: State
     share: float
 
 
-@frozen(kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class RankProfile:
     """A closer look at one rank, for explaining a warning."""
 

@@ -3,12 +3,12 @@
 import itertools
 import statistics
 from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 
 from forgelaunch.pace.evidence import RankPace
-from forgelaunch.values import frozen
 
 
-@frozen(kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class Stretch:
     """The steps of one attempt. Its times are seconds since the launch."""
 

@@ -5,8 +5,7 @@ import collections
 import math
 import statistics
 from collections.abc import Hashable, Sequence
-
-from forgelaunch.values import frozen
+from dataclasses import dataclass
 
 _MOST_COLLECTIVES, _LONGEST_PERIOD, _FEWEST_PERIODS = 1000, 200, 5
 _SHORTEST_PAUSE_S, _READING_SHARE = 3.0, 0.001
@@ -14,7 +13,7 @@ _SAME_KIND = 0.9
 _SHORTEST_SPAN = 0.3  # of the mean. A period that is too short fits wholly into a burst of collectives.
 
 
-@frozen()
+@dataclass(frozen=True)
 class Collective:
     kind: Hashable
     """Its group, operation and sizes."""
@@ -22,14 +21,14 @@ class Collective:
     gpu_s: float | None = None
 
 
-@frozen()
+@dataclass(frozen=True)
 class Period:
     collectives: float
     """In one step on average, with the rare ones of logging and evaluation."""
     starts: tuple[float, ...]
 
 
-@frozen()
+@dataclass(frozen=True)
 class GroupUse:
     key: str
     size: int

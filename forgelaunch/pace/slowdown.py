@@ -5,13 +5,13 @@ import itertools
 import statistics
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
 
 from forgelaunch.diagnosis.culprits import who
 from forgelaunch.diagnosis.fault import Fault, FaultKind, unique
 from forgelaunch.pace.evidence import PART_S, PARTS, RankPace, RankProfile, Shares
 from forgelaunch.pace.straggler import Suspicion
 from forgelaunch.text import listed
-from forgelaunch.values import frozen
 
 _SLOW_RATIO = 1.2
 _FEWEST_STEPS = 10
@@ -19,7 +19,7 @@ _MOST_EARLIER = 300
 _MOST_RANKS_IN_STEP = 64  # among more, a few stray samples make it seem that some rank is always at work
 
 
-@frozen()
+@dataclass(frozen=True)
 class Reading:
     """The typical rank at one moment."""
 
@@ -30,7 +30,7 @@ class Reading:
     shares: Shares
 
 
-@frozen()
+@dataclass(frozen=True)
 class Slowdown:
     before: Reading
     now: Reading

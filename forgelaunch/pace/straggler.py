@@ -4,13 +4,12 @@ import collections
 import os
 import statistics
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from forgelaunch.diagnosis.culprits import rank_fault
 from forgelaunch.diagnosis.fault import Fault, FaultKind
 from forgelaunch.pace.evidence import PARTS, RankPace, RankProfile, Site, SiteShare
 from forgelaunch.text import listed
-from forgelaunch.values import frozen
 
 EARLY_PARTS = 3
 """A suspicion this old is worth a profile, which is then ready by the time that a warning is due."""
@@ -21,7 +20,7 @@ _DRIFTING = 1.05
 _MOST_PEERS = 3
 
 
-@frozen()
+@dataclass(frozen=True)
 class Suspicion:
     suspects: tuple[RankPace, ...]
     """The one that waits least comes first."""

@@ -18,7 +18,6 @@ from forgelaunch.pace.evidence import (
     Steps,
     Timings,
 )
-from forgelaunch.values import frozen
 
 _KEPT_S, _KEPT_STEPS = 300.0, 30
 _MOST_PENDING = 15_000
@@ -49,7 +48,7 @@ class _Tally:
         return Shares(*(round(each / self.sampled, 3) for each in seconds)) if self.sampled else Shares()
 
 
-@frozen()
+@dataclass(frozen=True)
 class _Sampled:
     steps: Steps
     samples: list[Sample]

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import time
 from collections.abc import Collection
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 
 from forgelaunch.control import tcp
@@ -21,11 +21,10 @@ from forgelaunch.runs.report import Report, Status
 from forgelaunch.settings.schema import Settings
 from forgelaunch.starters.direct import DirectStarter
 from forgelaunch.starters.protocol import Address, Arrived, Configure, Failed, News, Tell
-from forgelaunch.values import frozen
 from forgelaunch.waiting import Tasks, wait_for
 
 
-@frozen()
+@dataclass(frozen=True)
 class _Holder:
     """The follower that has a rank."""
 

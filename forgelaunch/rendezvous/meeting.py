@@ -2,7 +2,7 @@
 
 import secrets
 from collections.abc import Awaitable, Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from forgelaunch import __version__
 from forgelaunch.control import tcp
@@ -11,13 +11,12 @@ from forgelaunch.control.handshake import PROTOCOL, Claim, version_fault
 from forgelaunch.control.tokens import Tokens
 from forgelaunch.diagnosis.fault import Fault, FaultKind, Scope, refusal, unique
 from forgelaunch.network import interfaces
-from forgelaunch.values import frozen
 
 INSTANCE = secrets.token_hex(8)
 """By this, a launcher knows a call from itself."""
 
 
-@frozen(kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class Meeting:
     addresses: tuple[str, ...]
     """Those that the leader may have. The token tells which one is right."""

@@ -15,6 +15,7 @@ from forgelaunch import linux
 from forgelaunch.diagnosis.fault import Fault, FaultKind
 from forgelaunch.errors import BadInput
 from forgelaunch.runs import folder, report
+from forgelaunch.runs.paths import RunPaths
 from forgelaunch.runs.report import UNHEALTHY, Report, Status
 from forgelaunch.settings.schema import Settings
 
@@ -22,7 +23,6 @@ POLL_S = 0.5
 ANSWER_S = 8.0
 _RANKS_A_SECOND = 1000  # about how fast a launcher examines a stalled job, and writes its answer
 _GIVEN_UP_S = Settings.orphan_timeout + 300  # the nodes of a launcher that is silent for so long have ended the job
-MAILBOX = "questions"
 _BRIEF, _THOROUGH, _ANSWER = ".brief", ".thorough", ".answer"
 _SIGNAL = ".signal"
 
@@ -30,7 +30,7 @@ _SIGNAL = ".signal"
 def questions(run_folder: Path) -> dict[Path, bool]:
     """The open questions, and whether each wants stacks."""
     try:
-        paths = list((run_folder / MAILBOX).iterdir())
+        paths = list(RunPaths(run_folder).mailbox.iterdir())
     except OSError:
         return {}
     return {path: path.suffix == _THOROUGH for path in paths if path.suffix in (_BRIEF, _THOROUGH)}
@@ -45,7 +45,7 @@ def answer(question: Path, now: Report) -> None:
 def take_signals(run_folder: Path, run_id: str) -> list[int]:
     """The signals that `forgelaunch stop` has left for this run. Removing each file tells that it was taken."""
     numbers = []
-    for path in (run_folder / MAILBOX).glob(f"{run_id}.*{_SIGNAL}"):
+    for path in RunPaths(run_folder).mailbox.glob(f"{run_id}.*{_SIGNAL}"):
         with contextlib.suppress(OSError, ValueError):
             is_owners = path.lstat().st_uid in (os.getuid(), run_folder.stat().st_uid)
             number = int(path.name.split(".")[2])
@@ -57,7 +57,7 @@ def take_signals(run_folder: Path, run_id: str) -> list[int]:
 
 def send_signal(run_folder: Path, stored: Report, number: int) -> bool:
     """Whether the run has taken it, or has ended meanwhile."""
-    request = run_folder / MAILBOX / f"{stored.run_id}.{secrets.token_hex(8)}.{number:d}{_SIGNAL}"
+    request = RunPaths(run_folder).mailbox / f"{stored.run_id}.{secrets.token_hex(8)}.{number:d}{_SIGNAL}"
     deadline = time.monotonic() + ANSWER_S
     try:
         request.touch(0o600)
@@ -78,7 +78,7 @@ def current(runs: Sequence[tuple[Path, Report]], *, thorough: bool) -> list[Repo
     """Each run as it is now. Those that are said to be running are asked, all at once."""
     name = secrets.token_hex(8) + (_THOROUGH if thorough else _BRIEF)
     results = {path: stored for path, stored in runs if stored.status != Status.RUNNING}
-    asked = {path: path / MAILBOX / name for path, _ in runs if path not in results}
+    asked = {path: RunPaths(path).mailbox / name for path, _ in runs if path not in results}
     deadline = time.monotonic() + max((patience_s(stored) for path, stored in runs if path in asked), default=0)
     try:
         for question in asked.values():
@@ -108,7 +108,7 @@ def _look(path: Path, stored: Report, question: Path, overdue: bool) -> Report |
         os.listdir(question.parent)  # makes NFS look again
     if answered := report.read(question.with_suffix(_ANSWER)):
         return answered
-    if (ended := report.read(path / folder.REPORT)) and ended.status != Status.RUNNING:
+    if (ended := report.read(RunPaths(path).report)) and ended.status != Status.RUNNING:
         return ended
     if alive is not False and not overdue:
         return None

@@ -1,19 +1,17 @@
 """What happens in a run. The console, the report and `events.jsonl` all derive from these events."""
 
 import typing
-from dataclasses import field, replace
+from dataclasses import dataclass, field, replace
 
 from forgelaunch import wire
 from forgelaunch.diagnosis.evidence import Link
 from forgelaunch.diagnosis.fault import Fault
 from forgelaunch.runs.report import AttemptReport, Health, NodeReport, Performance, ProcessIdentity, Report, Status
-from forgelaunch.values import frozen
 
 SCHEMA = 1
-FILE_NAME = "events.jsonl"
 
 
-@frozen(kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class Started:
     """The launch has begun."""
 
@@ -26,7 +24,7 @@ class Started:
     run_name: str | None = None
 
 
-@frozen()
+@dataclass(frozen=True)
 class Phase:
     """What the launch is busy with; empty once the script runs."""
 
@@ -34,32 +32,32 @@ class Phase:
     text: str
 
 
-@frozen()
+@dataclass(frozen=True)
 class Note:
     name = "note"
     text: str
 
 
-@frozen()
+@dataclass(frozen=True)
 class Warned:
     name = "warning"
     fault: Fault
 
 
-@frozen()
+@dataclass(frozen=True)
 class NodesChanged:
     name = "nodes"
     nodes: tuple[NodeReport, ...]
 
 
-@frozen()
+@dataclass(frozen=True)
 class LinksChecked:
     name = "links"
     links_checked: int
     bad_links: tuple[Link, ...]
 
 
-@frozen()
+@dataclass(frozen=True)
 class GatePassed:
     name = "gate-passed"
     health: Health
@@ -69,19 +67,19 @@ class GatePassed:
     transports: tuple[str, ...]
 
 
-@frozen()
+@dataclass(frozen=True)
 class ScriptStarted:
     name = "script-started"
     attempt: int
 
 
-@frozen()
+@dataclass(frozen=True)
 class Measured:
     name = "performance"
     performance: Performance
 
 
-@frozen()
+@dataclass(frozen=True)
 class Progressed:
     """Every few seconds while the script runs, for the metrics. It is not stored."""
 
@@ -94,7 +92,7 @@ class Progressed:
     """When the job last took a step or got through a collective."""
 
 
-@frozen()
+@dataclass(frozen=True)
 class StacksTaken:
     """The whole stacks, of which a verdict shows the folded ones. They go to a file of their own."""
 
@@ -103,7 +101,7 @@ class StacksTaken:
     text: str = field(default="", metadata=wire.INTERNAL)
 
 
-@frozen()
+@dataclass(frozen=True)
 class AttemptEnded:
     name = "attempt-ended"
     attempt: int
@@ -115,7 +113,7 @@ class AttemptEnded:
     script_started: bool
 
 
-@frozen()
+@dataclass(frozen=True)
 class Restarted:
     """Another attempt follows."""
 
@@ -126,7 +124,7 @@ class Restarted:
     fault: Fault | None = None
 
 
-@frozen()
+@dataclass(frozen=True)
 class Ended:
     name = "ended"
     status: Status
@@ -153,7 +151,7 @@ Event = (
 )
 
 
-@frozen()
+@dataclass(frozen=True)
 class Record:
     """An event with its time and its run: one line of the file."""
 

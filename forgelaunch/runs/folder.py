@@ -10,18 +10,17 @@ import shutil
 import socket
 import time
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from forgelaunch import files, linux
 from forgelaunch.diagnosis.fault import Fault
 from forgelaunch.errors import BadInput
 from forgelaunch.runs import report
+from forgelaunch.runs.paths import RunPaths
 from forgelaunch.runs.report import ProcessIdentity, Report, Status
 from forgelaunch.text import listed
-from forgelaunch.values import frozen
 
-REPORT = "report.json"
 _RUN_ID = re.compile(r"[0-9]{8}-[0-9]{6}-[0-9a-f]{6}")
 REFRESH_S = 60.0
 """A live run touches its report this often, for readers on hosts that cannot see its process."""
@@ -33,7 +32,7 @@ _MOST_NEVER_STARTED = 100
 _MANY_RUNS, _PRUNED_EVERY = 200, 10
 
 
-@frozen()
+@dataclass(frozen=True)
 class StoredRun:
     path: Path
     report: Report | None
@@ -186,7 +185,7 @@ def prune(keep: int | None) -> None:
     for run in runs:
         with contextlib.suppress(OSError):
             if run.alive:  # should it be killed, it is then known to have outlived this run
-                os.utime(run.path / REPORT)
+                os.utime(RunPaths(run.path).report)
             elif run.path not in kept:
                 _remove(run.path)
 
@@ -210,7 +209,7 @@ def _fitting(name: str | None, runs: list[StoredRun]) -> list[StoredRun]:
     if not name:
         return runs if name is None else []
     named = [run for run in runs if run.report and name in _names(run.report)]
-    if (not named or os.sep in name) and report.read(Path(name) / REPORT):
+    if (not named or os.sep in name) and report.read(RunPaths(Path(name)).report):
         return [replace(_stored(Path(name).resolve()), path=Path(name))]
     if named or len(name) < _SHORTEST_PART:
         return named
@@ -228,7 +227,7 @@ def _own_runs() -> Iterator[StoredRun]:
 
 
 def _stored(path: Path) -> StoredRun:
-    found = report.read(path / REPORT)
+    found = report.read(RunPaths(path).report)
     if path.is_symlink() and (not path.exists() or (found and found.run_id != path.name)):
         return StoredRun(path, None, False, 0.0)  # the link no longer leads to this run
     if found and found.status != Status.RUNNING:
@@ -237,9 +236,10 @@ def _stored(path: Path) -> StoredRun:
 
 
 def _last_written(path: Path) -> float:
-    times = [0.0]
+    paths, times = RunPaths(path), [0.0]
     with contextlib.suppress(OSError):
-        times += (each.stat().st_mtime for each in (path, *path.glob(REPORT), *path.glob("attempt-*/rank-0.log")))
+        written = (path, paths.report, *(paths.rank_log(attempt, 0) for attempt in paths.attempts()))
+        times += (each.stat().st_mtime for each in written if each.exists())
     return max(times)
 
 

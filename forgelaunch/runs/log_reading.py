@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from forgelaunch.runs import logs
+from forgelaunch.runs.paths import RunPaths
 
 _CHUNK_BYTES = 1 << 20
 Piece = tuple[float | None, bytes]
@@ -14,8 +15,9 @@ Piece = tuple[float | None, bytes]
 
 
 class LogReader:
-    def __init__(self, path: Path) -> None:
-        self._path, self._older = path, logs.older_half(path)
+    def __init__(self, paths: RunPaths, attempt: int, rank: int) -> None:
+        self._paths, self._path = paths, paths.rank_log(attempt, rank)
+        self._older = paths.older_half(self._path)
         self._inode: int | None = None
         self._offset = 0
         self.has_found_it = False
@@ -38,7 +40,7 @@ class LogReader:
             self._offset, self.has_found_it = min(self._offset, about.st_size), True
             if self._offset == about.st_size:
                 return
-            times = logs.read_times(path)
+            times = logs.read_times(self._paths, path)
             starts = [offset for offset, _ in times]
             file.seek(self._offset)
             while self._offset < about.st_size:

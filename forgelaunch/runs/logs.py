@@ -7,56 +7,30 @@ from pathlib import Path
 
 from forgelaunch import linux
 from forgelaunch.runs import report
+from forgelaunch.runs.paths import RunPaths
 from forgelaunch.text import printable
 
 _MOST_OPEN = 128
 _ATTEMPTS_KEPT_WHOLE = 2
-_TIMES = "times-1"  # the number is the version of the format
 _TIME = struct.Struct("<QI")
 
 
-def attempt_folder(run_folder: Path, attempt: int) -> Path:
-    return run_folder / f"attempt-{attempt}"
-
-
-def rank_log(run_folder: Path, attempt: int, rank: int) -> Path:
-    return attempt_folder(run_folder, attempt) / f"rank-{rank}.log"
-
-
-def older_half(log: Path) -> Path:
-    return log.with_suffix(".log.1")
-
-
-def attempts(run_folder: Path) -> list[int]:
-    numbers = (path.name.removeprefix("attempt-") for path in run_folder.glob("attempt-*"))
-    return sorted(int(number) for number in numbers if number.isdecimal())
-
-
-def folders(run_folder: Path) -> list[Path]:
-    """All that the logs take up."""
-    return [run_folder / _TIMES, *(attempt_folder(run_folder, each) for each in attempts(run_folder))]
-
-
-def read_times(log: Path) -> list[tuple[int, int]]:
+def read_times(paths: RunPaths, log: Path) -> list[tuple[int, int]]:
     """From which offset on the log was written in which second."""
-    data = linux.read_bytes(_times_of(log))
+    data = linux.read_bytes(paths.times_of(log))
     return list(_TIME.iter_unpack(data[: len(data) - len(data) % _TIME.size]))
 
 
-def _times_of(log: Path) -> Path:
-    return log.parent.parent / _TIMES / f"{log.parent.name}-{log.name}"
-
-
-def write_stacks(run_folder: Path, attempt: int, text: str) -> None:
-    attempt_folder(run_folder, attempt).mkdir(mode=0o700, exist_ok=True)
-    report.write_text(attempt_folder(run_folder, attempt) / "stacks.txt", printable(text) + "\n")
+def write_stacks(paths: RunPaths, attempt: int, text: str) -> None:
+    paths.attempt(attempt).mkdir(mode=0o700, exist_ok=True)
+    report.write_text(paths.stacks(attempt), printable(text) + "\n")
 
 
 class RankLogs:
     """At half of a rank's limit its log becomes `.1`, replacing the one before, so that the newest output is kept."""
 
-    def __init__(self, run_folder: Path, rank_limit_bytes: int, run_limit_bytes: int) -> None:
-        self._folder, self._rank_limit, self._run_limit = run_folder, rank_limit_bytes, run_limit_bytes
+    def __init__(self, paths: RunPaths, rank_limit_bytes: int, run_limit_bytes: int) -> None:
+        self._paths, self._rank_limit, self._run_limit = paths, rank_limit_bytes, run_limit_bytes
         self._open: dict[Path, int] = {}
         self._sizes: dict[Path, int] = {}
         self._seconds: dict[Path, int] = {}
@@ -65,7 +39,7 @@ class RankLogs:
 
     def write(self, attempt: int, rank: int, data: bytes, at: float = 0) -> None:
         """Raises OSError. Empty `data` ends the stream, and still leaves a file."""
-        path = rank_log(self._folder, attempt, rank)
+        path = self._paths.rank_log(attempt, rank)
         self._ranks.add(rank)
         if os.fstat(self._descriptor(path)).st_size + len(data) > self._rank_limit // 2:
             self._rotate(path)
@@ -83,9 +57,9 @@ class RankLogs:
             self._shrink_to(limit * 9 // 10, path.parent)
 
     def _note_time(self, path: Path, offset: int, second: int) -> None:
-        _times_of(path).parent.mkdir(mode=0o700, exist_ok=True)
+        self._paths.times.mkdir(mode=0o700, exist_ok=True)
         flags = os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW | (os.O_APPEND if offset else os.O_TRUNC)
-        with open(os.open(_times_of(path), flags, 0o600), "wb") as file:
+        with open(os.open(self._paths.times_of(path), flags, 0o600), "wb") as file:
             file.write(_TIME.pack(offset, second))
         self._seconds[path] = second
 
@@ -107,11 +81,11 @@ class RankLogs:
 
     def _rotate(self, path: Path) -> None:
         self._close(path)
-        older = older_half(path)
+        older = self._paths.older_half(path)
         path.replace(older)
         self._seconds.pop(path, None)
         with contextlib.suppress(FileNotFoundError):
-            _times_of(path).replace(_times_of(older))
+            self._paths.times_of(path).replace(self._paths.times_of(older))
         self._set_size(older, self._sizes.get(path, 0))
         self._set_size(path, 0)
 
@@ -135,7 +109,7 @@ class RankLogs:
         self._set_size(path, size)
         if not size:
             path.unlink(missing_ok=True)
-            _times_of(path).unlink(missing_ok=True)
+            self._paths.times_of(path).unlink(missing_ok=True)
             return
         with open(os.open(path, os.O_RDWR | os.O_NOFOLLOW), "r+b") as file:
             dropped = file.seek(-size, os.SEEK_END)
@@ -143,5 +117,5 @@ class RankLogs:
             file.seek(0)
             file.write(end)
             file.truncate()
-        if times := {max(0, offset - dropped): second for offset, second in read_times(path)}:
-            _times_of(path).write_bytes(b"".join(_TIME.pack(*each) for each in times.items()))
+        if times := {max(0, offset - dropped): second for offset, second in read_times(self._paths, path)}:
+            self._paths.times_of(path).write_bytes(b"".join(_TIME.pack(*each) for each in times.items()))

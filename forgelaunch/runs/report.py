@@ -2,7 +2,7 @@
 
 import enum
 import os
-from dataclasses import field, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from forgelaunch import wire
@@ -10,7 +10,6 @@ from forgelaunch.diagnosis.evidence import Link, Snapshot, Speed
 from forgelaunch.diagnosis.fault import Fault, FaultKind
 from forgelaunch.files import replacing
 from forgelaunch.text import StrEnum
-from forgelaunch.values import frozen
 
 BAD_INPUT, UNHEALTHY, PREEMPTED, HUNG = 2, 69, 75, 124
 
@@ -26,7 +25,7 @@ class Status(StrEnum):
     INTERRUPTED = enum.auto()
 
 
-@frozen()
+@dataclass(frozen=True)
 class NodeReport:
     host: str
     workers: int | None = None
@@ -45,14 +44,14 @@ class NodeReport:
     imports_ended_at: str | None = None
 
 
-@frozen()
+@dataclass(frozen=True)
 class Health:
     backend: str
     seconds: float
     speeds: tuple[Speed, ...] = ()
 
 
-@frozen()
+@dataclass(frozen=True)
 class RankPerformance:
     """The last three are shares of its time."""
 
@@ -65,7 +64,7 @@ class RankPerformance:
     input: float
 
 
-@frozen()
+@dataclass(frozen=True)
 class Performance:
     phases: dict[str, float] = field(default_factory=dict)
     """The seconds that each part of the first start took."""
@@ -78,7 +77,7 @@ class Performance:
     ranks: tuple[RankPerformance, ...] = ()
 
 
-@frozen()
+@dataclass(frozen=True)
 class AttemptReport:
     attempt: int
     status: Status
@@ -89,7 +88,7 @@ class AttemptReport:
     script_started: bool = True
 
 
-@frozen()
+@dataclass(frozen=True)
 class ProcessIdentity:
     """The launcher, named so that a later process with its id is not mistaken for it."""
 
@@ -99,7 +98,7 @@ class ProcessIdentity:
     start_ticks: str
 
 
-@frozen(kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class Report:
     schema: int = 1
     status: Status

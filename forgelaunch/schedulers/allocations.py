@@ -1,12 +1,12 @@
 """The hosts of a PBS, LSF or Grid Engine job. Their counts and repeats are CPU slots, so only the names are kept."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 
 from forgelaunch import linux
-from forgelaunch.values import frozen
 
 
-@frozen()
+@dataclass(frozen=True)
 class Allocation:
     scheduler: str
     source: str

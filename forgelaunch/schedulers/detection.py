@@ -1,14 +1,14 @@
 """What this process runs under."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 
 from forgelaunch.schedulers import allocations, mpi, slurm
 from forgelaunch.schedulers.allocations import Allocation
 from forgelaunch.schedulers.protocol import Scheduler, Step
-from forgelaunch.values import frozen
 
 
-@frozen()
+@dataclass(frozen=True)
 class Surroundings:
     scheduler: Scheduler | None = None
     allocation: Allocation | None = None

@@ -2,14 +2,13 @@
 
 import enum
 from collections.abc import Sequence
-from dataclasses import field
+from dataclasses import dataclass, field
 from typing import Protocol
 
 from forgelaunch.diagnosis.fault import Fault
-from forgelaunch.values import frozen
 
 
-@frozen(kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class Step:
     """This process as one of the tasks that srun or mpirun has started together."""
 
@@ -41,7 +40,7 @@ class Sharing(enum.Enum):
     SHARE = enum.auto()
 
 
-@frozen()
+@dataclass(frozen=True)
 class StartCommand:
     """It starts a program once on each of `hosts`, and passes its standard input on to each."""
 
@@ -49,7 +48,7 @@ class StartCommand:
     words: Sequence[str]
 
 
-@frozen(kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class NodeStart:
     """How to start the nodes, and what each should find."""
 
@@ -65,7 +64,7 @@ class NodeStart:
     warning: Fault | None = None
 
 
-@frozen()
+@dataclass(frozen=True)
 class StartErrors:
     """What a start command's error output says."""
 

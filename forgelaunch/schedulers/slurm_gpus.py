@@ -5,18 +5,17 @@ What a step inherits depends on how the job asked, and on SLURM's version. The t
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import field
+from dataclasses import dataclass, field
 
 from forgelaunch.hosts import nodelist
 from forgelaunch.schedulers.protocol import Sharing
 from forgelaunch.schedulers.slurm_environment import gpu_count
-from forgelaunch.values import frozen
 
 OVERLAP = "--overlap"
 _GPU_FLAG = re.compile(r"-G|--(gpus|ntasks-per-gpu)|--(gres|tres-per-task)(=.*(gpu|none)|$)")
 
 
-@frozen()
+@dataclass(frozen=True)
 class Grant:
     gpus: dict[str, int] = field(default_factory=dict)
     """By host."""

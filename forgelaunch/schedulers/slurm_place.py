@@ -8,10 +8,10 @@ import enum
 import os
 import re
 from collections.abc import Mapping
+from dataclasses import dataclass
 
 from forgelaunch import linux
 from forgelaunch.schedulers import slurm_environment
-from forgelaunch.values import frozen
 
 _FIRST_SPECIAL_STEP = 0xFFFFFFF0  # the batch, extern and interactive steps
 _STEP_IN_TITLE = re.compile(r"slurmstepd: \[(\d+)\.(\w+)")
@@ -29,7 +29,7 @@ class Place(enum.Enum):
     TASK = enum.auto()
 
 
-@frozen(kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class Task:
     """What the kernel shows of the process that SLURM started. A container or hidepid can hide any of it."""
 

@@ -4,14 +4,13 @@ import os
 import re
 import string
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
-
-from forgelaunch.values import frozen
 
 _LINE = re.compile(r"(?:export\s+)?([A-Za-z_][A-Za-z0-9_]*)\s*=\s*([^\0]*)")
 
 
-@frozen()
+@dataclass(frozen=True)
 class Contents:
     variables: dict[str, str]
     bad_lines: tuple[int, ...]

@@ -4,21 +4,21 @@ import re
 import shlex
 import signal
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
-
-from forgelaunch.values import frozen
 
 _MAX_SECONDS = 1e9
 _QUOTED = re.compile(r"""\\.|'[^']*'|"(?:\\.|[^"\\])*\"""")
 _SHELL_OPERATOR = re.compile(r"\|.*|&&?|[\d&]?[<>].*|.*;")  # as a word, or joined to a word in the usual ways
+_UNIT_S = {"s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
+_AMOUNT = re.compile(r"([0-9]+(?:\.[0-9]*)?|\.[0-9]+) *(s|min|m|h|d) *")
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 
-@frozen()
+@dataclass(frozen=True)
 class Kind:
-    """`convert` takes a value of one of `types`, or any text from a flag or a variable. It raises ValueError."""
+    """`convert` takes a value of one of `types`, or any text. It raises ValueError."""
 
     metavar: str
     expects: str
@@ -57,6 +57,13 @@ def _number(convert: Callable[[Any], float], low: float, high: float) -> Callabl
         return convert(value)
 
     return checked
+
+
+def _seconds(value: float | str) -> float:
+    """A number, or a time such as 90s, 10m, 1h30m or 1d."""
+    if isinstance(value, str) and len(value) < 100 and re.fullmatch(f"(?:{_AMOUNT.pattern})+", value.strip()):
+        return sum(float(number) * _UNIT_S[unit] for number, unit in _AMOUNT.findall(value))
+    return float(value)
 
 
 def whole(low: int, high: int = 1_000_000) -> Kind:
@@ -126,8 +133,12 @@ def _variable(value: object) -> str:
 
 
 SWITCH = Kind("", "true or false", (bool,), _boolean)
-SECONDS = Kind("S", "a number of seconds above 0", (int, float), _number(float, 1e-3, _MAX_SECONDS))
-SECONDS_OR_ZERO = Kind("S", "a number of seconds, 0 or more", (int, float), _number(float, 0, _MAX_SECONDS))
+SECONDS = Kind(
+    "S", "a number of seconds above 0, or a time such as 10m", (int, float), _number(_seconds, 1e-3, _MAX_SECONDS)
+)
+SECONDS_OR_ZERO = Kind(
+    "S", "a number of seconds, or a time such as 10m", (int, float), _number(_seconds, 0, _MAX_SECONDS)
+)
 BANDWIDTH = Kind("GB/S", "a number of GB/s", (int, float), _number(float, 0, 1e6))
 NODE_RANGE = Kind("N|MIN:MAX", "a number of nodes, or MIN:MAX", (int, str), partial(_range, most=100_000))
 PORT_RANGE = Kind("N|MIN:MAX", "a port, or MIN:MAX", (int, str), partial(_range, most=65535))
@@ -135,7 +146,9 @@ COMMAND = Kind("CMD", "a command, with its quotes closed", (str,), _command)
 PROGRAM = Kind("CMD", "a command with its quotes closed, and with any |, && or > inside sh -c '...'", (str,), _program)
 PROGRAMS = replace(PROGRAM, many=True)
 URL = Kind("URL", "an http or https URL", (str,), _url)
-SECONDS_OR_AUTO = Kind("S|auto", "a number of seconds above 0, or auto", (int, float, str), _seconds_or_auto)
+SECONDS_OR_AUTO = Kind(
+    "S|auto", "a number of seconds above 0, a time such as 10m, or auto", (int, float, str), _seconds_or_auto
+)
 NAME = matching("NAME", "a name of up to 100 characters, with no slash", r"[^/\x00-\x1f\x7f]{1,100}", (str, int))
 ARGUMENTS = Kind("X", "an argument", (str,), _filled, many=True, is_command_line=True)
 SIGNALS = Kind("NAMES", "signals that can be caught, such as SIGTERM,SIGINT", (str,), _signals)

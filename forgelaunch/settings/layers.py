@@ -5,7 +5,7 @@ import os
 import re
 import shlex
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,6 @@ from forgelaunch.settings.kinds import COMMAND, PROGRAM, PROGRAMS, SECONDS_OR_ZE
 from forgelaunch.settings.origin import Origin
 from forgelaunch.settings.schema import OPTIONS, Settings, flag
 from forgelaunch.text import MASK, decode_file, listed, masked, parse_toml
-from forgelaunch.values import frozen
 from forgelaunch.waiting import call_within
 
 FILE_NAME = "forgelaunch.toml"
@@ -31,7 +30,7 @@ _KEY_PART = r"""[ \t]*(?:[\w-]+|"(?:[^"\\\n]|\\.)*"|'[^'\n]*')[ \t]*"""
 _DEEP_KEY = re.compile(rf"(?:^[ \t]*\[{{0,2}}|[{{,])(?:{_KEY_PART}\.){{{_MOST_PARTS}}}", re.M)
 
 
-@frozen()
+@dataclass(frozen=True)
 class Value:
     """One layer's word on one setting, or on one key of a table such as `env.NCCL_DEBUG`."""
 
@@ -40,7 +39,7 @@ class Value:
     origin: Origin
 
 
-@frozen()
+@dataclass(frozen=True)
 class Resolved:
     settings: Settings
     origins: dict[str, Origin]
@@ -261,7 +260,7 @@ def _from_flags(flags: Mapping[str, Any]) -> Iterator[Value]:
 
 
 def _typed(kind: Kind, value: object, where: str, path: Path) -> Any:
-    if type(value) not in kind.types:
+    if type(value) not in (str, *kind.types):  # a number may stand in quotes
         raise BadInput(f"{where} must be {kind.expects}, not {_shown(value)}")
     return convert(kind, value, where, path.parent)
 

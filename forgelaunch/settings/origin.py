@@ -1,9 +1,9 @@
 """Where a setting's value came from."""
 
-from forgelaunch.values import frozen
+from dataclasses import dataclass
 
 
-@frozen()
+@dataclass(frozen=True)
 class Origin:
     name: str
     """A flag, `$VARIABLE`, or the path of a file."""

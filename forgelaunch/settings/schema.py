@@ -3,16 +3,15 @@
 import os
 import shlex
 import sys
-from dataclasses import field, fields
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 from forgelaunch.settings import kinds
 from forgelaunch.settings.kinds import SECONDS, SWITCH, Kind, choice, path, text, whole
-from forgelaunch.values import frozen
 
 HOSTS, HEALTH, ENVIRONMENT, START, OUTPUT = "Hosts", "Health", "Environment", "Start", "Output"
 ACCELERATE, UNATTENDED = "From accelerate", "Left unattended"
-RECOVERY, RENDEZVOUS, TORCHRUN, FILES_ONLY = "Recovery", "Starting nodes yourself", "Passed to torchrun", ""
+RECOVERY, RENDEZVOUS, TORCHRUN = "Recovery", "Starting nodes yourself", "Passed to torchrun"
 CHECKS = (
     *("links", "all-reduce", "arithmetic", "bandwidth", "transport", "mismatch"),
     *("infiniband", "memlock", "open-files", "shm", "cpus", "folder", "space"),
@@ -21,7 +20,7 @@ CHECKS = (
 )
 
 
-@frozen()
+@dataclass(frozen=True)
 class Option:
     kind: Kind
     group: str
@@ -48,7 +47,7 @@ def _any_text(metavar: str) -> Kind:
     return text(metavar, may_be_empty=True)
 
 
-@frozen(kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class Settings:
     hostfile: str | None = _own(None, path("FILE"), HOSTS, "Run on the hosts in this file.")
     hosts: str | None = _own(None, text("LIST"), HOSTS, "Run on these hosts: a:2,b:2 or n[01-04].")
@@ -62,7 +61,7 @@ class Settings:
     avoid_bad_hosts: bool = _own(False, SWITCH, HOSTS, "Prefer the hosts that have no recent fault.")
     history_dir: str | None = _own(None, path("DIR"), HOSTS, "Where the hosts' history is kept, such as a site's.")
     interface: str | None = _own(None, text("X"), HOSTS, "The network: a name, a subnet, NCCL's syntax, or none.")
-    interfaces: dict[str, str] = _table(text("X"), FILES_ONLY, "The interface by host or node list.")
+    interfaces: dict[str, str] = _table(text("HOSTS=X"), HOSTS, "The --interface of a host or a node list.")
     srun_arg: tuple[str, ...] = _own((), kinds.ARGUMENTS, HOSTS, "A further argument for the srun that we call.")
     node_prefix: str | None = _own(None, kinds.COMMAND, HOSTS, "Run each node inside this, such as a container.")
     launcher_port: tuple[int, int] | None = _own(None, kinds.PORT_RANGE, HOSTS, "Where srun's nodes call the launcher.")
@@ -83,9 +82,9 @@ class Settings:
     )
     check_timeout: float = _own(60.0, SECONDS, HEALTH, "Seconds for each --check.")
     min_bandwidth: float | None = _own(None, kinds.BANDWIDTH, HEALTH, "Fail a host whose bus bandwidth is lower.")
-    connect_timeout: float = _own(6.0, SECONDS, FILES_ONLY, "Seconds for ssh to reach a host.")
-    nvml_timeout: float = _own(60.0, SECONDS, FILES_ONLY, "Seconds for the GPU driver to answer.")
-    link_timeout: float = _own(2.5, SECONDS, FILES_ONLY, "Seconds without an answer before a link check fails.")
+    connect_timeout: float = _own(6.0, SECONDS, HEALTH, "Seconds for ssh to reach a host.")
+    nvml_timeout: float = _own(60.0, SECONDS, HEALTH, "Seconds for the GPU driver to answer.")
+    link_timeout: float = _own(2.5, SECONDS, HEALTH, "Seconds without an answer before a link check fails.")
     heartbeat_timeout: float = _own(60.0, SECONDS, HEALTH, "Seconds of silence before a stalled job's host is lost.")
     orphan_timeout: float = _own(1800.0, SECONDS, HEALTH, "Seconds before a node that hears no launcher gives up.")
 
@@ -113,9 +112,9 @@ class Settings:
     no_performance: bool = _own(False, SWITCH, OUTPUT, "Do not count steps, or look for what slows the job.")
     run_dir: str | None = _own(None, path("DIR"), OUTPUT, "This run's folder, for its logs and report.")
     report: str | None = _own(None, path("FILE"), OUTPUT, "Also write the report here.")
-    log_limit_mb: int = _own(32, whole(1), FILES_ONLY, "The most that one rank's logs may take, in MiB.")
-    run_log_limit_mb: int = _own(1024, whole(1), FILES_ONLY, "The most that one launcher's logs may take, in MiB.")
-    keep_runs: int | None = _own(None, whole(1), FILES_ONLY, "Keep this many ended runs, whatever their age and size.")
+    log_limit_mb: int = _own(32, whole(1), OUTPUT, "The most that one rank's logs may take, in MiB.")
+    run_log_limit_mb: int = _own(1024, whole(1), OUTPUT, "The most that one launcher's logs may take, in MiB.")
+    keep_runs: int | None = _own(None, whole(1), OUTPUT, "Keep this many ended runs, whatever their age and size.")
 
     name: str | None = _own(None, kinds.NAME, UNATTENDED, "The run's name, for status, logs and stop.")
     detach: bool = _own(False, SWITCH, UNATTENDED, "Return once the script has started, and go on after logout.")
@@ -130,8 +129,8 @@ class Settings:
     hang_timeout: float | str | None = _own(
         None, kinds.SECONDS_OR_AUTO, RECOVERY, "End an attempt that stalls this long; auto learns a limit."
     )
-    hang_timeout_floor: float = _own(600.0, SECONDS, FILES_ONLY, "The least limit that hang_timeout = auto sets.")
-    hang_warning: float = _own(120.0, SECONDS, FILES_ONLY, "Seconds of stall before a warning with stacks.")
+    hang_timeout_floor: float = _own(600.0, SECONDS, RECOVERY, "The least limit that --hang-timeout auto sets.")
+    hang_warning: float = _own(120.0, SECONDS, RECOVERY, "Seconds of stall before a warning with stacks.")
     shutdown_timeout: float = _torchrun(30.0, kinds.SECONDS_OR_ZERO, RECOVERY, "Seconds for workers to stop.")
     leave_running: bool = _own(True, SWITCH, RECOVERY, "Whether what a finished script leaves running lives on.")
     signals_to_handle: str | None = _torchrun(None, kinds.SIGNALS, RECOVERY, "Further signals that stop the job.")

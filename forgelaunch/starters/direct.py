@@ -12,7 +12,7 @@ from functools import partial
 
 from forgelaunch import linux
 from forgelaunch.control.channel import Channel, ChannelClosed
-from forgelaunch.diagnosis.fault import Fault, FaultKind, host_fault, invariant, was_woken
+from forgelaunch.diagnosis.fault import Fault, FaultKind, host_fault, was_woken
 from forgelaunch.hosts.hostfile import Host
 from forgelaunch.network import interfaces
 from forgelaunch.settings.schema import Settings
@@ -109,7 +109,7 @@ class DirectStarter:
         try:
             process, channel = await (ssh.start(host, settings) if way == "ssh" else local.start(settings))
         except OSError as error:
-            return Failed(place, host_fault(FaultKind.HOST, host.name, invariant(f" cannot be started: {error}")))
+            return Failed(place, host_fault(FaultKind.HOST, host.name, f"cannot be started: {error}"))
         self._processes[place] = process
         if way == "ssh":
             self._remote.add(place)
@@ -165,7 +165,9 @@ async def _start_failure(host: Host, process: Process, settings: Settings) -> Fa
             "forgelaunch did not start",
             "Check that the interpreter and forgelaunch are at the same path there.",
         )
-    return host_fault(FaultKind.HOST, host.name, invariant(f": {what}: {process.errors(1)}"), fix, process.errors())
+    return host_fault(
+        FaultKind.HOST, host.name, f"cannot be started: {what}: {process.errors(1)}", fix, process.errors()
+    )
 
 
 def _hang_up(listener: socket.socket) -> None:

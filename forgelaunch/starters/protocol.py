@@ -1,6 +1,7 @@
 """What a starter does, and what it tells the coordinator. It knows each node by its place in the list of hosts."""
 
 from collections.abc import Awaitable, Callable, Collection
+from dataclasses import dataclass
 from typing import Literal, Protocol
 
 from forgelaunch.control.channel import Channel
@@ -8,14 +9,13 @@ from forgelaunch.control.handshake import Claim, Hello, Welcome
 from forgelaunch.control.orders import NodeConfig
 from forgelaunch.diagnosis.fault import Fault
 from forgelaunch.hosts.hostfile import Host
-from forgelaunch.values import frozen
 
 Address = tuple[str, int]
 Way = Literal["local", "ssh", "srun"]
 Configure = Callable[[Host, Way], NodeConfig]
 
 
-@frozen()
+@dataclass(frozen=True)
 class Closure:
     """Why a node's connection closed."""
 
@@ -29,7 +29,7 @@ async def _no_more_known(how: str) -> Closure:
     return Closure(how)
 
 
-@frozen()
+@dataclass(frozen=True)
 class Arrived:
     place: int | None
     """None for a node of a job that gives out ranks on arrival."""
@@ -48,33 +48,33 @@ class Arrived:
     """Asked when it has gone. True if its place is free again, for the same node once that has been restarted."""
 
 
-@frozen()
+@dataclass(frozen=True)
 class Failed:
     place: int | None
     """None if the whole job cannot be started."""
     fault: Fault
 
 
-@frozen()
+@dataclass(frozen=True)
 class StartingAgain:
     """The nodes that have arrived are being ended, and will arrive once more."""
 
 
-@frozen()
+@dataclass(frozen=True)
 class NoticeReceived:
     """SIGUSR1 or SIGUSR2 reached a node before it could catch the signal."""
 
     signal: int
 
 
-@frozen()
+@dataclass(frozen=True)
 class StepCancelled:
     """The scheduler has killed the tasks of these nodes. Without cgroups, it has missed the nodes themselves."""
 
     places: tuple[int, ...]
 
 
-@frozen()
+@dataclass(frozen=True)
 class Warned:
     warning: Fault
 

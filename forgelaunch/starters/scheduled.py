@@ -17,7 +17,7 @@ from forgelaunch.control.envelope import Envelope
 from forgelaunch.control.handshake import Dial, Hello
 from forgelaunch.control.orders import GpuGrant
 from forgelaunch.control.tokens import Tokens
-from forgelaunch.diagnosis.fault import Fault, Faulted, FaultKind, host_fault, invariant, refusal
+from forgelaunch.diagnosis.fault import Fault, Faulted, FaultKind, host_fault, refusal
 from forgelaunch.hosts.hostfile import Host
 from forgelaunch.network import interfaces
 from forgelaunch.schedulers.protocol import NodeStart, Scheduler, Sharing, StartCommand
@@ -186,7 +186,7 @@ class ScheduledStarter:
             name = self._hosts[place].name
             if name in errors.unlaunched or name in errors.exited:
                 why = errors.unlaunched.get(name, "forgelaunch did not start")
-                said = invariant(f": {self._scheduler.start_program} failed there: {why}")
+                said = f"cannot be started: {self._scheduler.start_program} failed there: {why}"
                 advice = wrapping.FIX if self._is_wrapped and name in errors.exited else fix
                 self._wanted.remove(place)
                 self._tell(Failed(place, host_fault(FaultKind.HOST, name, said, advice, step.errors())))

@@ -5,6 +5,7 @@ import os
 import re
 import shlex
 import sys
+from dataclasses import dataclass
 
 from forgelaunch.control.channel import Channel
 from forgelaunch.hosts.hostfile import Host
@@ -14,7 +15,6 @@ from forgelaunch.starters.headstart import NODE_MODULE, node_folder
 from forgelaunch.starters.process import Process
 from forgelaunch.subprocesses import output_of
 from forgelaunch.text import is_secret
-from forgelaunch.values import frozen
 
 FAILED = 255
 _KEEP_ALIVE_S, _KEEP_ALIVE_COUNT = 30, 1_000_000
@@ -28,7 +28,7 @@ _DROPPED = re.compile(r"(kex|ssh)_exchange_identification|Connection (closed|res
 _LASTING = re.compile(r"open failed|forwarding failed|denied|not resolve|Host key|refused|timed out|No route")
 
 
-@frozen()
+@dataclass(frozen=True)
 class Variables:
     """The variables for one host, by the way that they take."""
 

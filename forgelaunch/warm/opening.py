@@ -10,12 +10,11 @@ import importlib.util
 import os
 import sys
 from collections.abc import Sequence
-from dataclasses import field
+from dataclasses import dataclass, field
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 
 from forgelaunch import files
-from forgelaunch.values import frozen
 from forgelaunch.warm import allowed, compiler, syntax
 from forgelaunch.warm.statements import Names, is_inert, variable_set_by
 
@@ -24,7 +23,7 @@ _MOST_SOURCE_BYTES, _MOST_MODULES = 4 << 20, 200
 _FOUND_BY_IMPORTING = ("distutils", "pip")  # setuptools' finder acts on being asked for these
 
 
-@frozen()
+@dataclass(frozen=True)
 class Step:
     """One statement for the template to run: an import, or the setting of a variable to a literal value."""
 
@@ -40,7 +39,7 @@ class Step:
     line: int = field(default=1, compare=False)
 
 
-@frozen()
+@dataclass(frozen=True)
 class Opening:
     steps: tuple[Step, ...] = ()
     end: str = field(default="", compare=False)

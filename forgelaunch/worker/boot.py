@@ -28,7 +28,7 @@ def main() -> None:
         gc.disable()  # until the imports are over
         from forgelaunch.worker import template
 
-        template.run(int(arguments[0]))
+        template.run(int(arguments[0]), arguments[1])
     elif role == "gate":
         from forgelaunch.worker import gate, protocol
 

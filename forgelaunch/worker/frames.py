@@ -13,6 +13,7 @@ import sys
 import threading
 import traceback
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from datetime import timedelta
 from types import CodeType, FrameType
 from typing import Any
@@ -21,7 +22,6 @@ from forgelaunch.diagnosis.evidence import Doing, Frame, Stacks, StoreCall
 from forgelaunch.diagnosis.folding import library_of, users_library
 from forgelaunch.files import is_standard
 from forgelaunch.pace.evidence import Site
-from forgelaunch.values import frozen
 from forgelaunch.worker import private
 from forgelaunch.worker.protocol import PACKAGE
 from forgelaunch.worker.recorder import Transfer
@@ -52,7 +52,7 @@ _SIGNS: dict[Doing, tuple[tuple[str, str], ...]] = {
 Thread = Sequence[FrameType]  # innermost first
 
 
-@frozen()
+@dataclass(frozen=True)
 class Position:
     """Where the script's main thread is."""
 

@@ -2,7 +2,6 @@
 
 import atexit
 import builtins
-import contextlib
 import functools
 import importlib
 import importlib.machinery
@@ -65,7 +64,7 @@ class Script:
 
     def _leave(self, code: int, error: BaseException | None) -> None:
         if os.getpid() == self._pid:  # and not a child that the script forked
-            with contextlib.suppress(Exception):
+            with self._watch.reporting_errors():
                 ending = _ending(self._order.rank, code, error, self._watch)
                 tell_node(self._order.inbox, replace(ending, has_exit_work=_has_exit_work(self._own_handlers)), _TELL_S)
 

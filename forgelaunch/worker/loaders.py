@@ -4,13 +4,15 @@ import _thread
 import contextlib
 import functools
 import sys
+from collections.abc import Callable
 from typing import Any
 
 from forgelaunch.worker import activity, private
 
 
 class Loaders:
-    def __init__(self) -> None:
+    def __init__(self, reporting_errors: Callable[[], contextlib.AbstractContextManager[None]]) -> None:
+        self._reporting_errors = reporting_errors
         self.is_waiting = False
         """Whether the main thread is. A thread that fetches ahead holds nothing up."""
         self._main = _thread.get_ident()
@@ -47,7 +49,7 @@ class Loaders:
 
     def _find_stream(self) -> None:
         """Only the script's thread knows its device. The default stream is the one that no graph can capture."""
-        with contextlib.suppress(Exception):
+        with self._reporting_errors():
             cuda = sys.modules["torch.cuda"]
             device = cuda.current_device()
             if (self._stream is None or self._stream.device_index != device) and private.has_context(device):

@@ -6,16 +6,15 @@ Nothing here imports torch: the watch must not do that behind a cold script's ba
 import json
 import sys
 from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
 from typing import Any, Literal
-
-from forgelaunch.values import frozen
 
 Dump = dict[str, Any]
 GroupError = Literal["none", "unknown", "local", "remote"]
 BUILT_IN_BACKENDS = ("gloo", "nccl", "nccl2")
 
 
-@frozen()
+@dataclass(frozen=True)
 class Group:
     """A process group at one moment. It does not keep the group alive."""
 

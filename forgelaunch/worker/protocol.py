@@ -13,14 +13,13 @@ import os
 import socket
 import typing
 from collections.abc import Sequence
-from dataclasses import field
+from dataclasses import dataclass, field
 from typing import Literal
 
 from forgelaunch import linux
 from forgelaunch.diagnosis.evidence import GateStep, Progress, ScriptEnded, Stacks
-from forgelaunch.diagnosis.fault import FaultKind
+from forgelaunch.diagnosis.fault import Fault
 from forgelaunch.pace.evidence import Timings
-from forgelaunch.values import frozen
 from forgelaunch.wire import Codec
 
 PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
@@ -31,7 +30,7 @@ ASYNC_ERRORS = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
 ABORTING_MODES = ("1", "3")  # its values with which torch's watchdog ends the process
 
 
-@frozen()
+@dataclass(frozen=True)
 class Entry:
     """The user's program."""
 
@@ -49,7 +48,7 @@ class Entry:
         return folder if self.kind == "module" else os.path.dirname(os.path.realpath(os.path.join(folder, self.target)))
 
 
-@frozen()
+@dataclass(frozen=True)
 class Gate:
     """One timed all-reduce. `name` is its prefix in the store."""
 
@@ -60,7 +59,7 @@ class Gate:
     check_arithmetic: bool = False
 
 
-@frozen(kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class Load:
     """A template's first order. One that is kept gets it from each launch, and answers with Started or Outdated."""
 
@@ -73,31 +72,31 @@ class Load:
     """Where later launches are to find it."""
 
 
-@frozen()
+@dataclass(frozen=True)
 class Survey:
     """The template answers with Surveyed."""
 
     torchrun_flags: tuple[str, ...] = ()
 
 
-@frozen()
+@dataclass(frozen=True)
 class Check:
     """The template answers with Outdated."""
 
 
-@frozen()
+@dataclass(frozen=True)
 class ImportRest:
     """The gates have been forked. Until then the template waits, with no more than torch imported."""
 
 
-@frozen()
+@dataclass(frozen=True)
 class Describe:
     """A kept template answers with its Description."""
 
     stop: bool = False
 
 
-@frozen(kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class ForkGate:
     """Descriptors: its output, and a pipe on which it gets its store's port, and whose end it then waits for."""
 
@@ -111,7 +110,7 @@ class ForkGate:
     variables: dict[str, str]
 
 
-@frozen()
+@dataclass(frozen=True)
 class ForkStore:
     """The store at which an attempt's gates meet. Descriptor: its log."""
 
@@ -119,7 +118,7 @@ class ForkStore:
     address: str
 
 
-@frozen()
+@dataclass(frozen=True)
 class Sponsor:
     """The process that starts another node if this one dies. Where it is on another host, it listens on a port."""
 
@@ -134,7 +133,7 @@ class Sponsor:
         return cls(pid, status.start_ticks if status else "")
 
 
-@frozen(kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class ForkTorchrun:
     """Descriptors: its console output, its console errors, its own log, and the socket on which nodes call it."""
 
@@ -155,7 +154,7 @@ Fork = ForkGate | ForkStore | ForkTorchrun
 """The template answers with Started."""
 
 
-@frozen()
+@dataclass(frozen=True)
 class Surveyed:
     torch: str = ""
     nccl: str = ""
@@ -164,7 +163,7 @@ class Surveyed:
     error: str = ""
 
 
-@frozen()
+@dataclass(frozen=True)
 class Loaded:
     """The template has imported all that it will. It says so unasked."""
 
@@ -179,13 +178,13 @@ class Loaded:
     """An import has ended halfway through something that torchrun needs, so this template is of no use."""
 
 
-@frozen()
+@dataclass(frozen=True)
 class Outdated:
     reason: str
     """Empty if it is not."""
 
 
-@frozen()
+@dataclass(frozen=True)
 class Description:
     pid: int
     script: str
@@ -195,12 +194,12 @@ class Description:
     seconds_left: float
 
 
-@frozen()
+@dataclass(frozen=True)
 class Started:
     pid: int
 
 
-@frozen()
+@dataclass(frozen=True)
 class Ended:
     """From whichever process has reaped it."""
 
@@ -208,13 +207,13 @@ class Ended:
     code: int
 
 
-@frozen()
+@dataclass(frozen=True)
 class Serving:
     port: int
     error: str = ""
 
 
-@frozen()
+@dataclass(frozen=True)
 class Calling:
     """A worker that torchrun has started asks the node for its Assignment. Descriptors: its output and its errors."""
 
@@ -222,7 +221,7 @@ class Calling:
     is_fork: bool
 
 
-@frozen()
+@dataclass(frozen=True)
 class WatchOrder:
     rank: int
     world_size: int
@@ -235,7 +234,7 @@ class WatchOrder:
     """The same for the lines at which its samples find the script. With no flag, nothing is sampled."""
 
 
-@frozen()
+@dataclass(frozen=True)
 class Assignment:
     """Descriptors: the worker's three streams. A further byte on the connection releases it."""
 
@@ -245,7 +244,7 @@ class Assignment:
     watch: WatchOrder
 
 
-@frozen()
+@dataclass(frozen=True)
 class Hold:
     """Has torchrun keep this, with its descriptors, for a node that may take this one's place."""
 
@@ -258,7 +257,7 @@ class Hold:
     """By the index of each descriptor that is a pipe to read: where its output goes while there is no node."""
 
 
-@frozen()
+@dataclass(frozen=True)
 class Held:
     """torchrun has given a new node all that it holds."""
 
@@ -266,27 +265,27 @@ class Held:
     spilled: tuple[str, ...] = ()
 
 
-@frozen()
+@dataclass(frozen=True)
 class Relieved:
     """Another node is waiting to take this one's place."""
 
 
-@frozen()
+@dataclass(frozen=True)
 class Woken:
     """torchrun has found the node stopped, and has continued it."""
 
 
-@frozen()
+@dataclass(frozen=True)
 class TorchrunSignalled:
     signal: int
 
 
-@frozen()
+@dataclass(frozen=True)
 class TorchrunFailed:
     """With an error of its own, after which it ends the workers."""
 
 
-@frozen()
+@dataclass(frozen=True)
 class ServeStore:
     """A further one, for a script that looks for it where torchrun has none."""
 
@@ -295,12 +294,12 @@ class ServeStore:
     """Empty for all."""
 
 
-@frozen()
+@dataclass(frozen=True)
 class Dismiss:
     """Let torchrun see how its workers have ended."""
 
 
-@frozen()
+@dataclass(frozen=True)
 class WatchReport:
     rank: int
     progress: Progress
@@ -315,13 +314,13 @@ class WatchReport:
     """Filled in by the node, since a container may number its processes differently."""
 
 
-@frozen()
+@dataclass(frozen=True)
 class LastTimings:
     rank: int
     timings: Timings
 
 
-@frozen()
+@dataclass(frozen=True)
 class WatchEnded:
     """This process's interpreter is shutting down, so its watch will say no more."""
 
@@ -331,11 +330,9 @@ class WatchEnded:
     """Filled in by the node."""
 
 
-@frozen()
+@dataclass(frozen=True)
 class WorkerWarning:
-    kind: FaultKind
-    summary: str
-    fix: str = ""
+    warning: Fault
 
 
 Message = (

@@ -6,11 +6,10 @@ import json
 import math
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from forgelaunch.diagnosis.evidence import History, Operation, OperationState
-from forgelaunch.values import frozen
 from forgelaunch.worker import private
 from forgelaunch.worker.private import Dump, Group
 
@@ -22,7 +21,7 @@ _TRANSFER = re.compile(r"(send|recv) \d+(?:->|<-)(\d+)")
 _EQUAL_SIZES = re.compile(r"_?(all_reduce|broadcast|reduce|all_gather(_base)?|reduce_scatter(_base)?)")
 
 
-@frozen()
+@dataclass(frozen=True)
 class Transfer:
     """A call of send or recv that the script is inside. gloo records none before torch 2.15."""
 
@@ -32,7 +31,7 @@ class Transfer:
     """Its place in the group."""
 
 
-@frozen()
+@dataclass(frozen=True)
 class Reader:
     """Reads for the rank `rank` of a job that has `world_size` ranks."""
 

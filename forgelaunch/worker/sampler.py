@@ -22,9 +22,11 @@ _BATCH_S, _BATCH_BY_COLLECTIVES_S = 0.05, 0.5  # the collectives' steps are time
 
 
 class Sampler:
-    def __init__(self, main: int, steps: OptimizerSteps, reader: recorder.Reader, profile_flag: str) -> None:
+    def __init__(
+        self, main: int, steps: OptimizerSteps, reader: recorder.Reader, profile_flag: str, loaders: Loaders
+    ) -> None:
         self._main, self._steps, self._profile_flag = main, steps, profile_flag
-        self._loaders, self._collectives = Loaders(), RecentCollectives(reader, steps)
+        self._loaders, self._collectives = loaders, RecentCollectives(reader, steps)
         self._random = random.Random()  # the module's own generator is the script's
         self._backends: set[str] = set()
         self._samples: list[Sample] = []

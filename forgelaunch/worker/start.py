@@ -23,7 +23,7 @@ def become_helper(order: ForkGate | ForkStore, descriptors: Sequence[int], *, is
         gate.serve_store(order)
     linux.replace_environment(order.variables)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, linux.STOP_SIGNALS)
-    shown = title.words("gate", order.rank)
+    shown = title.of_rank("health-check", order.rank)
     if not is_intact:
         _boot("gate", order, descriptors[1:], shown)
     title.show(shown)
@@ -42,7 +42,7 @@ def await_release(node_address: str, variables: dict[str, str], *, is_fork: bool
             os.dup2(descriptor, number)
             os.close(descriptor)
         linux.replace_environment(assignment.variables)
-        entry, shown = assignment.entry, title.words(assignment.entry.target, assignment.watch.rank)
+        entry, shown = assignment.entry, title.of_rank(assignment.entry.target, assignment.watch.rank)
         title.show(shown)
         if not node.recv(1):
             os._exit(1)

@@ -41,12 +41,12 @@ from forgelaunch.worker.protocol import (
 _LOOK_S = 0.25
 
 
-def run(descriptor: int) -> None:
+def run(descriptor: int, shown: str) -> None:
     """Returns only in a warm worker, once its script has ended, so that the worker can exit as Python does."""
     # A scheduler may signal every process of a job. The node decides when this one ends.
     signal.pthread_sigmask(signal.SIG_BLOCK, (*linux.STOP_SIGNALS, *linux.NOTICE_SIGNALS))
     linux.adopt_orphans()
-    del os.environ[title.ROOM]
+    title.show(["template", shown, "(forgelaunch)"])
     node = socket.socket(fileno=descriptor)
     node.set_inheritable(False)
     protocol.send(node, Started(os.getpid()))
@@ -124,7 +124,7 @@ class Template:
                         self._reap(source)
                     elif self._keeping and source in calling:
                         self._take_call(source, self._keeping)
-                    elif type(self._obey(source, ends)) is until or self._script:
+                    elif type(self._obey(source, ends)) is until or self._ahead.state is State.IN_WORKER:
                         return
         os._exit(0)
 

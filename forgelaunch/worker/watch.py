@@ -10,14 +10,16 @@ import contextlib
 import faulthandler
 import os
 import signal
+from collections.abc import Iterator
 from dataclasses import replace
 from time import monotonic, sleep  # the script may patch `time`
 
 from forgelaunch import linux
 from forgelaunch.diagnosis.evidence import Doing, Progress, Stacks, StoreCall, WatchdogState
-from forgelaunch.diagnosis.fault import FaultKind
+from forgelaunch.diagnosis.fault import Fault, FaultKind, internal_error
 from forgelaunch.worker import activity, frames, private, recorder
 from forgelaunch.worker.frames import Position
+from forgelaunch.worker.loaders import Loaders
 from forgelaunch.worker.milestones import Milestones
 from forgelaunch.worker.private import Group
 from forgelaunch.worker.protocol import (
@@ -57,9 +59,11 @@ class Watch:
         self._verified: tuple[int, str] | None = None  # the ticks at the last full read, and what was then unfinished
         self._position: Position | None = None  # the main thread's, if it has not run since that was taken
         self._warnings: set[str] = set()
+        self._has_reported_error = False
         steps = OptimizerSteps()
         self._milestones = Milestones(steps)
-        self._sampler = Sampler(self._main, steps, self._reader, order.profile_flag) if order.profile_flag else None
+        sampler = Sampler(self._main, steps, self._reader, order.profile_flag, Loaders(self.reporting_errors))
+        self._sampler = sampler if order.profile_flag else None
 
     def start(self) -> None:
         faulthandler.enable(2)
@@ -69,6 +73,17 @@ class Watch:
         # Not through `threading`, so that the script does not find it among its own threads.
         _thread.start_new_thread(self._run, ())
         self._begun.acquire(timeout=1)  # the node needs its id before the script can take the GIL for good
+
+    @contextlib.contextmanager
+    def reporting_errors(self) -> Iterator[None]:
+        """The script never sees an error of ours. The first one becomes a warning."""
+        try:
+            yield
+        except Exception as error:
+            if not self._has_reported_error:
+                self._has_reported_error = True
+                with contextlib.suppress(Exception):
+                    tell_node(self._order.inbox, WorkerWarning(internal_error("in a rank's watch", error)), 0)
 
     def last_progress(self, error: BaseException | None) -> Progress:
         if not self._lock.acquire(timeout=_LOCK_S):
@@ -89,7 +104,7 @@ class Watch:
         detailed = isinstance(error, RuntimeError) or bool(on_nccl) or not on_gloo
         live = self._count(set(private.BUILT_IN_BACKENDS), ran=True, detailed=detailed)
         progress = self._progress(live, set(private.BUILT_IN_BACKENDS), Position(), ran=True, detailed=detailed)
-        with contextlib.suppress(Exception):
+        with self.reporting_errors():
             self._tell_last_timings()
         return progress
 
@@ -97,14 +112,14 @@ class Watch:
         """A thread that is inside torch when the interpreter shuts down would abort the process."""
         is_stopped = os.getpid() == self._pid and self._lock.acquire(timeout=_LOCK_S)
         if is_stopped and self._is_behind_wrapper:  # where nothing else sees the script end
-            with contextlib.suppress(Exception):
+            with self.reporting_errors():
                 tell_node(self._order.inbox, WatchEnded(self._order.rank, self._last_look(None)), _TELL_S)
 
     def _run(self) -> None:
         # The kernel gives a signal to any thread that does not block it, and the script may block it to wait for it.
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals() - {*linux.CRASH_SIGNALS, STACK_SIGNAL})
         while True:
-            with self._lock, contextlib.suppress(Exception):
+            with self._lock, self.reporting_errors():
                 tell_node(self._order.inbox, self._look(), 0)
             if self._begun.locked():
                 self._begun.release()
@@ -116,11 +131,11 @@ class Watch:
         while (left := until - monotonic()) > 0:
             if (sampler := self._sampler) and sampler.is_active:
                 sampler.pause()
-                with self._lock, contextlib.suppress(Exception):
+                with self._lock, self.reporting_errors():
                     sampler.sample()
             elif self._milestones.wants_close_watch:
                 sleep(min(left, _CLOSE_LOOK_S))
-                with self._lock, contextlib.suppress(Exception):
+                with self._lock, self.reporting_errors():
                     self._install_hooks()
                     self._milestones.look()
             else:
@@ -234,7 +249,7 @@ class Watch:
     def _warn(self, summary: str) -> None:
         if summary not in self._warnings:
             self._warnings.add(summary)
-            tell_node(self._order.inbox, WorkerWarning(FaultKind.WATCH, summary), 0)
+            tell_node(self._order.inbox, WorkerWarning(Fault(FaultKind.WATCH, summary)), 0)
 
 
 def _doing(position: Position, *, ran: bool) -> Doing:

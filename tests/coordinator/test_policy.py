@@ -5,7 +5,7 @@ import itertools
 from forgelaunch.coordinator import policy
 from forgelaunch.coordinator.ending import Cause, Ending
 from forgelaunch.coordinator.policy import Budget, Finish, Members, Preemption, Replace, Requeue, Restart
-from forgelaunch.diagnosis.fault import Fault, FaultKind, host_fault, invariant, lost
+from forgelaunch.diagnosis.fault import Fault, FaultKind, host_fault, lost
 
 ERROR = Fault(FaultKind.ERROR, "Rank 1 on b raised ValueError", hosts=("b",), ranks=(1,))
 EXIT = Fault(FaultKind.EXIT, "Rank 1 on b exited with status 75.", hosts=("b",), ranks=(1,))
@@ -82,7 +82,7 @@ def test_nodes_are_not_excluded_for_a_fault_that_others_would_have_too():
         return type(policy.decide(ending, members, budget, Preemption.NONE))
 
     def fault(kind, host):
-        return host_fault(kind, host, invariant(" is unfit."))
+        return host_fault(kind, host, "is unfit.")
 
     gpu_a, gpu_b, gpu_c = (fault(FaultKind.GPU, host) for host in "abc")
     assert decide("ab", (gpu_a, fault(FaultKind.LOST, "b"))) is Requeue

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from forgelaunch.cli import probe_view
 from forgelaunch.diagnosis import links, speed
 from forgelaunch.diagnosis.evidence import Link
-from forgelaunch.diagnosis.fault import folded, host_fault, was
+from forgelaunch.diagnosis.fault import folded, host_fault
 from forgelaunch.network import pairs
 from forgelaunch.runs.report import NodeReport, Report
 
@@ -78,6 +78,6 @@ def test_the_matrix_of_64_hosts_fits_80_columns_without_colour():
 
 
 def test_hosts_with_the_same_fault_share_one_sentence():
-    faults = [host_fault("lost", host, was("lost.")) for host in ("a", "b")]
+    faults = [host_fault("lost", host, "was lost.") for host in ("a", "b")]
     assert [each.summary for each in folded(faults)] == ["a and b were lost."]
     assert folded(faults[:1]) == faults[:1]

@@ -187,3 +187,10 @@ def test_an_exit_is_early_only_where_the_wait_provably_cannot_end():
     assert hangs.suspected_early_exit([rank(0, recv(0, 1)), gone]).ranks == (1,)
     assert hangs.early_exits([rank(0, replace(recv(0, 1), operation="send")), gone], [1]) == [1]
     assert hangs.early_exits([rank(0, smaller_world, issued={"0/0+2": 6}), gone], [1]) == []
+
+
+def test_a_rank_that_got_through_new_group_by_meeting_the_one_that_it_skipped_is_still_said_to_have_skipped_it():
+    peer = Progress(3, "new_group", True, {"0": 1, "1/0+2": 0}, groups_made=3)
+    misled = Progress(4, "all_reduce", True, {"0": 1, "1": 1}, (Operation("1", 1, "all_reduce"),), groups_made=2)
+    found = WaitGraph(Snapshot(n, "n", "running", each) for n, each in enumerate([peer, peer, misled])).suspects()
+    assert (found.reason, found.ranks) == (Reason.SKIPPED_GROUP, {2})

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from support import read_event
 
-from forgelaunch.diagnosis.fault import Fault, FaultKind, folded, has, host_fault
+from forgelaunch.diagnosis.fault import Fault, FaultKind, folded, host_fault
 from forgelaunch.runs import report
 from forgelaunch.runs.events import report_after
 from forgelaunch.runs.report import Report, Status
@@ -46,7 +46,7 @@ def test_a_consumer_that_fails_costs_one_warning_and_the_others_nothing():
 
 
 def test_faults_are_said_once_for_many_hosts_unless_one_was_added_to():
-    a, b, c = (host_fault(FaultKind.GPU, host, has("no GPU.")) for host in "abc")
+    a, b, c = (host_fault(FaultKind.GPU, host, "has no GPU.") for host in "abc")
     c = Fault(**vars(c) | {"summary": f"{c.summary} It had one."})
     assert [each.summary for each in folded([a, b, c])] == ["a and b have no GPU.", "c has no GPU. It had one."]
 
@@ -57,5 +57,5 @@ def test_the_same_advice_is_given_for_three_hosts_an_hour_and_each_stall_is_told
         monkeypatch.setattr(time, "monotonic", lambda hour=hour: now + 3601 * hour)
         stream.warn(Fault(FaultKind.HANG, "Rank 1 is stuck.", hosts=("z",)))
         for host in hosts:
-            stream.warn(host_fault(FaultKind.GPU, host, has("a hot GPU.")))
+            stream.warn(host_fault(FaultKind.GPU, host, "has a hot GPU."))
     assert "".join(each.hosts[0] for each in stream.report.warnings) == "zabczde"

@@ -40,7 +40,7 @@ def test_the_formats_that_people_have(tmp_path, text, expected):
 def test_any_editors_encoding(tmp_path, encoding, newline):
     text = newline.join(["a slots=2 # Zoë's", "b"])
     assert read(tmp_path, text.encode(encoding)).hosts == (Host("a", 2), Host("b"))
-    for whole in (text, "a\n", "# ±±§§ €", ""):
+    for whole in (text, "a\n", "# ±±§§ €", "", '# — “x” €\ndir = "/home/José"\n' + "#" * 60):
         assert decode_file(whole.encode(encoding)) == whole.replace(newline, "\n")
 
 

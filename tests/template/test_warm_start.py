@@ -135,7 +135,7 @@ def test_ps_shows_each_workers_rank_and_script_until_it_sets_a_title(work):
     launch = work.run(2, "--no-health", script)
     worker = psutil.Process(work.await_notes(launch, "pid", 2)[1])
     assert "train.py (forgelaunch rank 1)" in " ".join(worker.cmdline())
-    assert worker.environ()["RANK"] == "1"
+    assert worker.name().startswith(("python", "pt_"))
     work.write("go", "")
     assert launch.ends(0).report["nodes"][0]["start"] == "warm"
     assert work.notes("title") == {0: "trainer-0", 1: "trainer-1"}
