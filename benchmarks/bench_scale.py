@@ -22,17 +22,16 @@ from forgelaunch import linux
 from forgelaunch.cluster.cluster import Cluster
 from forgelaunch.cluster.roster import Role
 from forgelaunch.cluster.start_orders import StartOrders
-from forgelaunch.control import tcp
-from forgelaunch.control.channel import Channel
-from forgelaunch.control.handshake import Welcome
 from forgelaunch.coordinator.job import Job
 from forgelaunch.coordinator.phases import Shape
-from forgelaunch.hosts.hostfile import Host
+from forgelaunch.protocol import tcp
+from forgelaunch.protocol.channel import Channel
+from forgelaunch.protocol.handshake import Welcome
 from forgelaunch.runs import events
-from forgelaunch.runs.secrets import Secrets
-from forgelaunch.runs.stream import EventStream
+from forgelaunch.runs.events import EventStream, Secrets
+from forgelaunch.settings.hostfile import Host
 from forgelaunch.settings.schema import Settings
-from forgelaunch.starters.protocol import Arrived, Tell
+from forgelaunch.starters.starter import Arrived, Tell
 from forgelaunch.waiting import Tasks
 
 HANG_TIMEOUT_S, PATIENCE_S = 30, 240
@@ -138,7 +137,7 @@ def measure(nodes: int, fails_gate: bool, step_s: float) -> list[object]:
         before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
         measurement = Measurement(nodes, fails_gate=fails_gate, step_s=step_s)
         try:
-            await (measurement.gate() if fails_gate else measurement.training())
+            await (measurement.check() if fails_gate else measurement.training())
         except asyncio.TimeoutError:
             measurement.cells.append(f"nothing in {PATIENCE_S} s")
         except EndedEarly as error:
@@ -165,10 +164,10 @@ def main() -> None:
         "workers gone, s",
         "to restart, s",
     )
-    heading(f"nodes of {WORKERS} ranks", *(["the gate's verdict, s"] if options.gate else training), "memory, MiB")
+    heading(f"nodes of {WORKERS} ranks", *(["the gate's verdict, s"] if options.check else training), "memory, MiB")
     for nodes in options.nodes:
         with ProcessPoolExecutor(1) as fresh:  # so that each size has its own peak
-            row(*fresh.submit(measure, nodes, options.gate, options.step).result())
+            row(*fresh.submit(measure, nodes, options.check, options.step).result())
 
 
 if __name__ == "__main__":

@@ -12,18 +12,15 @@ import time
 from dataclasses import dataclass
 from multiprocessing.synchronize import Event
 
-from forgelaunch import __version__, wire
-from forgelaunch.control import heartbeat, orders, tcp, updates
-from forgelaunch.control.channel import Channel, ChannelClosed
-from forgelaunch.control.envelope import Envelope
-from forgelaunch.control.handshake import PROTOCOL, Hello
-from forgelaunch.control.tokens import Tokens
-from forgelaunch.diagnosis import evidence
-from forgelaunch.diagnosis.evidence import Frame, History, Operation, Progress, Snapshot, Stacks
-from forgelaunch.diagnosis.gate import STAGES
-from forgelaunch.network.choice import Offer
-from forgelaunch.network.interfaces import Interface
-from forgelaunch.pace.evidence import PART_S, PARTS, RankPace, RankProfile, Shares, Site, SiteShare
+from forgelaunch import __version__
+from forgelaunch.diagnosis.all_reduce import STAGES
+from forgelaunch.protocol import channel, codec, evidence, orders, tcp, updates
+from forgelaunch.protocol.channel import Channel, ChannelClosed, CounterSchedule, Envelope
+from forgelaunch.protocol.evidence import Frame, History, Operation, Progress, Snapshot, Stacks
+from forgelaunch.protocol.handshake import PROTOCOL, Hello
+from forgelaunch.protocol.network import Interface, Offer
+from forgelaunch.protocol.pace import PART_S, PARTS, RankPace, RankProfile, Shares, Site, SiteShare
+from forgelaunch.protocol.tcp import Tokens
 
 WORKERS, TOKEN = 8, Tokens("benchmark")
 _SHARDS = 16
@@ -125,7 +122,7 @@ class Node:
         self._attempt: int | None = None
         self._last_counters: tuple[object, bytes] = None, b""
         self._evidence: bytes | None = None
-        self._schedule: heartbeat.CounterSchedule | None = None
+        self._schedule: CounterSchedule | None = None
         """None while no script runs."""
 
     async def serve(self) -> None:
@@ -141,7 +138,7 @@ class Node:
         if self._schedule and self._schedule.is_due((self._job.steps, self._job.is_hung)):
             self._channel.send_encoded(self._counters())
         else:
-            self._channel.send_encoded(heartbeat.BARE)
+            self._channel.send_encoded(channel.BARE_BEAT)
 
     def _counters(self) -> bytes:
         """All nodes share one core here, so what has not changed is not made again."""
@@ -152,7 +149,7 @@ class Node:
 
     def prepare_evidence(self) -> None:
         """Real nodes would all do this at once when they are asked. These share a core, so they do it ahead of time."""
-        self._evidence = wire.dumps_briefly(self._answer(orders.Inspect(thorough=True))).encode()
+        self._evidence = codec.dumps_briefly(self._answer(orders.Inspect(thorough=True))).encode()
 
     def _tell(self, update: updates.Update) -> None:
         self._channel.send(update, attempt=self._attempt)
@@ -161,12 +158,12 @@ class Node:
         match order := envelope.message:
             case orders.Start():
                 self._attempt = envelope.attempt
-                self._tell(updates.StoreOpen(1, is_for_gates=True))
-                self._pass_gate(order.gate.name)
+                self._tell(updates.StoreOpen(1, is_for_health_checks=True))
+                self._pass_gate(order.check.name)
             case orders.Trial(gate):
                 self._pass_gate(gate.name)
             case orders.Release(every):
-                self._schedule = heartbeat.CounterSchedule(every, turn=self._index)
+                self._schedule = channel.CounterSchedule(every, turn=self._index)
                 self._job.attempt, self._job.released_at = self._attempt, time.monotonic()
             case orders.TakeProfile(seconds):
                 reply = updates.Profiles(tuple(map(self._job.profile, self._ranks)))
@@ -186,14 +183,14 @@ class Node:
         scenario = self._job.scenario
         for rank, stage in itertools.product(self._ranks, (each for each in STAGES[1:] if each != "verified")):
             is_wrong = scenario.fails_gate and (rank, stage) == (scenario.bad_rank, "passed")
-            self._tell(evidence.GateStep(name, rank, stage, "wrong-sum" if is_wrong else ""))
+            self._tell(evidence.HealthCheckStep(name, rank, stage, "wrong-sum" if is_wrong else ""))
 
     def _answer(self, request: orders.Requests) -> updates.Reply:
         match request:
             case orders.Prepare():
                 return updates.Ready(WORKERS, "nccl", True, evidence.Software("2.13"))
             case orders.CheckLinks(targets):
-                return updates.Outcomes(("ok",) * len(targets))
+                return updates.LinkOutcomes(("ok",) * len(targets))
             case orders.AwaitImports():
                 return updates.Imported()
             case orders.StartWorkers(_, serves_store):
@@ -227,13 +224,13 @@ def run(scenario: Scenario) -> None:
         for turn in itertools.count():
             for node in nodes[turn % 200 :: 200]:
                 node.beat()
-            await asyncio.sleep(max(0, began + turn / 200 * heartbeat.HEARTBEAT_S - time.monotonic()))
+            await asyncio.sleep(max(0, began + turn / 200 * channel.HEARTBEAT_S - time.monotonic()))
 
     async def prepare_evidence() -> None:
         while not job.is_hung:
-            await asyncio.sleep(heartbeat.HEARTBEAT_S / 2)
+            await asyncio.sleep(channel.HEARTBEAT_S / 2)
         # The beats that tell of the hang must not be held up.
-        await asyncio.sleep(scenario.step_s + 5 * heartbeat.HEARTBEAT_S)
+        await asyncio.sleep(scenario.step_s + 5 * channel.HEARTBEAT_S)
         for node in nodes:
             node.prepare_evidence()
             await asyncio.sleep(0)

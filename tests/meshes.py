@@ -4,7 +4,7 @@ import collections
 import itertools
 from dataclasses import dataclass, replace
 
-from forgelaunch.diagnosis.evidence import Progress, Snapshot
+from forgelaunch.protocol.evidence import Progress, Snapshot
 from forgelaunch.worker.private import Group
 from forgelaunch.worker.recorder import Reader
 

@@ -13,20 +13,27 @@ from forgelaunch import __version__, waiting
 from forgelaunch.cluster.cluster import Cluster
 from forgelaunch.cluster.roster import Role
 from forgelaunch.cluster.start_orders import StartOrders
-from forgelaunch.control import orders, updates
-from forgelaunch.control.channel import Channel, ChannelClosed
-from forgelaunch.control.handshake import PROTOCOL, Hello, Welcome
 from forgelaunch.coordinator.job import Job
 from forgelaunch.coordinator.phases import Shape
-from forgelaunch.diagnosis.evidence import Exited, GateStep, Machine, Progress, ScriptEnded, Snapshot, Software, Speed
-from forgelaunch.diagnosis.fault import has, host_refusal
-from forgelaunch.hosts.hostfile import Host
-from forgelaunch.network.choice import Offer
-from forgelaunch.network.interfaces import Interface
-from forgelaunch.runs.secrets import Secrets
-from forgelaunch.runs.stream import EventStream
+from forgelaunch.protocol import orders, updates
+from forgelaunch.protocol.channel import Channel, ChannelClosed
+from forgelaunch.protocol.evidence import (
+    Exited,
+    HealthCheckStep,
+    Machine,
+    Progress,
+    ScriptEnded,
+    Snapshot,
+    Software,
+    Speed,
+)
+from forgelaunch.protocol.fault import host_refusal
+from forgelaunch.protocol.handshake import PROTOCOL, Hello, Welcome
+from forgelaunch.protocol.network import Interface, Offer
+from forgelaunch.runs.events import EventStream, Secrets
+from forgelaunch.settings.hostfile import Host
 from forgelaunch.settings.schema import Settings
-from forgelaunch.starters.protocol import Arrived
+from forgelaunch.starters.starter import Arrived
 
 SCHEDULER = SimpleNamespace(requeues=0)
 NEVER = 1e6
@@ -149,20 +156,20 @@ class Node:
         self.attempt, self.stalled = attempt, False
         self.rank = order.first_rank
         self.world.finished.setdefault(attempt, set())
-        if order.gate:
-            self.send(updates.StoreOpen(1, is_for_gates=True))
-            self._run_gate(order.gate)
+        if order.check:
+            self.send(updates.StoreOpen(1, is_for_health_checks=True))
+            self._run_gate(order.check)
 
     def _run_gate(self, gate):
         self.world.measured.update([self.name] if gate.measure else [])
         if self.link != "ok" and not self.world.gates_pass_bad_links:
-            self.send(GateStep(gate.name, self.rank, "formed"))
+            self.send(HealthCheckStep(gate.name, self.rank, "formed"))
         elif self.gate_failures:
             self.gate_failures -= 1
-            self.send(GateStep(gate.name, self.rank, problem="died", error="was killed by SIGABRT"))
+            self.send(HealthCheckStep(gate.name, self.rank, problem="died", error="was killed by SIGABRT"))
         else:
             speeds = (Speed(8, 1, 9, 9, 9),) if gate.measure else ()
-            self.send(GateStep(gate.name, self.rank, "passed", seconds=0.01, speeds=speeds))
+            self.send(HealthCheckStep(gate.name, self.rank, "passed", seconds=0.01, speeds=speeds))
 
     async def _reply(self, request):
         match request:
@@ -177,7 +184,7 @@ class Node:
             case orders.CheckLinks(targets):
                 await asyncio.sleep(self.link_s)
                 peers = (self.world.nodes[int(target.address.split(".")[-1]) - 1] for target in targets)
-                return updates.Outcomes(tuple(map(self._link_to, peers)))
+                return updates.LinkOutcomes(tuple(map(self._link_to, peers)))
             case orders.AwaitImports():
                 return updates.Imported()
             case orders.StartWorkers():
@@ -348,4 +355,4 @@ def blamed(decision):
 
 
 def no_script(name):
-    return host_refusal(name, has("no script train.py."))
+    return host_refusal(name, "has no script train.py.")

@@ -2,8 +2,8 @@
 
 import random
 
-from forgelaunch.pace.evidence import Sample, Site, Steps, Timings
-from forgelaunch.pace.window import Window
+from forgelaunch.node.pace import Window
+from forgelaunch.protocol.pace import Sample, Site, Steps, Timings
 
 HOSTS = {rank: f"node{rank // 2 + 1:02d}" for rank in range(16)}
 TRAIN, AUGMENT, SYNC = (

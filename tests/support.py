@@ -14,7 +14,7 @@ from pathlib import Path
 
 import psutil
 
-from forgelaunch import wire
+from forgelaunch.protocol import codec
 from forgelaunch.runs import events
 
 ROOT = Path(__file__).parents[1]
@@ -331,4 +331,4 @@ def own_processes(work, rank):
 def read_event(line):
     """One line of events.jsonl, as the record that it was written from."""
     fields, kinds = json.loads(line), {kind.name: kind for kind in typing.get_args(events.Event)}
-    return events.Record(fields["time"], fields["run_id"], wire.load(kinds[fields["event"]], {"fault": None} | fields))
+    return events.Record(fields["time"], fields["run_id"], codec.load(kinds[fields["event"]], {"fault": None} | fields))

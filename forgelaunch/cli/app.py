@@ -1,14 +1,25 @@
-"""The commands' signatures. Their work is imported only when it is needed, so that --help is quick."""
+"""The commands' signatures and their help. Their work is imported only when it is needed, so that --help is quick."""
 
+import inspect
 import os
-from typing import Annotated, Any
+from collections.abc import Callable, Collection, Iterable
+from typing import Annotated, Any, TypeVar
 
 import typer
+from typer.core import TyperCommand
 
 from forgelaunch import __version__
-from forgelaunch.cli import options
 from forgelaunch.settings import schema
-from forgelaunch.settings.schema import OPTIONS
+from forgelaunch.settings.kinds import SWITCH
+from forgelaunch.settings.schema import OPTIONS, Settings, flag
+
+Command = TypeVar("Command", bound=Callable[..., None])
+_COMMON = (
+    *("nproc_per_node", "hostfile", "nnodes", "env", "backend", "max_restarts", "hang_timeout", "keep_warm"),
+    *("debug_rank", "name", "detach", "dry_run", "help_all"),
+)
+_SHOWS_ALL = "forgelaunch.shows_all_help"
+
 
 PROBE_SETTINGS = [
     name
@@ -37,6 +48,73 @@ app = typer.Typer(
 )
 
 
+class Grouped(TyperCommand):
+    """A command whose help lists the options under their groups' headings."""
+
+    def format_options(self, ctx: Any, formatter: Any) -> None:
+        groups: dict[str, list[tuple[str, str]]] = {}
+        for parameter in self.get_params(ctx):
+            if record := parameter.get_help_record(ctx):
+                groups.setdefault(getattr(parameter, "rich_help_panel", None) or "Options", []).append(record)
+        for heading, records in groups.items():
+            with formatter.section(heading):
+                formatter.write_dl(records, col_max=24)
+
+
+class Brief(Grouped):
+    """A command whose --help has only the flags that most people use. --help-all has them all."""
+
+    def format_options(self, ctx: Any, formatter: Any) -> None:
+        if ctx.meta.get(_SHOWS_ALL):
+            super().format_options(ctx, formatter)
+            return
+        records = {each.name: each.get_help_record(ctx) for each in self.get_params(ctx)}
+        with formatter.section("Common options"):
+            formatter.write_dl([records[name] for name in _COMMON], col_max=24)
+
+
+def show_all_help(context: typer.Context, asked: bool) -> None:
+    if asked:
+        context.meta[_SHOWS_ALL] = True
+        typer.echo(context.get_help())
+        raise typer.Exit
+
+
+def with_settings(names: Iterable[str], *, hidden: Collection[str] = ()) -> Callable[[Command], Command]:
+    """Give a command that takes `**flags` an option for each of these settings. They arrive as text."""
+
+    def decorate(command: Command) -> Command:
+        own = [each for each in inspect.signature(command).parameters.values() if each.kind != each.VAR_KEYWORD]
+        added = [_parameter(name, name in hidden) for name in names]
+        command.__signature__ = inspect.Signature([*own, *added])  # type: ignore[attr-defined]
+        command.__annotations__ = {each.name: each.annotation for each in (*own, *added)}
+        return command
+
+    return decorate
+
+
+def _parameter(name: str, hidden: bool) -> inspect.Parameter:
+    option, default = OPTIONS[name], getattr(Settings, name, None)
+    switch = option.kind is SWITCH
+    annotation: Any = bool | None if switch else list[str] | None if option.kind.many or option.table else str | None
+    words = list(option.kind.choices)
+    shown = f"{default:g}" if isinstance(default, float) else "yes" if switch else default
+    spelling = f"{flag(name)}/{flag('no_' + name)}" if switch and default else flag(name)
+    declared = typer.Option(
+        None,
+        *filter(None, (spelling, option.short)),
+        help=option.help
+        + (f" One of {', '.join(words)}." if words else "")
+        + (f" Default: {shown}." if default else ""),
+        metavar=None if switch else "WORD" if words else option.kind.metavar,
+        rich_help_panel=option.group,
+        show_default=False,
+        hidden=hidden,
+        autocompletion=(lambda: words) if words else None,
+    )
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=declared, annotation=annotation)
+
+
 def _show_version(asked: bool) -> None:
     if asked:
         print(f"forgelaunch {__version__}")
@@ -61,14 +139,14 @@ def _root(
     pass
 
 
-@app.command(cls=options.Brief, options_metavar="[OPTIONS] SCRIPT [ARGS]...")
-@options.with_settings(OPTIONS)
+@app.command(cls=Brief, options_metavar="[OPTIONS] SCRIPT [ARGS]...")
+@with_settings(OPTIONS)
 def run(
     context: typer.Context,
     config: Config = None,
     dry_run: DryRun = False,
     help_all: Annotated[
-        bool, typer.Option("--help-all", help="Show every option.", callback=options.show_all_help, is_eager=True)
+        bool, typer.Option("--help-all", help="Show every option.", callback=show_all_help, is_eager=True)
     ] = False,
     shell: Annotated[str | None, typer.Option("--print-completion", callback=_print_completion, hidden=True)] = None,
     **flags: Any,
@@ -84,13 +162,13 @@ def run(
     Options go before the script, and the script's own arguments after it. All of torchrun's flags work. S is a number
     of seconds, or a time such as 10m, 2h or 1d.
     """
-    from forgelaunch.cli import commands
+    from forgelaunch.cli import run as command
 
-    raise typer.Exit(commands.run(flags, config, context.obj, dry_run=dry_run))
+    raise typer.Exit(command.run(flags, config, context.obj, dry_run=dry_run))
 
 
-@app.command(cls=options.Grouped)
-@options.with_settings(PROBE_SETTINGS)
+@app.command(cls=Grouped)
+@with_settings(PROBE_SETTINGS)
 def probe(
     config: Config = None,
     timeout: Annotated[
@@ -106,10 +184,10 @@ def probe(
 
     It runs none of your code, and exits with 0 if all is healthy, or with 69.
     """
-    from forgelaunch.cli import commands
+    from forgelaunch.cli import run as command
 
     raise typer.Exit(
-        commands.probe(flags, config, timeout, write_hostfile, quick=quick, as_json=as_json, dry_run=dry_run)
+        command.probe(flags, config, timeout, write_hostfile, quick=quick, as_json=as_json, dry_run=dry_run)
     )
 
 
@@ -163,24 +241,24 @@ def stop(
 
 
 @app.command()
-@options.with_settings(["history_dir"])
+@with_settings(["history_dir"])
 def hosts(config: Config = None, as_json: Json = False, **flags: Any) -> None:
     """Show which hosts have failed in earlier runs."""
-    from forgelaunch.cli import hosts as command
+    from forgelaunch.cli import listings
 
-    command.show(flags, config, as_json=as_json)
+    listings.show_hosts(flags, config, as_json=as_json)
 
 
 @app.command()
-@options.with_settings(OPTIONS, hidden=OPTIONS)
+@with_settings(OPTIONS, hidden=OPTIONS)
 def config(config: Config = None, as_json: Json = False, **flags: Any) -> None:
     """Show each setting, and where its value came from.
 
     It takes the flags of `run`.
     """
-    from forgelaunch.cli import configuration
+    from forgelaunch.cli import listings
 
-    configuration.show(flags, config, as_json=as_json)
+    listings.show_config(flags, config, as_json=as_json)
 
 
 @app.command()
@@ -189,6 +267,6 @@ def warm(stop: Annotated[bool, typer.Option("--stop", help="End them all.")] = F
 
     Each is a template: a process that has made a script's imports, and from which later launches fork their workers.
     """
-    from forgelaunch.cli import warm as command
+    from forgelaunch.cli import listings
 
-    raise typer.Exit(command.show(stop=stop))
+    raise typer.Exit(listings.show_warm(stop=stop))

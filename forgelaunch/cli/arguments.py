@@ -1,18 +1,57 @@
-"""Where our options end and the script's arguments begin, read as torchrun reads its own."""
+"""Where our options end and the script's arguments begin, with the flags of torchrun, accelerate and DeepSpeed."""
 
 import os
+import re
 import shlex
 import shutil
 from dataclasses import dataclass, field
 from typing import Any
 
-from forgelaunch.cli import foreign_flags
 from forgelaunch.errors import BadInput
 from forgelaunch.settings.kinds import SWITCH
 from forgelaunch.settings.schema import OPTIONS, flag
 from forgelaunch.text import masked_arguments
 
-_SHORT = {option.short: name for name, option in OPTIONS.items() if option.short} | foreign_flags.SHORT_ALIASES
+ALIASES = {
+    "num_gpus": "nproc_per_node",
+    "num_accelerators": "nproc_per_node",
+    "num_nodes": "nnodes",
+    "num_machines": "nnodes",
+    "machine_rank": "node_rank",
+    "main_process_ip": "master_addr",
+    "main_process_port": "master_port",
+}
+SHORT_ALIASES = {"-H": "hostfile", "-i": "include", "-e": "exclude"}
+ALWAYS_SO = ("multi_gpu", "no_local_rank", "same_network", "no_ssh_check", "force_multi")
+"""Switches that ask for what forgelaunch does anyway."""
+AT_DEFAULT = {
+    "dynamo_backend": "no",
+    "dynamo_mode": "default",
+    "gpu_ids": "all",
+    "num_cpu_threads_per_process": "1",
+    "deepspeed_multinode_launcher": "pdsh",
+    "gradient_accumulation_steps": "1",
+    "gradient_clipping": "1.0",
+    "offload_optimizer_device": "none",
+    "offload_param_device": "none",
+    "ssh_port": "22",
+    "launcher": "pdsh",
+}
+"""Flags that ask for nothing when they have these values. Batch scripts often spell them out."""
+_ADVICE = {
+    r"cpu": "use --backend gloo",
+    r"gpu_ids": "use CUDA_VISIBLE_DEVICES, or --include HOST:0,1",
+    r"num_cpu_threads_per_process": "use --env OMP_NUM_THREADS=N",
+    r"no_ssh": "give --nnodes, --node-rank and --master-addr on each node",
+    r"ssh_port": "put the port in ~/.ssh/config",
+    r"launcher(_args)?": "leave it out: forgelaunch uses ssh, or srun in an allocation, and runs under mpirun",
+    r"bind_cores_to_rank|enable_cpu_affinity": "use --numa-binding",
+    r"(use_(fsdp|deepspeed|megatron_lm|parallelism_config)|(fsdp|deepspeed|megatron_lm|parallelism_config|dynamo|fp8"
+    r"|zero3?|offload|gradient)_\w+)": "put it in accelerate's YAML, and name that with --config_file",
+}
+
+
+_SHORT = {option.short: name for name, option in OPTIONS.items() if option.short} | SHORT_ALIASES
 _RUN_SWITCHES = {"dry_run", *(name for name, option in OPTIONS.items() if option.kind is SWITCH)}
 _RUN_VALUES = {"config", *OPTIONS} - _RUN_SWITCHES
 _OTHER_WORDS = {
@@ -22,6 +61,11 @@ _OTHER_WORDS = {
     "tail": "logs",
 }
 _TYPERS_VALUES = {"timeout", "write_hostfile", "print_completion"}
+
+
+def _foreign_advice(name: str) -> str:
+    """What to do instead of giving the flag `name`. Empty if it is none of theirs."""
+    return next((text for pattern, text in _ADVICE.items() if re.fullmatch(pattern, name)), "")
 
 
 @dataclass
@@ -43,13 +87,13 @@ def split(words: list[str]) -> Line:
             break
         spelling, equals, value = word.partition("=")
         name = _name(spelling)
-        if name in foreign_flags.ALWAYS_SO:
+        if name in ALWAYS_SO:
             continue
-        if name in foreign_flags.AT_DEFAULT:
+        if name in AT_DEFAULT:
             given = value if equals or not line.rest else line.rest.pop(0)
-            if given.lower() == foreign_flags.AT_DEFAULT[name]:
+            if given.lower() == AT_DEFAULT[name]:
                 continue
-        if name not in OPTIONS and (advice := foreign_flags.advice(name)):
+        if name not in OPTIONS and (advice := _foreign_advice(name)):
             raise BadInput(f"forgelaunch has no {spelling}; {advice}")
         if name in _RUN_VALUES | _TYPERS_VALUES and not equals and line.rest:
             equals, value = "=", line.rest.pop(0)
@@ -77,7 +121,7 @@ def _lacks_command(words: list[str]) -> bool:
     if not words or words[0] in ("run", "probe", "status", "logs", "stop", "hosts", "config", "warm"):
         return False
     if words[0].startswith("-"):
-        return _name(words[0].partition("=")[0]) in (*OPTIONS, *foreign_flags.ALWAYS_SO, *foreign_flags.AT_DEFAULT)
+        return _name(words[0].partition("=")[0]) in (*OPTIONS, *ALWAYS_SO, *AT_DEFAULT)
     return (
         words[0] == "launch"
         or "/" in words[0]
@@ -92,7 +136,7 @@ def _name(spelling: str) -> str:
     if not spelling.startswith("--"):
         return _SHORT.get(spelling, "")
     name = spelling[2:].replace("-", "_")
-    name = foreign_flags.ALIASES.get(name, name)
+    name = ALIASES.get(name, name)
     fitting = [each for each, option in OPTIONS.items() if option.torchrun and each.startswith(name)]
     if name in OPTIONS or not fitting:
         return name

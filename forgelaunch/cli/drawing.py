@@ -13,8 +13,8 @@ from rich.table import Table
 from rich.text import Text
 
 from forgelaunch.cli.streams import supports_color, width, write
-from forgelaunch.diagnosis.fault import Fault, FaultKind
-from forgelaunch.hosts import nodelist
+from forgelaunch.protocol.fault import Fault, FaultKind
+from forgelaunch.settings import nodelist
 from forgelaunch.text import printable
 
 _SHORT_CELL, _LONGEST_CELL, _MOST_ROWS = 24, 10_000, 1000

@@ -4,12 +4,13 @@ import time
 from pathlib import Path
 
 from forgelaunch.cli import drawing, streams
-from forgelaunch.diagnosis.fault import Fault
 from forgelaunch.errors import BadInput
-from forgelaunch.runs import folder, report
-from forgelaunch.runs.log_reading import LogReader
+from forgelaunch.protocol import report
+from forgelaunch.protocol.fault import Fault
+from forgelaunch.protocol.report import Report
+from forgelaunch.runs import folder
+from forgelaunch.runs.logs import LogReader
 from forgelaunch.runs.paths import RunPaths
-from forgelaunch.runs.report import Report
 from forgelaunch.text import listed
 
 _LOOK_S = 0.2

@@ -38,10 +38,10 @@ def _dispatch(words: list[str]) -> None:
         line = arguments.split(words[1:])
         # Loading Typer takes a tenth of a warm start, so it is left out where it would have nothing to say.
         if words[0] == "run" and line.understood:
-            from forgelaunch.cli import commands
+            from forgelaunch.cli import run
 
             config, dry_run = line.flags.pop("config", None), line.flags.pop("dry_run", False)
-            sys.exit(commands.run(line.flags, config, line.rest, dry_run=dry_run))
+            sys.exit(run.run(line.flags, config, line.rest, dry_run=dry_run))
         script = line.rest if words[0] == "run" else []
         words = [words[0], *line.options, *([] if script else line.rest)]
     from forgelaunch.cli.app import app

@@ -1,28 +1,34 @@
-"""`forgelaunch status`."""
+"""`forgelaunch status`, for one run or as a list."""
 
+import collections
 import os
 import re
+import shlex
+import textwrap
 import time
 from collections.abc import Sequence
 from dataclasses import replace
 
 from rich.console import RenderableType
 
-from forgelaunch import wire
-from forgelaunch.cli import drawing, run_list, status_view, streams
+from forgelaunch.cli import drawing, status_view, streams
 from forgelaunch.diagnosis import hangs, waits
-from forgelaunch.diagnosis.fault import FaultKind
-from forgelaunch.runs import asking, folder, log_reading, report
+from forgelaunch.protocol import codec, report
+from forgelaunch.protocol.fault import FaultKind
+from forgelaunch.protocol.report import HUNG, Report, Status
+from forgelaunch.runs import asking, folder, logs
 from forgelaunch.runs.paths import RunPaths
-from forgelaunch.runs.report import HUNG, Report, Status
 from forgelaunch.settings import kinds, layers
 from forgelaunch.settings.schema import Settings
-from forgelaunch.text import last_lines
+from forgelaunch.text import count, last_lines
 
 _MOST_RUNS = 20
 _LAST_LINES = 5
 _WATCH_S = 2.0
 _REDRAW = b"\x1b[H\x1b[J"
+
+
+_SHORT_COMMAND, _LONGEST_COMMAND, _LONGEST_CAUSE = 40, 100, 160
 
 
 def show(run: str | None, stalled_after: str, *, stacks: bool, as_json: bool, watch: bool) -> int:
@@ -33,7 +39,7 @@ def show(run: str | None, stalled_after: str, *, stacks: bool, as_json: bool, wa
         answer = asking.current([found], thorough=stacks)[0]
         now = _judged(answer, seconds)
         if as_json:
-            streams.write(1, (wire.dumps_public(now) + "\n" if watch else report.to_json(now)).encode())
+            streams.write(1, (codec.dumps_public(now) + "\n" if watch else report.to_json(now)).encode())
         else:
             _draw(
                 status_view.described(now, stacks=stacks, last_lines=_last_lines(RunPaths(found[0]), now)), again=watch
@@ -51,9 +57,9 @@ def list_runs(name: str | None, stalled_after: str, *, as_json: bool, only_live:
         live = [each for each in answers if each.status is Status.RUNNING]
         runs = [_judged(each, seconds) for each in (live if only_live else answers)]
         if as_json:
-            streams.write(1, (wire.dumps_public(runs) + "\n" if watch else report.to_json(runs)).encode())
+            streams.write(1, (codec.dumps_public(runs) + "\n" if watch else report.to_json(runs)).encode())
         else:
-            _draw(run_list.described(runs, "live" if only_live else "recent"), again=watch)
+            _draw(listed_runs(runs, "live" if only_live else "recent"), again=watch)
         if not watch or not live or streams.has_lost_its_reader(1):
             return 0
         time.sleep(_WATCH_S)
@@ -73,7 +79,7 @@ def _last_lines(paths: RunPaths, now: Report) -> tuple[int, str]:
     rank, attempts = min(culprits, default=0), paths.attempts()
     if now.status is Status.RUNNING or now.ranks or not attempts:
         return rank, ""
-    text = log_reading.last_text(paths.rank_log(attempts[-1], rank))
+    text = logs.last_text(paths.rank_log(attempts[-1], rank))
     if now.fault and "Traceback" in now.fault.detail:
         text = re.split(r"(?m)^.*Traceback \(most recent call last\):$", text)[0]
     # Of a progress bar, only its last drawing counts.
@@ -90,3 +96,64 @@ def _judged(now: Report, seconds: float) -> Report:
     if now.fault and (now.stalled_seconds or 0) >= (seconds if named else max(seconds, Settings.hang_warning)):
         return replace(now, status=Status.HUNG, exit_code=HUNG, faults=(now.fault,))
     return replace(now, fault=None)
+
+
+def listed_runs(runs: Sequence[Report], which: str) -> list[RenderableType]:
+    if not runs:
+        return [drawing.plain(f"There are no {which} runs.")]
+    columns = {
+        "run": [run.run_id or "" for run in runs],
+        "started": [status_view.when(run.started) for run in runs],
+        "status": [str(run.status) for run in runs],
+        "job": [run.slurm_job_id or "" for run in runs],
+        "what": [_what(run, command) for run, command in zip(runs, shortened_commands(runs), strict=True)],
+    }
+    columns = {heading: cells for heading, cells in columns.items() if any(cells)}
+    return [drawing.table(list(columns), zip(*columns.values(), strict=True))]
+
+
+def shortened_commands(runs: Sequence[Report]) -> list[str]:
+    """A long one loses the arguments that every run of its script has, so that a sweep's runs differ."""
+    by_script = collections.defaultdict(set)
+    for run in runs:
+        by_script[_target(run.command)].add(tuple(_arguments(run.command)))
+    shown = []
+    for run in runs:
+        text, alike = shlex.join(run.command) or "probe", by_script[_target(run.command)]
+        if len(text) > _SHORT_COMMAND and len(alike) > 1:
+            own = (each for each in _arguments(run.command) if not all(each in other for other in alike))
+            text = " ".join([shlex.join(_target(run.command)), "...", *own])
+        shown.append(text if len(text) <= _LONGEST_COMMAND else f"{text[:_LONGEST_COMMAND]}...")
+    return shown
+
+
+def _target(command: Sequence[str]) -> tuple[str, ...]:
+    return tuple(command[: 2 if "-m" in command[:1] else 1])
+
+
+def _arguments(command: Sequence[str]) -> list[str]:
+    """A flag stays with its value."""
+    found: list[list[str]] = []
+    for word in command[len(_target(command)) :]:
+        takes_value = found and len(found[-1]) == 1 and found[-1][0].startswith("-") and "=" not in found[-1][0]
+        if takes_value and not word.startswith("--"):
+            found[-1].append(word)
+        else:
+            found.append([word])
+    return list(map(shlex.join, found))
+
+
+def _what(run: Report, command: str) -> str:
+    restarts = len(status_view.restarted(run))
+    facts = [f"{run.name}: {command}" if run.name else command]
+    if restarts:
+        facts.append(count(restarts, "restart"))
+    if run.fault:
+        facts.append(shortened_cause(run.fault.headline))
+    return "; ".join(facts)
+
+
+def shortened_cause(headline: str) -> str:
+    """A long one is cut between words. A word that would never fit, such as a long path, keeps its beginning."""
+    first, *rest = textwrap.wrap(headline, _LONGEST_CAUSE, break_on_hyphens=False) or [""]
+    return f"{first} ..." if rest else first

@@ -10,11 +10,11 @@ from rich.console import RenderableType
 
 from forgelaunch.cli import drawing, verdict
 from forgelaunch.diagnosis import waits
-from forgelaunch.diagnosis.evidence import Snapshot
-from forgelaunch.diagnosis.fault import Fault
 from forgelaunch.diagnosis.stacks import in_full
-from forgelaunch.hosts import nodelist
-from forgelaunch.runs.report import AttemptReport, Performance, RankPerformance, Report, Status
+from forgelaunch.protocol.evidence import Snapshot
+from forgelaunch.protocol.fault import Fault
+from forgelaunch.protocol.report import AttemptReport, Performance, RankPerformance, Report, Status
+from forgelaunch.settings import nodelist
 from forgelaunch.text import count, duration_text
 
 _ALL_RANKS, _NOTABLE_RANKS = 32, 12

@@ -7,9 +7,10 @@ from pathlib import Path
 from forgelaunch import linux
 from forgelaunch.cli import drawing
 from forgelaunch.errors import BadInput
-from forgelaunch.runs import asking, folder, report
+from forgelaunch.protocol import report
+from forgelaunch.protocol.report import UNHEALTHY, Report, Status
+from forgelaunch.runs import asking, folder
 from forgelaunch.runs.paths import RunPaths
-from forgelaunch.runs.report import UNHEALTHY, Report, Status
 from forgelaunch.text import listed, signal_name
 
 _SIGNALS = (*linux.STOP_SIGNALS, signal.SIGKILL, *linux.NOTICE_SIGNALS)

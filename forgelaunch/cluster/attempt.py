@@ -13,21 +13,21 @@ from functools import partial
 from forgelaunch.cluster.cluster import Cluster
 from forgelaunch.cluster.roster import Node
 from forgelaunch.cluster.start_orders import StartOrders
-from forgelaunch.cluster.start_times import StartTimes
-from forgelaunch.control import heartbeat, orders, updates
-from forgelaunch.diagnosis import gate
-from forgelaunch.diagnosis.evidence import Exited, GateStep, Logged, Progress, RankResult, ScriptEnded, Snapshot
-from forgelaunch.diagnosis.fault import Fault, FaultKind, host_fault, own_process, unique
+from forgelaunch.diagnosis import all_reduce
+from forgelaunch.diagnosis.goodput import StartTimes
 from forgelaunch.node.children import KILL_S
+from forgelaunch.protocol import channel, orders, updates
+from forgelaunch.protocol.evidence import Exited, HealthCheckStep, Logged, Progress, RankResult, ScriptEnded, Snapshot
+from forgelaunch.protocol.fault import Fault, FaultKind, host_fault, own_process, unique
+from forgelaunch.protocol.local import HealthCheck
 from forgelaunch.text import listed
-from forgelaunch.worker.protocol import Gate
 
 _CLEAN_UP_S = 2 * KILL_S + 40  # more than a node's own bounds on killing, sweeping and moving logs
 _IMPORTS_S = 2 * orders.LONGEST_LOAD_S
 _CLOCKS_AGREE = 0.99  # how much of a time on this host has surely passed on another
 
 
-class Phase(enum.Enum):
+class AttemptState(enum.Enum):
     CHECKING = enum.auto()
     TRAINING = enum.auto()
     STOPPING = enum.auto()
@@ -44,12 +44,12 @@ class Inspection:
 class Attempt:
     def __init__(self, cluster: Cluster, nodes: Sequence[Node], number: int) -> None:
         self.cluster, self.nodes, self.number = cluster, tuple(nodes), number
-        self.phase = Phase.CHECKING
+        self.state = AttemptState.CHECKING
         self.script_started = False
         self.owners = dict(enumerate(node for node in nodes for _ in range(node.ready.workers)))
-        self.counters_every = heartbeat.counters_every(len(self.owners))
-        self.steps: dict[str, dict[int, GateStep]] = {}
-        self.gate_logs: dict[str, dict[int, str]] = {}
+        self.counters_every = channel.counters_every(len(self.owners))
+        self.steps: dict[str, dict[int, HealthCheckStep]] = {}
+        self.check_logs: dict[str, dict[int, str]] = {}
         self.results = {rank: RankResult(rank, node.name, order=0) for rank, node in self.owners.items()}
         self.progress: dict[int, Progress] = {}
         self.errors: list[Fault] = []
@@ -62,7 +62,7 @@ class Attempt:
         self.paused_readers: set[Node] = set()
         self.lost_torchruns: list[Fault] = []
         """Their workers go on."""
-        self._gate_port = self._store_port = 0
+        self._check_port = self._store_port = 0
         self._importing, self._starting = set(nodes), set(nodes)
         self._waiting: dict[Node, updates.WorkersWaiting] = {}
         self._last_waited_at = 0.0
@@ -96,28 +96,28 @@ class Attempt:
     def send(self, nodes: Iterable[Node], order: orders.Order) -> None:
         self.cluster.connections.send(nodes, order, self.number)
 
-    async def start(self, starts: StartOrders, first_gate: Gate | None) -> None:
-        """The first node opens the gates' store, and the others then learn its port."""
+    async def start(self, starts: StartOrders, first_check: HealthCheck | None) -> None:
+        """The first node opens the health checks' store, and the others then learn its port."""
         first, seconds = self.nodes[0], self.cluster.settings.init_timeout
-        common = starts.common(self.nodes, first_gate)
+        common = starts.common(self.nodes, first_check)
         self.send([first], next(starts.for_nodes(common, self.nodes, self.number)))
         self.send(set(self.cluster.roster.usable()).difference(self.nodes), orders.ImportRest())
-        if first_gate:
-            self.expect(first_gate, list(self.owners))
-            if not await self.cluster.until(lambda: self._gate_port or self.is_broken(), seconds, [first]):
+        if first_check:
+            self.expect(first_check, list(self.owners))
+            if not await self.cluster.until(lambda: self._check_port or self.is_broken(), seconds, [first]):
                 what = f"store for the health check did not open in {seconds:g} s"
                 self.errors.append(own_process(FaultKind.TEMPLATE, first.name, what))
         if not self.is_broken():
-            others = starts.for_nodes(replace(common, gate_port=self._gate_port), self.nodes, self.number)
+            others = starts.for_nodes(replace(common, check_port=self._check_port), self.nodes, self.number)
             for node, order in itertools.islice(zip(self.nodes, others, strict=True), 1, None):
                 self.send([node], order)
 
-    def expect(self, which: Gate, ranks: Sequence[int]) -> None:
-        self.steps[which.name] = {rank: GateStep(which.name, rank) for rank in ranks}
-        self.gate_logs[which.name] = {}
+    def expect(self, which: HealthCheck, ranks: Sequence[int]) -> None:
+        self.steps[which.name] = {rank: HealthCheckStep(which.name, rank) for rank in ranks}
+        self.check_logs[which.name] = {}
 
     async def start_workers(self, port: int) -> None:
-        """It runs beside the gate, and has no deadline. The first node's torchrun opens the store, at `port`."""
+        """It runs beside the health check, with no deadline. The first node's torchrun opens the store, at `port`."""
         first, *others = self.nodes
         for node in self.nodes:
             self.cluster.connections.request(node, orders.AwaitImports(), partial(self._take_imports, node))
@@ -132,9 +132,9 @@ class Attempt:
         await self._await_nodes(self._importing, _IMPORTS_S, "The imports did not end")
 
     async def await_workers(self) -> None:
-        """Once the gate has been passed, or skipped. They then wait to be released."""
-        self.times.gate_has_ended()
-        await asyncio.gather(self.end_gates(is_last=True), self.await_imports())
+        """Once the health check has been passed, or skipped. They then wait to be released."""
+        self.times.check_has_ended()
+        await asyncio.gather(self.end_health_checks(is_last=True), self.await_imports())
         await self._await_nodes(self._starting, self.cluster.settings.init_timeout, "torchrun started no workers")
         for node, workers in self._waiting.items():
             self.cluster.roster.mark_started(node, workers)
@@ -142,7 +142,7 @@ class Attempt:
                 self.owners[rank], self.results[rank] = node, replace(self.results[rank], host=node.name)
 
     def release(self) -> None:
-        self.phase, self.script_started = Phase.TRAINING, True
+        self.state, self.script_started = AttemptState.TRAINING, True
         self.send(self.nodes, orders.Release(self.counters_every))
 
     def count_as_aborted(self, rank: int) -> None:
@@ -184,11 +184,11 @@ class Attempt:
             return Snapshot(rank, result.host, "starting", progress)
         return Snapshot(rank, result.host, "exiting" if result.script_ended else "running", progress)
 
-    async def end_gates(self, *, is_last: bool = False) -> None:
-        await self._request_of_all(orders.EndGates(is_last), _CLEAN_UP_S)
+    async def end_health_checks(self, *, is_last: bool = False) -> None:
+        await self._request_of_all(orders.EndHealthChecks(is_last), _CLEAN_UP_S)
 
     async def stop(self, number: int, seconds: float) -> None:
-        self.phase = Phase.STOPPING
+        self.state = AttemptState.STOPPING
         await self._request_of_all(orders.Stop(number, seconds), seconds + _CLEAN_UP_S)
 
     async def await_output(self) -> None:
@@ -197,7 +197,7 @@ class Attempt:
         )
 
     async def close(self, *, spare_leftovers: bool) -> None:
-        self.phase = Phase.STOPPING
+        self.state = AttemptState.STOPPING
         await self._request_of_all(orders.Close(spare_leftovers), _CLEAN_UP_S)
 
     async def _request_of_all(self, request: orders.Request[updates.Done], seconds: float) -> None:
@@ -217,24 +217,24 @@ class Attempt:
             case updates.Heartbeat():
                 self._take_heartbeat(node, update)
             case updates.StoreOpen(port, True):
-                self._gate_port = port
+                self._check_port = port
             case updates.StoreOpen(port):
                 self._store_port = port
-            case updates.TorchrunLost(fault) if self.phase is Phase.TRAINING:
+            case updates.TorchrunLost(fault) if self.state is AttemptState.TRAINING:
                 self.lost_torchruns.append(fault)
                 self.cluster.events.warn(
                     replace(fault, fix="Its workers go on, for as long as they can do without it.")
                 )
             case updates.Resumed(_, False) if node in self.nodes and self._unfinished[node]:
                 self._lose_workers(node)
-            case updates.AttemptError(fault) | updates.Refused(fault) if self.phase is not Phase.STOPPING:
+            case updates.AttemptError(fault) | updates.Refused(fault) if self.state is not AttemptState.STOPPING:
                 self.errors.append(fault)
-            case GateStep(name, rank) if rank in self.steps.get(name, ()):
-                self.steps[name][rank] = gate.advanced(self.steps[name][rank], update)
+            case HealthCheckStep(name, rank) if rank in self.steps.get(name, ()):
+                self.steps[name][rank] = all_reduce.advanced(self.steps[name][rank], update)
                 if update.stage == "device-ready":  # the later stages end on all ranks at once
-                    self.times.last_in_gate = node.name
-            case Logged(rank, text, name) if name in self.gate_logs:
-                self.gate_logs[name][rank] = text
+                    self.times.last_in_check = node.name
+            case Logged(rank, text, name) if name in self.check_logs:
+                self.check_logs[name][rank] = text
             case Logged(rank, text, "", alarm, printed) if rank in self.results:
                 self.results[rank] = replace(self.results[rank], logged=text, printed=printed)
                 self.alarm |= alarm
@@ -277,7 +277,7 @@ class Attempt:
             age_s = _CLOCKS_AGREE * (time.monotonic() - self._last_waited_at)
             self.send([node], orders.EndOrphans(tuple(workers.pids.values()), age_s))
         with_torchrun = " together with its torchrun" if self.script_started else " before the script had started"
-        if self.phase is not Phase.STOPPING:
+        if self.state is not AttemptState.STOPPING:
             self.errors.append(own_process(FaultKind.LAUNCHER, node.name, f"node process was lost{with_torchrun}"))
 
     def _take_heartbeat(self, node: Node, beat: updates.Heartbeat) -> None:
@@ -301,7 +301,7 @@ class Attempt:
 
     def _ordered(self, rank: int, code: int) -> RankResult:
         """With its place in the order of events. A rank that left well and then crashed has failed only now."""
-        result, stopping = self.results[rank], self.phase is Phase.STOPPING
+        result, stopping = self.results[rank], self.state is AttemptState.STOPPING
         fails_only_now = bool(code) and rank not in self.failing and not stopping
         if not result.order or fails_only_now:
             return replace(result, order=next(self._arrivals), late=stopping)

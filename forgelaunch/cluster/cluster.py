@@ -11,21 +11,20 @@ from forgelaunch import linux
 from forgelaunch.cluster.connections import Connections
 from forgelaunch.cluster.roster import Node, NodeState, Roster
 from forgelaunch.cluster.silence import SilenceWatch
-from forgelaunch.control import handshake, orders, updates
-from forgelaunch.control.channel import Channel
-from forgelaunch.control.envelope import Envelope
-from forgelaunch.diagnosis.fault import Fault, FaultKind, Scope, launcher_was_silent, lost
-from forgelaunch.runs.stream import EventStream
+from forgelaunch.protocol import handshake, orders, updates
+from forgelaunch.protocol.channel import Channel, Envelope
+from forgelaunch.protocol.fault import Fault, FaultKind, Scope, launcher_was_silent, lost
+from forgelaunch.runs.events import EventStream
 from forgelaunch.settings.schema import Settings
-from forgelaunch.starters.protocol import (
+from forgelaunch.starters.starter import (
     Arrived,
     Closure,
     Failed,
     News,
     NoticeReceived,
+    StarterWarning,
     StartingAgain,
     StepCancelled,
-    Warned,
 )
 from forgelaunch.text import signal_name
 from forgelaunch.waiting import Changes, Tasks
@@ -71,7 +70,7 @@ class Cluster:
                 self.roster.record([fault])
             case Failed(int(place), fault):
                 self.lose(self.roster.nodes[place], fault)
-            case Warned(warning):
+            case StarterWarning(warning):
                 self.events.warn(warning)
             case StartingAgain():
                 for node in self.roster.nodes:

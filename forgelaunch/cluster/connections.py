@@ -10,11 +10,10 @@ from functools import partial
 from typing import TypeVar, cast
 
 from forgelaunch.cluster.roster import Node
-from forgelaunch.control import updates
-from forgelaunch.control.channel import Channel, ChannelClosed
-from forgelaunch.control.envelope import Envelope
-from forgelaunch.control.orders import ForRanks, Order, Request
-from forgelaunch.control.updates import Refused, Reply
+from forgelaunch.protocol import updates
+from forgelaunch.protocol.channel import Channel, ChannelClosed, Envelope
+from forgelaunch.protocol.orders import ForRanks, Order, Request
+from forgelaunch.protocol.updates import Refused, Reply
 from forgelaunch.waiting import Changes, Tasks
 
 R = TypeVar("R", bound=Reply)

@@ -1,19 +1,29 @@
-"""Waiting for the nodes to arrive."""
+"""Waiting for the nodes to arrive, and finding out why one does not."""
 
+import asyncio
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
-from forgelaunch.cluster import absentees
+from forgelaunch import linux
 from forgelaunch.cluster.cluster import Cluster
 from forgelaunch.cluster.roster import Node, NodeState, Role
-from forgelaunch.diagnosis.fault import Fault, FaultKind, Scope, host_fault, refusal
-from forgelaunch.starters.protocol import Starter
+from forgelaunch.diagnosis.network import MEANINGS
+from forgelaunch.host.link_check import reach
+from forgelaunch.protocol import orders, updates
+from forgelaunch.protocol.evidence import LinkOutcome
+from forgelaunch.protocol.fault import Fault, FaultKind, Scope, host_fault, refusal
+from forgelaunch.starters.starter import Address, Starter
 from forgelaunch.text import count, listed
 
 _FIRST_LOOK_S = 2.5
 _LONGEST_PAUSE_S = 30.0
 _STRAGGLERS_S = 7.0  # for the others to be checked too, in a job that cannot start anyway
 _OTHER_REFUSALS_S = 1.0
+
+
+_MOST_EXAMINED = 64
+_WITNESSES = 2
+_WITNESS_S = 5.0
 
 
 class ListedJoin:
@@ -68,7 +78,7 @@ class ListedJoin:
 
     async def _find_unreachable(self, missing: list[Node]) -> list[Node]:
         failed = [node for node in self._roster.failed if not node.last_inventory and node not in self._examined]
-        unreachable = await absentees.examine(self._cluster, self._starter, missing + failed)
+        unreachable = await examine_absentees(self._cluster, self._starter, missing + failed)
         self._examined.update(failed, unreachable)
         return unreachable
 
@@ -116,3 +126,100 @@ def _absent(node: Node, seconds: float, detail: str) -> Fault:
     fix = "Check that it was started and can reach this host. --join-timeout sets how long to wait."
     fault = host_fault(FaultKind.ABSENT, node.name, f"did not arrive within {seconds:g} s.", fix, detail)
     return fault if node.is_named else replace(fault, exclude=())
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Evidence:
+    outcome: LinkOutcome
+    """Of the launcher's own try."""
+    reached_by: list[str]
+    has_witnesses: bool
+    all_fail_alike: bool
+
+
+async def examine_absentees(cluster: Cluster, starter: Starter, absent: list[Node]) -> list[Node]:
+    """Those whose path is seen to be broken. Each is marked as failed, or has its fault revised."""
+    if not absent:
+        return []
+    own_id, present = linux.namespace_id("net"), cluster.roster.usable()
+    here = next((node for node in present if node.inventory.machine_id == own_id), None)
+    witnesses = [node for node in present if node is not here][:_WITNESSES]
+    addresses = await _locate(starter, [*absent[:_MOST_EXAMINED], *witnesses])
+    outcomes = dict(zip(addresses, await asyncio.gather(*(reach(*each) for each in addresses.values())), strict=True))
+    witness_answers = any(outcomes.get(node) == "ok" for node in witnesses)
+
+    def is_broken(node: Node) -> bool:
+        """No answer means something only where a host that is known to be up does answer."""
+        if node.last_inventory or outcomes.get(node, "ok") == "ok":
+            return False
+        return outcomes[node] == "small-only" or witness_answers or node.fault is not None
+
+    if not (broken := list(filter(is_broken, absent))):
+        return []
+    reached_by = await _ask_witnesses(cluster, witnesses, {node: addresses[node] for node in broken})
+    everyone = len(broken) >= min(_MOST_EXAMINED, len(cluster.roster.nodes) - 1)
+    for node in broken:
+        evidence = _Evidence(
+            outcome=outcomes[node],
+            reached_by=reached_by[node],
+            has_witnesses=bool(witnesses),
+            all_fail_alike=not witnesses and len(broken) > 1 and (everyone or outcomes[node] == "small-only"),
+        )
+        _mark(cluster, node, _blame(node.name, here, evidence))
+    return broken
+
+
+async def _locate(starter: Starter, nodes: list[Node]) -> dict[Node, Address]:
+    places = {node: node.place for node in nodes if node.place is not None}
+    found = await asyncio.gather(*map(starter.locate, places.values()))
+    return {node: address for node, address in zip(places, found, strict=True) if address}
+
+
+async def _ask_witnesses(cluster: Cluster, witnesses: list[Node], broken: dict[Node, Address]) -> dict[Node, list[str]]:
+    request = orders.Reach(tuple(host for host, _ in broken.values()), tuple(port for _, port in broken.values()))
+    answers = await cluster.connections.ask(dict.fromkeys(witnesses, request), _WITNESS_S, wait_for_silent=False)
+    reached_by: dict[Node, list[str]] = {node: [] for node in broken}
+    for witness, answer in answers.items():
+        if isinstance(answer, updates.LinkOutcomes):
+            for node, outcome in zip(broken, answer.outcomes, strict=True):
+                if outcome == "ok":
+                    reached_by[node].append(witness.name)
+    return reached_by
+
+
+def _mark(cluster: Cluster, node: Node, fault: Fault) -> None:
+    if node.fault is None:
+        cluster.lose(node, fault)
+        return
+    if node.name in fault.hosts:
+        fault = replace(fault, summary=f"{fault.summary}\n{node.fault.summary}")
+    cluster.roster.revise_fault(node, fault)
+
+
+def _blame(name: str, here: Node | None, evidence: _Evidence) -> Fault:
+    what, fix = MEANINGS[evidence.outcome]
+    reached_by = listed(evidence.reached_by)
+    if here and evidence.all_fail_alike:
+        summary = f"{here.name} fails with every other host: {what}. The launcher is on it, so they were not checked."
+        fix += " Or launch from another host, without this one."
+        return Fault(FaultKind.HOST, summary, fix, hosts=(here.name,), scope=Scope.JOB)
+    only_two = not evidence.has_witnesses and evidence.outcome == "small-only"
+    if here and (reached_by or only_two):
+        others = f"{reached_by} can reach both" if reached_by else "Either of them may be at fault"
+        summary = f"{here.name} and {name} cannot reach each other: {what}."
+        return Fault(FaultKind.LINK, summary, f"{others}. {fix}", hosts=(here.name, name)).avoided_without([name])
+    though = f", though {reached_by} can reach it" if reached_by else ""
+    return host_fault(FaultKind.HOST, name, f"cannot be reached from the launcher's host{though}: {what}.", fix)
+
+
+def settle_mpi_tasks(cluster: Cluster) -> None:
+    """If any host has several tasks, each task of the job is one worker, as under srun."""
+    settings, nodes = cluster.settings, cluster.roster.nodes
+    if not all(node.is_named for node in nodes):
+        return
+    hosts = len({node.name for node in nodes})
+    if settings.nnodes and settings.nnodes[1] + settings.spares not in (hosts, len(nodes)):
+        cluster.roster.record([refusal(f"--nnodes contradicts mpirun, which runs on {count(hosts, 'node')}.")])
+    elif hosts < len(nodes) and cluster.with_torch:
+        for node in cluster.roster.usable():
+            cluster.prepare(node, 1)

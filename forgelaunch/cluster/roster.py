@@ -2,14 +2,15 @@
 
 import enum
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from forgelaunch.control.updates import Inventory, Ready, WorkersWaiting
-from forgelaunch.diagnosis.fault import Fault, Scope
-from forgelaunch.hosts.hostfile import Host
-from forgelaunch.network.choice import Endpoint
-from forgelaunch.network.links import Target
+from forgelaunch.host.choice import Endpoint
+from forgelaunch.protocol.fault import Fault, Faulted, FaultKind, Scope
+from forgelaunch.protocol.network import Target
+from forgelaunch.protocol.updates import Inventory, Ready, WorkersWaiting
+from forgelaunch.settings.hostfile import Host
+from forgelaunch.text import count
 from forgelaunch.waiting import Changes
 
 
@@ -243,3 +244,28 @@ class Roster:
     def _update(self, node: Node, **changes: object) -> None:
         vars(node).update(changes)
         self._changes.notify()
+
+
+def place_nodes(
+    before: Sequence[Node], usable: Sequence[Node], most: int, size_of: Callable[[Node], int]
+) -> dict[Node, int]:
+    """The nodes, each with its number of workers. `size_of` gives 0 where any number will do. Raises Faulted.
+
+    A spare takes the place and the size of the host that it replaces, so that the others keep their ranks. Of spares
+    that are alike, those that come first in `usable` are taken first.
+    """
+    fit, placed = set(usable), set(before)
+    spares = [node for node in usable if node not in placed]
+    chosen = {}
+    for node in before:
+        size = size_of(node)
+        if node in fit:
+            chosen[node] = size
+        elif large_enough := [spare for spare in spares if size_of(spare) >= size]:
+            spare = min(large_enough, key=size_of)
+            spares.remove(spare)
+            chosen[spare] = size or size_of(spare)
+        elif spares:
+            summary = f"No spare can run the {count(size, 'worker')} of {node.name}."
+            raise Faulted(Fault(FaultKind.SPARE, summary, "Give each spare as many slots as the largest host."))
+    return chosen | {spare: size_of(spare) for spare in spares[: most - len(chosen)]}

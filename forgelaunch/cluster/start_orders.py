@@ -6,13 +6,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from forgelaunch.cluster.roster import Node
-from forgelaunch.control.orders import Start
-from forgelaunch.diagnosis.fault import unique
-from forgelaunch.hosts import hostfile
-from forgelaunch.hosts.hostfile import Host
-from forgelaunch.network import choice
+from forgelaunch.host import choice
+from forgelaunch.protocol.fault import unique
+from forgelaunch.protocol.local import HealthCheck
+from forgelaunch.protocol.orders import Start
+from forgelaunch.settings import hostfile
+from forgelaunch.settings.hostfile import Host
 from forgelaunch.settings.schema import Settings
-from forgelaunch.worker.protocol import Gate
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,7 +26,7 @@ class StartOrders:
     script_starts: int = 0
     """How often the script has been started before."""
 
-    def common(self, nodes: Sequence[Node], gate: Gate | None) -> Start:
+    def common(self, nodes: Sequence[Node], check: HealthCheck | None) -> Start:
         """What is the same for all `nodes`."""
         settings, slots = self.settings, collections.Counter[str]()
         for node in nodes:
@@ -46,11 +46,11 @@ class StartOrders:
             world_size=slots.total(),
             address=nodes[0].route.endpoint.address,
             is_one_host=len({node.inventory.machine_id for node in nodes}) == 1,
-            gate_port=0,
+            check_port=0,
             variables=variables,
             hostfile=hostfile.render((Host(name, number) for name, number in slots.items()), compact=True),
             run_folder=self.run_folder,
-            gate=gate,
+            check=check,
         )
 
     def for_nodes(self, common: Start, nodes: Sequence[Node], attempt: int) -> Iterator[Start]:

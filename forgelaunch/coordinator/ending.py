@@ -4,8 +4,8 @@ import enum
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
-from forgelaunch.diagnosis.fault import Fault, FaultKind, folded
-from forgelaunch.runs.report import BAD_INPUT, UNHEALTHY
+from forgelaunch.protocol.fault import Fault, FaultKind, folded
+from forgelaunch.protocol.report import BAD_INPUT, UNHEALTHY
 
 _SAME_MOMENT_S = 1.0
 

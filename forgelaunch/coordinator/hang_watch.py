@@ -6,17 +6,22 @@ import os
 import time
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
+from typing import TypeVar
 
+from forgelaunch.checks import links
 from forgelaunch.cluster.attempt import Attempt
+from forgelaunch.cluster.roster import Node
 from forgelaunch.coordinator.ending import Cause, Incident
-from forgelaunch.coordinator.examination import Examination, examine, reason
-from forgelaunch.coordinator.hang_limit import HangLimit
 from forgelaunch.coordinator.policy import Preemption
 from forgelaunch.coordinator.stalls import Stalls
-from forgelaunch.diagnosis import failures, hangs, joining
-from forgelaunch.diagnosis.fault import Fault, FaultKind, merged
-from forgelaunch.runs.report import HUNG
+from forgelaunch.diagnosis import failures, hangs, stacks
+from forgelaunch.protocol.evidence import Snapshot
+from forgelaunch.protocol.fault import Fault, FaultKind, merged
+from forgelaunch.protocol.report import HUNG, Report
+from forgelaunch.runs.events import StacksTaken
+from forgelaunch.settings.schema import Settings
 from forgelaunch.text import ranks_text
+from forgelaunch.waiting import in_thread
 
 _LOOK_S = 0.5
 _SAMPLING_S = 2.0  # counters this old may just not have arrived yet
@@ -28,11 +33,52 @@ _COMPILING_FACTOR = 10  # a compiler can hang too
 _JOINING_S = 8.0  # longer than it takes a node to open a store that the script waits for, and torch to call again
 
 
+_MARGIN = 5
+
+
+_STALL_S = 2.0
+
+
+T = TypeVar("T")
+_REASONING_S = 60.0
+
+
+@dataclass(frozen=True)
+class Examination:
+    snapshots: list[Snapshot] = field(default_factory=list)
+    bad_links: list[Fault] = field(default_factory=list)
+    unheard: list[Node] = field(default_factory=list)
+    silence: list[Fault] = field(default_factory=list)
+    """What it means that those are unheard."""
+
+    def outside_faults(self) -> list[Fault]:
+        """Those that lie outside the ranks."""
+        return self.silence or self.bad_links
+
+
 @dataclass(frozen=True)
 class Discovery:
     incident: Incident | None
     """None where ranks count as aborted, so that their failure is the incident."""
     examination: Examination = field(default_factory=Examination)
+
+
+class HangLimit:
+    def __init__(self, settings: Settings) -> None:
+        self._given, self._floor_s = settings.hang_timeout, settings.hang_timeout_floor
+        self._longest_pause_s = self._pause_s = 0.0
+
+    def seconds(self, *, has_stepped: bool) -> float | None:
+        """None if there is no limit. A start is unlike any later pause, so `auto` sets none before the first step."""
+        if not isinstance(self._given, str):
+            return self._given
+        return max(self._floor_s, _MARGIN * self._longest_pause_s) if has_stepped else None
+
+    def note_pause(self, seconds: float) -> None:
+        """For how long the job has now stood still. A pause counts once it is over, even if a restart ended it."""
+        if seconds < self._pause_s:
+            self._longest_pause_s = max(self._longest_pause_s, self._pause_s)
+        self._pause_s = seconds
 
 
 class HangWatch:
@@ -142,9 +188,9 @@ class HangWatch:
         if self.stalls.quiet_s < _JOINING_S:
             return None
         machines = {rank: node.inventory.machine_id for rank, node in attempt.owners.items()}
-        if fault := joining.hopeless(attempt.progress, machines):
+        if fault := hangs.hopeless_join(attempt.progress, machines):
             return fault
-        if not self._warned_of_join and (warning := joining.suspicion(attempt.progress)):
+        if not self._warned_of_join and (warning := hangs.suspicious_join(attempt.progress)):
             self._warned_of_join = True
             self._cluster.events.warn(warning)
         return None
@@ -243,3 +289,34 @@ class HangWatch:
             return Examination(), None
         self._examined[purpose] = still
         return await self._blame(await self._examine(), still)
+
+
+async def report_now(so_far: Report, attempt: Attempt | None, watch: HangWatch | None, *, with_stacks: bool) -> Report:
+    """A stalled job's `fault` says whom it waits for."""
+    snapshots, fault = [], None
+    if watch and watch.stalls.seconds > _STALL_S:
+        examination, fault = await watch.diagnose()
+        snapshots = examination.snapshots
+    elif attempt:
+        snapshots = (await attempt.inspect(thorough=with_stacks)).snapshots
+    if with_stacks:
+        snapshots = [replace(each, stack=stacks.text(each.stacks)) for each in snapshots]
+    return replace(so_far, ranks=tuple(snapshots), stalled_seconds=watch.stalls.seconds if watch else 0, fault=fault)
+
+
+async def examine(attempt: Attempt) -> Examination:
+    found, bad_links = await asyncio.gather(
+        attempt.inspect(thorough=True), links.recheck(attempt.cluster, attempt.nodes)
+    )
+    # A rank that waits for nobody explains the stall already, so a bad link must fail twice to overrule that.
+    if bad_links and any(each.state == "running" and not each.progress.waiting for each in found.snapshots):
+        bad_links = await links.recheck(attempt.cluster, attempt.nodes)
+    if text := await reason(lambda: stacks.whole(found.snapshots)):
+        attempt.cluster.events.emit(StacksTaken(attempt.number, text))
+    silence = attempt.cluster.silence.blame(found.unheard, "it has stopped answering")
+    return Examination(found.snapshots, bad_links, found.unheard, silence)
+
+
+async def reason(diagnosis: Callable[[], T]) -> T:
+    """Over many ranks that takes seconds, for which the heartbeat must not stop. Raises TimeoutError."""
+    return await in_thread(diagnosis, _REASONING_S)

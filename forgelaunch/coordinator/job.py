@@ -5,28 +5,27 @@ import gc
 import time
 from dataclasses import replace
 
-from forgelaunch.cluster.attempt import Attempt, Phase
+from forgelaunch.checks.checklist import Checklist
+from forgelaunch.cluster.attempt import Attempt, AttemptState
 from forgelaunch.cluster.cluster import Cluster
 from forgelaunch.cluster.roster import NodeState
 from forgelaunch.cluster.silence import Standstill
 from forgelaunch.cluster.start_orders import StartOrders
-from forgelaunch.control import orders
-from forgelaunch.coordinator import ending, live, policy, restart_budget
+from forgelaunch.coordinator import ending, hang_watch, policy
 from forgelaunch.coordinator.ending import Cause, Ending, Incident
-from forgelaunch.coordinator.hang_limit import HangLimit
-from forgelaunch.coordinator.newcomers import Newcomers
+from forgelaunch.coordinator.hang_watch import HangLimit
 from forgelaunch.coordinator.performance import PerformanceReport
 from forgelaunch.coordinator.phases import Phases, Shape
 from forgelaunch.coordinator.policy import Budget, Finish, Members, Preemption, Regroup, Replace, Requeue, Restart
 from forgelaunch.coordinator.signals import CutShort, Interruption, Notices
-from forgelaunch.coordinator.training import Training
-from forgelaunch.diagnosis.fault import Fault, internal_error, merged, refusal
-from forgelaunch.health.checks import Health
+from forgelaunch.coordinator.training import Newcomers, Training
+from forgelaunch.protocol import orders
+from forgelaunch.protocol.fault import Fault, internal_error, merged, refusal
+from forgelaunch.protocol.report import Report
 from forgelaunch.runs import folder
 from forgelaunch.runs.events import Restarted, ScriptStarted
-from forgelaunch.runs.report import Report
-from forgelaunch.schedulers.protocol import Scheduler
-from forgelaunch.starters.protocol import Starter
+from forgelaunch.starters.scheduler import Scheduler
+from forgelaunch.starters.starter import Starter
 from forgelaunch.text import signal_name
 from forgelaunch.waiting import in_thread
 
@@ -48,7 +47,7 @@ class Job:
         self._cluster, self._shape, self._starts = cluster, shape, starts
         self._scheduler, self._hang_grace_s = scheduler, hang_grace_s
         self._settings = settings = cluster.settings
-        self._health = Health(cluster, thorough=False)
+        self._health = Checklist(cluster, thorough=False)
         self._phases = Phases(cluster, starter, shape, self._health)
         self._training: Training | None = None
         self._performance = PerformanceReport(cluster)
@@ -94,7 +93,7 @@ class Job:
     async def live_report(self, stacks: bool) -> Report:
         watch = self._training.hang_watch if self._training else None
         so_far = replace(self._cluster.events.report, performance=await self._performance.live())
-        return await live.report(so_far, self.attempt, watch, with_stacks=stacks)
+        return await hang_watch.report_now(so_far, self.attempt, watch, with_stacks=stacks)
 
     async def _run_attempt(self, *, first: bool) -> Ending:
         try:
@@ -156,7 +155,7 @@ class Job:
         async with self._performance.following(attempt, training.hang_watch.stalls):
             incidents = await training.run(will_restart=self._budget.restarts < self._budget.max_restarts)
         stretch, renew_after_s = self._performance.last_stretch(), self._settings.renew_restarts_after
-        self._budget = restart_budget.after_attempt(self._budget, stretch, renew_after_s)
+        self._budget = policy.budget_after(self._budget, stretch, renew_after_s)
         return incidents
 
     def _members(self) -> Members:
@@ -207,7 +206,7 @@ class Job:
         return decision
 
     def _standstill(self) -> Standstill | None:
-        if self._training and self.attempt and self.attempt.phase is Phase.TRAINING:
+        if self._training and self.attempt and self.attempt.state is AttemptState.TRAINING:
             return self._training.standstill()
         return None
 

@@ -5,26 +5,30 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from forgelaunch.cluster import join, mpi_tasks, placement
-from forgelaunch.cluster.attempt import Attempt, Phase
+from forgelaunch.checks.checklist import Checklist, Subject
+from forgelaunch.checks.checkup import Measurements
+from forgelaunch.cluster import join, roster
+from forgelaunch.cluster.attempt import Attempt, AttemptState
 from forgelaunch.cluster.cluster import Cluster
-from forgelaunch.cluster.roster import Node, NodeState, Role
+from forgelaunch.cluster.roster import Node, NodeState, Role, Roster
 from forgelaunch.cluster.start_orders import StartOrders
-from forgelaunch.control import orders
-from forgelaunch.coordinator import ending, reporting
+from forgelaunch.coordinator import ending
 from forgelaunch.coordinator.ending import Incident
 from forgelaunch.coordinator.policy import Outcome
-from forgelaunch.diagnosis.fault import Fault, Faulted, FaultKind, Scope, folded, merged, unique
-from forgelaunch.health.checks import Health, Subject
+from forgelaunch.protocol import orders
+from forgelaunch.protocol.fault import Fault, Faulted, FaultKind, Scope, folded, merged, unique
+from forgelaunch.protocol.report import NodeReport, Report, Status
 from forgelaunch.runs.events import AttemptEnded, NodesChanged
 from forgelaunch.runs.paths import RunPaths
-from forgelaunch.runs.report import Report, Status
 from forgelaunch.settings.kinds import SECONDS_OR_ZERO
-from forgelaunch.starters.protocol import Starter
+from forgelaunch.starters.starter import Starter
 from forgelaunch.text import listed
 
 _LAST_CALL_S = 30.0  # torchrun's default
 _SPARES_S = 10.0
+
+
+_ROLES = {Role.ACTIVE: "active", Role.SPARE: "spare", Role.CANDIDATE: "spare"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,7 +46,7 @@ class Shape:
 
 
 class Phases:
-    def __init__(self, cluster: Cluster, starter: Starter, shape: Shape, health: Health) -> None:
+    def __init__(self, cluster: Cluster, starter: Starter, shape: Shape, health: Checklist) -> None:
         self._cluster, self._starter, self._shape, self._health = cluster, starter, shape, health
         self._roster, self._settings = cluster.roster, cluster.settings
         self._attempts = 0
@@ -67,7 +71,7 @@ class Phases:
         if shape.distinct_machines:
             join.refuse_duplicate_hosts(cluster)
         if shape.started_by_mpi:
-            mpi_tasks.settle(cluster)
+            join.settle_mpi_tasks(cluster)
         self._starter.end_join()
         self.publish_nodes()
 
@@ -105,7 +109,7 @@ class Phases:
     async def close(self, *, spare_leftovers: bool = False) -> None:
         """Returns once no worker is left."""
         if attempt := self.attempt:
-            if attempt.phase is not Phase.STOPPING and not attempt.all_exited():
+            if attempt.state is not AttemptState.STOPPING and not attempt.all_exited():
                 await attempt.stop(signal.SIGTERM if attempt.script_started else signal.SIGKILL, self._grace_s())
             await attempt.close(spare_leftovers=spare_leftovers)
 
@@ -134,14 +138,12 @@ class Phases:
             self._cluster.events.warn(replace(fault, fix=advice or without))
         for node in self._roster.failed:
             if node.role is Role.CANDIDATE and node.fault and node.fault in faults:
-                self._cluster.connections.send(
-                    [node], orders.Finish(Report(status=Status.RUNNING).ended_by(node.fault))
-                )
+                self._cluster.connections.send([node], orders.Leave(Report(status=Status.RUNNING).ended_by(node.fault)))
         if faults:
             self.publish_nodes()
 
     def publish_nodes(self) -> None:
-        nodes = reporting.nodes(self._roster, self._health.measurements, by_rank=not self._health.thorough)
+        nodes = node_reports(self._roster, self._health.measurements, by_rank=not self._health.thorough)
         if nodes != self._cluster.events.report.nodes:
             self._cluster.events.emit(NodesChanged(nodes))
 
@@ -214,7 +216,7 @@ class Phases:
     def _place(self, eligible: Sequence[Node]) -> dict[Node, int]:
         """Raises Faulted."""
         usable = [node for node in eligible if node.is_usable]
-        return placement.place(self._roster.active, usable, self._shape.most, self._size_of)
+        return roster.place_nodes(self._roster.active, usable, self._shape.most, self._size_of)
 
     def _size_of(self, node: Node) -> int:
         """0 where any size will do."""
@@ -231,3 +233,43 @@ def _extras(nodes: Sequence[Node]) -> list[str]:
 
 def _is_about_nodes_or_input(fault: Fault) -> bool:
     return fault.scope is Scope.NODE or fault.kind == FaultKind.INPUT
+
+
+def node_reports(roster: Roster, measurements: Measurements, *, by_rank: bool) -> tuple[NodeReport, ...]:
+    """With `by_rank` the active nodes lead, in the order of their ranks."""
+    known = set(roster.nodes)
+    leading = [node for node in roster.active if node in known] if by_rank else []
+    reports: dict[str, NodeReport] = {}
+    for node in dict.fromkeys([*leading, *roster.nodes]):
+        report = _node_report(node, measurements)
+        if same_host := reports.get(node.name):  # under srun there may be a node for each task of a host
+            report = replace(report, workers=(report.workers or 0) + (same_host.workers or 0))
+        reports[node.name] = report
+    return tuple(reports.values())
+
+
+def _node_report(node: Node, measurements: Measurements) -> NodeReport:
+    known = node.last_ready or node.last_inventory
+    report = NodeReport(
+        node.name,
+        known.workers if known else node.host.slots,
+        role="out" if node.state is NodeState.FAILED else _ROLES[node.role],
+        libraries=measurements.libraries.get(node.name, {}),
+        busbw=measurements.bandwidths.get(node.name),
+        transports=measurements.transports.get(node.name, ()),
+    )
+    if node.route:
+        report = replace(report, interface=node.route.endpoint.interface, address=node.route.endpoint.address)
+    if node.last_ready is None:
+        return report
+    software, start = node.ready.software, node.last_start
+    if start:
+        report = replace(report, imported_ahead=start.imported_ahead, imports_ended_at=start.imports_ended_at or None)
+    return replace(
+        report,
+        start="warm" if (start or node.ready).warm else "cold",
+        torch=software.torch,
+        nccl=software.nccl or None,
+        driver=software.nvml.driver or None,
+        gpus=software.gpu_count,
+    )

@@ -1,15 +1,25 @@
 """What an ending means, and what happens next. Pure; docs/architecture.md has the state diagram."""
 
 import enum
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from forgelaunch.coordinator.ending import Cause, Ending
 from forgelaunch.diagnosis import failures
-from forgelaunch.diagnosis.fault import Fault, FaultKind, Scope, unique
-from forgelaunch.runs.report import PREEMPTED, Status
+from forgelaunch.diagnosis.goodput import Stretch
+from forgelaunch.protocol.fault import Fault, FaultKind, Scope, unique
+from forgelaunch.protocol.report import PREEMPTED, Status
 from forgelaunch.text import count
 
 NOT_IN_SLURM = Fault(FaultKind.REQUEUE, "The job cannot be requeued: this is not a SLURM job.")
+_HARDWARE = (FaultKind.GPU, FaultKind.INFINIBAND)
+_STATUSES = {
+    Cause.FINISHED: Status.OK,
+    Cause.FAILED: Status.FAILED,
+    Cause.HUNG: Status.HUNG,
+    Cause.UNHEALTHY: Status.UNHEALTHY,
+    Cause.NEW_NODE: Status.INTERRUPTED,
+    Cause.INTERRUPTED: Status.INTERRUPTED,
+}
 
 
 class Preemption(enum.Enum):
@@ -98,15 +108,6 @@ class Regroup:
 
 
 Decision = Finish | Requeue | Restart | Replace | Regroup
-_HARDWARE = (FaultKind.GPU, FaultKind.INFINIBAND)
-_STATUSES = {
-    Cause.FINISHED: Status.OK,
-    Cause.FAILED: Status.FAILED,
-    Cause.HUNG: Status.HUNG,
-    Cause.UNHEALTHY: Status.UNHEALTHY,
-    Cause.NEW_NODE: Status.INTERRUPTED,
-    Cause.INTERRUPTED: Status.INTERRUPTED,
-}
 
 
 def outcome_of(ending: Ending, budget: Budget, preemption: Preemption) -> Outcome:
@@ -221,3 +222,32 @@ def _not_requeued(outcome: Outcome, why: str) -> Finish:
 
 def _excluded(faults: tuple[Fault, ...]) -> tuple[str, ...]:
     return unique(host for fault in faults for host in fault.exclude)
+
+
+def budget_after(budget: Budget, stretch: Stretch | None, renew_after_s: float | None) -> Budget:
+    """`stretch` is None if the script took no step."""
+    is_futile = stretch is None or not _got_further(stretch, budget)
+    budget = replace(budget, futile_attempts=budget.futile_attempts + 1 if is_futile else 0)
+    if stretch is None:
+        return budget
+    was_healthy = renew_after_s is not None and stretch.ended - stretch.began >= renew_after_s and not is_futile
+    return replace(
+        budget,
+        restarts=0 if was_healthy else budget.restarts,
+        last_steps=stretch.steps,
+        furthest_step=max(budget.furthest_step, _reached(stretch)),
+    )
+
+
+def _got_further(stretch: Stretch, budget: Budget) -> bool:
+    """Without a count that the optimizer has restored, only failing after as many steps as before is a standstill.
+
+    A count that begins at 0 says nothing, since a checkpoint may hold only the weights.
+    """
+    if stretch.resumed_from:
+        return _reached(stretch) > budget.furthest_step
+    return stretch.steps != budget.last_steps
+
+
+def _reached(stretch: Stretch) -> int:
+    return (stretch.resumed_from or 0) + stretch.steps

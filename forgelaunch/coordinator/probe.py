@@ -4,18 +4,18 @@ import asyncio
 import time
 from dataclasses import dataclass
 
+from forgelaunch.checks.checklist import Checklist
 from forgelaunch.cluster.cluster import Cluster
 from forgelaunch.cluster.roster import NodeState
 from forgelaunch.cluster.start_orders import StartOrders
-from forgelaunch.coordinator import ending, live, policy
+from forgelaunch.coordinator import ending, hang_watch, policy
 from forgelaunch.coordinator.ending import Cause, Incident
 from forgelaunch.coordinator.phases import Phases, Shape
 from forgelaunch.coordinator.policy import Budget, Finish, Preemption
 from forgelaunch.coordinator.signals import CutShort, Interruption
-from forgelaunch.diagnosis.fault import Fault, FaultKind, internal_error
-from forgelaunch.health.checks import Health
-from forgelaunch.runs.report import Report
-from forgelaunch.starters.protocol import Starter
+from forgelaunch.protocol.fault import Fault, FaultKind, internal_error
+from forgelaunch.protocol.report import Report
+from forgelaunch.starters.starter import Starter
 from forgelaunch.text import listed
 
 
@@ -29,7 +29,7 @@ class Bound:
 class Probe:
     def __init__(self, cluster: Cluster, starter: Starter, shape: Shape, starts: StartOrders, bound: Bound) -> None:
         self._cluster, self._starts, self._bound = cluster, starts, bound
-        self._health = Health(cluster, thorough=True)
+        self._health = Checklist(cluster, thorough=True)
         self._phases = Phases(cluster, starter, shape, self._health)
         self._overdue: list[Fault] = []
         self.interruption = Interruption(cluster)
@@ -57,7 +57,7 @@ class Probe:
         return Finish(outcome)
 
     async def live_report(self, stacks: bool) -> Report:
-        return await live.report(self._cluster.events.report, self._phases.attempt, None, with_stacks=stacks)
+        return await hang_watch.report_now(self._cluster.events.report, self._phases.attempt, None, with_stacks=stacks)
 
     async def _check(self) -> list[Fault]:
         await self._phases.join(enough=1)

@@ -7,8 +7,8 @@ from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
 from forgelaunch.cluster.cluster import Cluster
-from forgelaunch.control import orders
 from forgelaunch.coordinator.ending import StopSignal
+from forgelaunch.protocol import orders
 from forgelaunch.text import signal_name
 
 T = TypeVar("T")

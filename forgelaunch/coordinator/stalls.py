@@ -4,7 +4,7 @@ import time
 from typing import NamedTuple
 
 from forgelaunch.cluster.attempt import Attempt
-from forgelaunch.diagnosis.evidence import Progress
+from forgelaunch.protocol.evidence import Progress
 
 _LONGEST_GAP_S = 3.0  # a longer one between two looks was a pause of our own
 _NOT_COUNTED = -1

@@ -5,28 +5,77 @@ import contextlib
 import math
 import signal
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 
+from forgelaunch.checks import hosts
+from forgelaunch.checks.checklist import Checklist
 from forgelaunch.cluster.attempt import Attempt
+from forgelaunch.cluster.roster import Node, NodeState, Role
 from forgelaunch.cluster.silence import Standstill
-from forgelaunch.control import orders, updates
-from forgelaunch.coordinator import ending, shutdown
+from forgelaunch.coordinator import ending
 from forgelaunch.coordinator.ending import Cause, Incident
-from forgelaunch.coordinator.examination import Examination, examine, reason
-from forgelaunch.coordinator.hang_limit import HangLimit
-from forgelaunch.coordinator.hang_watch import Discovery, HangWatch
-from forgelaunch.coordinator.newcomers import Newcomers
+from forgelaunch.coordinator.hang_watch import Discovery, Examination, HangLimit, HangWatch, examine, reason
+from forgelaunch.coordinator.phases import Phases, Shape
 from forgelaunch.coordinator.policy import Preemption
 from forgelaunch.coordinator.signals import Interruption
-from forgelaunch.diagnosis import failures, hardware
+from forgelaunch.diagnosis import exits, failures, hangs, hardware
 from forgelaunch.diagnosis.failures import Failure
-from forgelaunch.diagnosis.fault import Fault, FaultKind, merged
-from forgelaunch.health import hosts
 from forgelaunch.node import hardware_watch
-from forgelaunch.runs.report import PREEMPTED
+from forgelaunch.protocol import orders, updates
+from forgelaunch.protocol.evidence import Progress, Snapshot
+from forgelaunch.protocol.fault import Fault, FaultKind, merged
+from forgelaunch.protocol.report import PREEMPTED
 
 _OTHERS_S = 1.0  # for the other ranks to raise the same error, before they are stopped
 _SLOW_STOP_S, _SLOW_TO_STOP_NODES = 2.5, 1000
+
+
+_STUCK_LOOK_S = 0.3
+
+
+_RETRY_S = 60.0
+
+
+class Newcomers:
+    def __init__(
+        self, attempt: Attempt, phases: Phases, health: Checklist, shape: Shape, preemption: Callable[[], Preemption]
+    ) -> None:
+        self._attempt, self._phases, self._health, self._preemption = attempt, phases, health, preemption
+        self._cluster, self._roster = attempt.cluster, attempt.cluster.roster
+        self._has_room = shape.ranks_on_arrival and len(attempt.nodes) < shape.most
+        self.one_is_fit = False
+
+    async def watch(self) -> None:
+        """Runs until it is cancelled, or one is fit."""
+        while True:
+            await self._cluster.until(lambda: self._bystanders_faults() or self._waiting(), math.inf)
+            self._phases.go_on_despite(self._bystanders_faults(), "It had no ranks, so the job goes on.")
+            if (node := self._waiting()) and await self._is_fit(node):
+                self.one_is_fit = True
+                self._cluster.changes.notify()
+                return
+
+    def _waiting(self) -> Node | None:
+        if not self._has_room or self._preemption() is Preemption.WARNED:
+            return None
+        return next((node for node in self._roster.in_state(NodeState.READY) if node.role is not Role.ACTIVE), None)
+
+    def _bystanders_faults(self) -> list[Fault]:
+        if not self._roster.unresolved:
+            return []
+        own = [node.fault for node in self._attempt.nodes if node.fault]
+        return [fault for fault in self._roster.unresolved if fault not in own]
+
+    async def _is_fit(self, node: Node) -> bool:
+        faults = await self._health.dry_run([*self._attempt.nodes, node])
+        if own := merged([fault for fault in faults if node.name in fault.hosts]):
+            self._roster.mark_failed(node, replace(own, exclude=(node.name,)))
+        elif faults:  # they are the running nodes', and would keep the job from starting again
+            for fault in faults:
+                self._cluster.events.warn(replace(fault, fix=f"The job goes on, and {node.name} has to wait."))
+            await asyncio.sleep(_RETRY_S)
+        return not faults and node.is_usable
 
 
 class Training:
@@ -108,18 +157,18 @@ class Training:
 
     async def _stop_for(self, incident: Incident, examination: Examination) -> None:
         if incident.cause is not Cause.HUNG:
-            await shutdown.stop(self._attempt, signal.SIGTERM, self._shutdown_s)
+            await _stop_scripts(self._attempt, signal.SIGTERM, self._shutdown_s)
             return
         for node in examination.unheard:  # the user has said how long a stall may last
             self._cluster.connections.disconnect(node)
         with self._announcing_slow_stop(merged(incident.faults)):
-            await shutdown.stop(self._attempt, signal.SIGTERM, self._hang_grace_s)
+            await _stop_scripts(self._attempt, signal.SIGTERM, self._hang_grace_s)
 
     async def _stop_healthy_ranks(self) -> list[Incident]:
         attempt, now = self._attempt, time.monotonic()
         for_newcomer = self._newcomers.one_is_fit and not attempt.is_broken()
         incident = Incident(now, Cause.NEW_NODE) if for_newcomer else ending.unhealthy(now, attempt.errors)
-        await shutdown.stop(attempt, self._interruption.number or signal.SIGTERM, self._shutdown_s)
+        await _stop_scripts(attempt, self._interruption.number or signal.SIGTERM, self._shutdown_s)
         return [incident, *await self._own_failures()]
 
     async def _gather_evidence(self, will_restart: bool) -> Examination:
@@ -130,7 +179,7 @@ class Training:
             return all(result.script_ended or result.exited for result in attempt.results.values())
 
         if await self._is_saving_for_preemption():
-            await shutdown.await_exits(attempt, self._shutdown_s, self._is_interrupted)
+            await _await_exits(attempt, self._shutdown_s, self._is_interrupted)
         else:
             await self._wait(lambda: all_have_ended() or (will_restart and self._has_own_failure()), _OTHERS_S)
         if self._has_own_failure() or attempt.is_broken() or self._is_interrupted():
@@ -163,7 +212,7 @@ class Training:
         attempt = self._attempt
         culprits = cause.ranks if cause and cause.kind == FaultKind.HANG else ()
         hung = [each for each in examination.snapshots if each.rank in culprits]
-        await shutdown.stop(attempt, self._interruption.number or signal.SIGTERM, self._shutdown_s, hung)
+        await _stop_scripts(attempt, self._interruption.number or signal.SIGTERM, self._shutdown_s, hung)
         broken = [ending.unhealthy(time.monotonic(), attempt.errors)] if attempt.is_broken() else []
         if self._has_own_failure() or broken:
             return broken + await self._own_failures()
@@ -194,12 +243,12 @@ class Training:
         return [ending.unhealthy(at, ())]
 
     def _has_own_failure(self) -> bool:
-        return any(failures.is_root(self._attempt.results[rank]) for rank in self._attempt.failing)
+        return any(exits.is_root(self._attempt.results[rank]) for rank in self._attempt.failing)
 
     async def _blame(self, examination: Examination) -> Failure | None:
         """None if the only ranks to fail were those that their nodes had stopped."""
         results, version = list(self._attempt.results.values()), self._attempt.nccl_version
-        if not any(map(failures.code_of, results)):
+        if not any(map(exits.code_of, results)):
             return None
         try:
             return await reason(lambda: failures.blame(results, examination.snapshots, version))
@@ -212,3 +261,47 @@ class Training:
 
     async def _wait(self, condition: Callable[[], bool], seconds: float) -> None:
         await self._cluster.until(lambda: condition() or self._is_interrupted(), seconds)
+
+
+async def _stop_scripts(attempt: Attempt, number: int, seconds: float, hung: Sequence[Snapshot] = ()) -> None:
+    """Signal `number`, then SIGKILL after `seconds`. `hung` shows where each culprit of a hang was."""
+    with _killing_stuck_ranks(attempt, hung):
+        await attempt.stop(number, seconds)
+
+
+async def _await_exits(attempt: Attempt, seconds: float, give_up: Callable[[], bool]) -> None:
+    """With no signal sent."""
+    with _killing_stuck_ranks(attempt, ()):
+        await attempt.cluster.until(lambda: attempt.all_exited() or give_up(), seconds)
+
+
+@contextlib.contextmanager
+def _killing_stuck_ranks(attempt: Attempt, hung: Sequence[Snapshot]) -> Iterator[None]:
+    """A rank that waits on the GPU runs no signal handler, and NCCL does not tell it of a dead peer on its host."""
+
+    async def keep_looking() -> None:
+        while True:
+            await asyncio.sleep(_STUCK_LOOK_S)
+            for rank in await _stuck_ranks(attempt, hung):
+                attempt.send([attempt.owners[rank]], orders.Kill(rank))
+
+    looking = attempt.cluster.tasks.start(keep_looking())
+    try:
+        yield
+    finally:
+        looking.cancel()
+
+
+async def _stuck_ranks(attempt: Attempt, hung: Sequence[Snapshot]) -> set[int]:
+    connected, results = attempt.cluster.connections.connected, attempt.results
+    lost = {rank for rank, node in attempt.owners.items() if node not in connected}
+    running = {rank for rank, result in results.items() if not result.exited} - lost
+    dead = (results.keys() - running) | attempt.failing
+    hung_at = {each.rank: each.stacks.main for each in hung}
+    blocked = any(attempt.progress.get(rank, Progress()).blocked for rank in running)
+    if not (dead and blocked) and running.isdisjoint(hung_at):
+        return set()
+    snapshots = [*(await attempt.inspect(thorough=True)).snapshots, *map(attempt.last_known, lost)]
+    # A culprit that has moved is acting on the signal.
+    stuck = {each.rank for each in snapshots if hung_at.get(each.rank) == each.stacks.main}
+    return (stuck | await reason(lambda: hangs.stranded(snapshots, dead | stuck))) & running

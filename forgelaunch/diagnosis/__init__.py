@@ -1,1 +1,1 @@
-"""Pure functions from evidence to faults."""
+"""Pure functions from evidence to faults and warnings."""

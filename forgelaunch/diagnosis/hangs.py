@@ -1,15 +1,15 @@
 """The verdict on a stalled job: the wait-for graph's suspects in words, with the stacks."""
 
 import collections
+import ipaddress
 import math
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 
-from forgelaunch.diagnosis import printed, stacks
-from forgelaunch.diagnosis.culprits import rank_fault
-from forgelaunch.diagnosis.evidence import Doing, Operation, Snapshot
-from forgelaunch.diagnosis.fault import Fault, FaultKind
+from forgelaunch.diagnosis import signatures, stacks
 from forgelaunch.diagnosis.waits import Parties, Reason, Suspects, WaitGraph, is_waiting
+from forgelaunch.protocol.evidence import Doing, Operation, Progress, Snapshot
+from forgelaunch.protocol.fault import Fault, FaultKind, rank_fault
 from forgelaunch.text import count, listed, ranks_text
 
 _SAME_ORDER = "Every rank of a group must issue the same collectives, with the same sizes and in the same order."
@@ -36,6 +36,16 @@ _DOINGS: dict[Doing, tuple[str, str]] = {
 }
 EXPLAINED: tuple[Doing, ...] = ("compiling", "debugger", "output")
 """A job that waits for one of these is not hung."""
+
+
+SECOND_INIT = (
+    "The script calls init_process_group a second time, and so may read stale keys of the first from the store."
+)
+SECOND_INIT_FIX = (
+    "Initialise once, and make further groups with new_group. Or give each call a store of its own: "
+    "init_process_group(store=PrefixStore(NAME, store), ...)."
+)
+_OWN_ADDRESS_FIX = "Leave MASTER_ADDR and MASTER_PORT as the launcher sets them, and give no tcp:// address."
 
 
 def blame(snapshots: Sequence[Snapshot], seconds: float) -> Fault:
@@ -71,7 +81,7 @@ def describe(suspects: Suspects, snapshots: Sequence[Snapshot], ending: str, sta
     hosts = {each.rank: each.host for each in snapshots}
     detail = stacks.in_brief(snapshots, suspects.ranks)
     fault = rank_fault(FaultKind.HANG, suspects.ranks, hosts, said + ending + doubt, fix, detail)
-    return printed.added_to(fault, {each.rank: each.printed for each in snapshots}, stalled_s)
+    return signatures.with_printed_error(fault, {each.rank: each.printed for each in snapshots}, stalled_s)
 
 
 def common_doing(snapshots: Iterable[Snapshot]) -> Doing:
@@ -209,3 +219,39 @@ def call_text(call: str) -> str:
 def with_stacks(fault: Fault, hang: Fault) -> Fault:
     """A fault of the network that explains `hang`."""
     return replace(fault, summary=f"{fault.summary} The job hangs on it.", detail=hang.detail)
+
+
+def hopeless_join(progress: Mapping[int, Progress], machines: Mapping[int, str]) -> Fault | None:
+    """Whether a rank looks for rank 0's store on a machine that is not rank 0's. `machines` has every rank."""
+    if progress.get(0, Progress()).waiting != "init_process_group":
+        return None
+    for rank, each in progress.items():
+        call = each.store_call
+        is_of_whole_job = call is not None and (call.rank, call.size) == (rank, len(machines))
+        if call and is_of_whole_job and _is_loopback(call.host) and machines[rank] != machines[0]:
+            summary = f"The script has set its own address for the store, {call.address}. On each host that means "
+            return Fault(FaultKind.HANG, summary + "the host itself, so the ranks cannot meet.", _OWN_ADDRESS_FIX)
+    return None
+
+
+def suspicious_join(progress: Mapping[int, Progress]) -> Fault | None:
+    """A warning, for ranks that have waited for some time."""
+    calling = {rank: each.store_call for rank, each in progress.items() if each.store_call}
+    if calling:
+        addresses = listed(dict.fromkeys(call.address for call in calling.values()), 3)
+        summary = (
+            f"The script has set its own address for the store, and {ranks_text(calling)} found none at {addresses}."
+        )
+        return Fault(FaultKind.HANG, summary, _OWN_ADDRESS_FIX)
+    rejoining = any(each.rejoining and each.waiting == "init_process_group" for each in progress.values())
+    if rejoining and all(each.waiting for each in progress.values()):
+        return Fault(FaultKind.HANG, f"Every rank waits. {SECOND_INIT}", SECOND_INIT_FIX)
+    return None
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        address = ipaddress.ip_address(host)
+    except ValueError:
+        return host == "localhost"
+    return address.is_loopback or address.is_unspecified

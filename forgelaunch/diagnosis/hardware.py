@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from forgelaunch.diagnosis import gpus
-from forgelaunch.diagnosis.evidence import Gpu, HardwareEvent, HardwareReading, Xid
-from forgelaunch.diagnosis.fault import Fault, FaultKind, about_host, host_fault
+from forgelaunch.diagnosis import machines
+from forgelaunch.protocol.evidence import Gpu, HardwareEvent, HardwareReading, Xid
+from forgelaunch.protocol.fault import Fault, FaultKind, about_host, host_fault
 from forgelaunch.text import count, listed
 
 SLACK_S = 10.0
@@ -111,7 +111,7 @@ def _of_gpu(old: Gpu, new: Gpu) -> Iterator[HardwareEvent]:
     if new.unreachable and not old.unreachable:
         yield HardwareEvent("gpu-handle", f"lost {name} ({new.unreachable})", is_damaging=True)
     if new.recovery_action and not old.recovery_action:
-        what = f"a driver that asks for {gpus.recovery_text(new.recovery_action)}, for {name}"
+        what = f"a driver that asks for {machines.recovery_text(new.recovery_action)}, for {name}"
         yield HardwareEvent("gpu-recovery", what, is_damaging=True)
     if new.ecc_errors > old.ecc_errors and not old.unreachable:
         errors = count(new.ecc_errors - old.ecc_errors, "new uncorrectable ECC error")

@@ -1,11 +1,15 @@
-"""Known errors, from the table in signatures.toml."""
+"""The errors that ranks print: those known from signatures.toml, and those that a culprit did not die of."""
 
 import functools
 import re
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from forgelaunch.text import parse_toml
+from forgelaunch.diagnosis.stacks import fold_frames
+from forgelaunch.protocol.evidence import PrintedError
+from forgelaunch.protocol.fault import Fault
+from forgelaunch.text import duration_text, parse_toml
 
 _NCCL_ERROR = re.compile(r"\b[NR]CCL (?:communicator encountered )?error\b|\bnccl\w+Error\b", re.I)
 _AFTER_ERROR = re.compile(r"\b[NR]CCL error\b(?: in: \S+,?)?:?(.*)", re.I | re.S)
@@ -13,6 +17,10 @@ _NOTHING = re.compile(r"[\s.:,]*(\(null\)|null|none|unknown [nr]ccl error)?[\s.:
 _VERSION = re.compile(r"[NR]CCL version ([0-9.]*[0-9])")
 _LOG_PREFIX = re.compile(r"^(\[[^]]*\]:? ?)+|^.*NCCL WARN ")
 _OPERATION = re.compile(r'distributed_c10d\.py", line \d+,? in (\w+)|OpType=(\w+)')
+
+
+_RECENT_S = 120.0
+_PLACE = re.compile(r'", line \d+, in .*')
 
 
 @dataclass(frozen=True)
@@ -65,3 +73,33 @@ def unknown_nccl_error(error: str, traceback: str, version: str) -> str:
     stated = _VERSION.search(error)
     library = f"{'RCCL' if 'RCCL' in error else 'NCCL'} version {(stated[1] if stated else version) or 'unknown'}"
     return f"Unknown NCCL error in {operation[1] or operation[2] if operation else 'an unknown operation'} ({library})"
+
+
+def with_printed_error(fault: Fault, printed: Mapping[int, Sequence[PrintedError]], stalled_s: float = 0) -> Fault:
+    """`printed` is by rank, oldest first. The error changes no blame, since anybody can print one."""
+    for rank in fault.ranks:
+        # A thread that has died stays dead, however long ago that was.
+        fresh = [each for each in printed.get(rank, ()) if each.thread or each.age_s < stalled_s + _RECENT_S]
+        if errors := [each for each in fresh if _is_news(each, fault.detail) and not _is_consequence(each)]:
+            return _with_error(fault, rank, next((each for each in reversed(errors) if each.thread), errors[-1]))
+    return fault
+
+
+def _with_error(fault: Fault, rank: int, error: PrintedError) -> Fault:
+    what = f"lost its thread {error.thread} to this error" if error.thread else "printed this error and went on"
+    evidence = f"Rank {rank} {what}, {duration_text(error.age_s)} earlier:\n{fold_frames(error.text)}"
+    advice = "That earlier error may be the cause."
+    return replace(fault, detail=f"{fault.detail}\n{evidence}".lstrip("\n"), fix=f"{advice} {fault.fix}".rstrip())
+
+
+def _is_consequence(error: PrintedError) -> bool:
+    known = find(error.text)
+    return known is not None and known.role == "secondary"
+
+
+def _is_news(error: PrintedError, shown: str) -> bool:
+    """The error that a rank died of was printed too. A mere line adds nothing to a traceback."""
+    if places := _PLACE.findall(error.text):
+        name = error.text.rpartition("\n")[2].partition(":")[0]
+        return not (places[-1] in shown and name in shown)
+    return "Traceback" not in shown and error.text not in shown

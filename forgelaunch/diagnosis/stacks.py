@@ -1,15 +1,24 @@
-"""The ranks' stacks as text, with each distinct one shown once."""
+"""The ranks' stacks as text: each distinct one is shown once, with the libraries' frames folded."""
 
 import functools
 import itertools
+import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
-from forgelaunch.diagnosis.evidence import Frame, Snapshot, Stacks
-from forgelaunch.diagnosis.folding import folded
-from forgelaunch.text import ranks_text
+from forgelaunch.protocol.evidence import Frame, Snapshot, Stacks
+from forgelaunch.text import listed, ranks_text
 
 _MOST_STACKS = 4
 _MOST_THREADS = 3
+
+
+_INSTALLED = re.compile(r".*/(?:site|dist)-packages/(([^/.]+).*)")
+_STANDARD = re.compile(r".*/lib(?:64)?/python3\.\d+t?/(.*)|(<frozen .*)")
+_SHORTENED = re.compile(r"\.\.\./(([^/.]+).*)")
+_FRAME = re.compile(r' {2}File "(.*)", line \d+,? in .*\n?(?: {4}.*\n?)*')
+_FRAMES = re.compile(f"^(?:{_FRAME.pattern})+", re.M)
+_PYTHON = "the standard library"
+_SHORTEST_FOLD = 2
 
 
 def text(stacks: Stacks) -> str:
@@ -20,7 +29,7 @@ def text(stacks: Stacks) -> str:
 
 def in_brief(snapshots: Sequence[Snapshot], culprits: Collection[int] = ()) -> str:
     """For a verdict. The culprits' stacks lead, and then the rarer ones."""
-    fold = functools.cache(folded)
+    fold = functools.cache(fold_frames)
     parts = _grouped(snapshots, _texts(snapshots, lambda stacks: fold(_telling(stacks))), culprits)
     if len(parts) > _MOST_STACKS:
         more = len(parts) - _MOST_STACKS
@@ -83,3 +92,46 @@ def _listing(frames: Iterable[Frame]) -> str:
         if (times := len(list(repeats))) > 1:
             lines.append(f"    [{times} times]")
     return "\n".join(lines)
+
+
+def library_of(path: str) -> str:
+    """Empty for the user's own code."""
+    if installed := _INSTALLED.match(path) or _SHORTENED.match(path):
+        return installed[2]
+    return _PYTHON if _STANDARD.match(path) else ""
+
+
+def users_library(libraries: Sequence[str]) -> str:
+    """Which of a stack's `libraries`, outermost first, counts as the user's. An installed program is its own."""
+    return "" if "" in libraries else next((each for each in libraries if each != _PYTHON), _PYTHON)
+
+
+def fold_frames(text: str) -> str:
+    """Each stack keeps the user's frames, the library calls that those make, and its two ends."""
+    return _FRAMES.sub(lambda stack: _folded_stack(list(_FRAME.finditer(stack[0]))), text)
+
+
+def _folded_stack(frames: Sequence[re.Match[str]]) -> str:
+    own = users_library([library_of(frame[1]) for frame in frames])
+    parts: list[str] = []
+    runs = [(is_own, list(run)) for is_own, run in itertools.groupby(frames, lambda each: library_of(each[1]) == own)]
+    for number, (is_own, run) in enumerate(runs):
+        # faulthandler prints the innermost frame first, so either end may be the one that matters.
+        tail = run[-1:] if number == len(runs) - 1 else []
+        hidden = run[1 : len(run) - len(tail)]
+        if is_own or len(hidden) < _SHORTEST_FOLD:
+            parts += map(_with_short_path, run)
+        else:
+            libraries = listed(dict.fromkeys(library_of(each[1]) or "your code" for each in hidden), 3)
+            parts += [
+                _with_short_path(run[0]),
+                f"  [{len(hidden)} more frames in {libraries}]\n",
+                *map(_with_short_path, tail),
+            ]
+    return "".join(parts)
+
+
+def _with_short_path(frame: re.Match[str]) -> str:
+    """A library's file is known by its place in the package, and then fits the screen."""
+    found = _INSTALLED.match(frame[1]) or _STANDARD.match(frame[1])
+    return frame[0].replace(frame[1], f".../{found[1]}", 1) if found and found[1] else frame[0]

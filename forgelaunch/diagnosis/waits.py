@@ -1,4 +1,4 @@
-"""The wait-for graph of a stalled job, and the ranks that it ends in. docs/failures.md gives the reasoning.
+"""The wait-for graph of a stalled job, and the ranks that it ends in. docs/reference/failures.md gives the reasoning.
 
 A waiting rank points to the group of its oldest unfinished operation, and that group points to the members that have
 not arrived at it. With groups as nodes of their own, the graph grows with the number of memberships.
@@ -6,11 +6,12 @@ not arrived at it. With groups as nodes of their own, the graph grows with the n
 
 import collections
 import enum
+import graphlib
 from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import TypeVar
 
-from forgelaunch.diagnosis import cycles
-from forgelaunch.diagnosis.evidence import Operation, Snapshot
+from forgelaunch.protocol.evidence import Operation, Snapshot
 
 Parties = tuple[tuple[frozenset[int], Operation], ...]
 """Which ranks are in which operation."""
@@ -18,6 +19,9 @@ DEFAULT_GROUP = "0"
 _ON_GPU = ("scheduled", "started")
 # A rank can get through the others, such as a broadcast that it sends, before all its peers have arrived.
 _NEEDS_EVERY_MEMBER = ("all_reduce", "all_gather", "reduce_scatter", "barrier")
+
+
+Vertex = TypeVar("Vertex", bound=Hashable)
 
 
 class Reason(enum.Enum):
@@ -246,7 +250,7 @@ class WaitGraph:
         edges: dict[Hashable, list[Hashable]] = {rank: [op.group for op in head] for rank, head in self._heads.items()}
         for group, arrivals in self._arrivals.items():
             edges[group] = list(_having(arrivals, _Arrival.ABSENT, _Arrival.QUEUED))
-        return frozenset(node for node in cycles.on_every_cycle(edges) if isinstance(node, int))
+        return frozenset(node for node in on_every_cycle(edges) if isinstance(node, int))
 
     def _deadlock(self) -> Suspects | None:
         """Ranks that follow one program cannot wait in a circle, so the guilty one is on every cycle."""
@@ -365,3 +369,40 @@ def _minority(parties: Parties) -> Suspects:
     if len(largest) == len(runner_up):
         return Suspects(Reason.MISMATCH, everyone, parties, exact=False)
     return Suspects(Reason.MISMATCH, everyone - largest, parties)
+
+
+def on_every_cycle(edges: Mapping[Vertex, Sequence[Vertex]]) -> set[Vertex]:
+    """The nodes whose removal leaves no cycle. If there are cycles but no such node, the nodes of one cycle."""
+    first = _cycle(edges)
+    candidates = set(first)
+    while candidates:
+        pivot = next(node for node in first if node in candidates)
+        others = {node: targets for node, targets in edges.items() if node != pivot}
+        if not (avoiding := _cycle(others)):
+            return _on_every_cycle_through(pivot, edges[pivot], others)
+        candidates.intersection_update(avoiding)
+    return set(first)
+
+
+def _cycle(edges: Mapping[Vertex, Sequence[Vertex]]) -> list[Vertex]:
+    try:
+        graphlib.TopologicalSorter(edges).prepare()
+    except graphlib.CycleError as error:
+        return list(error.args[1])
+    return []
+
+
+def _on_every_cycle_through(
+    pivot: Vertex, leaving: Sequence[Vertex], others: Mapping[Vertex, Sequence[Vertex]]
+) -> set[Vertex]:
+    """`others` has no cycle, so paths in it can be counted. A node is on every cycle if all of them pass through it."""
+    order = list(graphlib.TopologicalSorter(others).static_order())  # each node comes after those that it points to
+    paths_to_pivot = collections.Counter({pivot: 1})
+    for node in order:
+        paths_to_pivot[node] += sum(paths_to_pivot[target] for target in others.get(node, ()))
+    paths_from_pivot = collections.Counter(leaving)
+    for node in reversed(order):
+        for target in others.get(node, ()):
+            paths_from_pivot[target] += paths_from_pivot[node]
+    cycles = paths_from_pivot[pivot]
+    return {pivot, *(node for node in order if paths_from_pivot[node] * paths_to_pivot[node] == cycles)}

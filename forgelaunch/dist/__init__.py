@@ -1,12 +1,9 @@
-"""Bounded collectives and helpers for training code. They need no launcher. See docs/library.md."""
+"""Bounded collectives and helpers for training code. They need no launcher. See docs/reference/library.md."""
 
-from forgelaunch.dist.barrier import barrier_with_timeout
 from forgelaunch.dist.bounded import CollectiveError
-from forgelaunch.dist.collectives import broadcast_float, broadcast_object, check_nccl_health
+from forgelaunch.dist.collectives import barrier_with_timeout, broadcast_float, broadcast_object, check_nccl_health
 from forgelaunch.dist.preemption import PreemptionFlag
-from forgelaunch.dist.printing import force_print, restore_output, suppress_output
-from forgelaunch.dist.setup import World, dist_init
-from forgelaunch.dist.sharding import get_shard_range
+from forgelaunch.dist.setup import World, dist_init, force_print, get_shard_range, restore_output, suppress_output
 
 __all__ = [
     "CollectiveError",

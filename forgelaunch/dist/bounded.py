@@ -15,7 +15,7 @@ import torch.distributed as dist
 from forgelaunch.worker import private
 
 T = TypeVar("T")
-Group = dist.ProcessGroup | None
+OptionalGroup = dist.ProcessGroup | None
 _SLACK_S = 0.5  # lets the backend's own time-out come first, so that the thread ends
 
 
@@ -67,18 +67,18 @@ class Deadline:
         return result.result()
 
 
-def takes_part(group: Group) -> bool:
+def takes_part(group: OptionalGroup) -> bool:
     """False without a process group, or outside `group`: torch's own collectives do nothing there either."""
     return dist.is_available() and dist.is_initialized() and dist.get_rank(group) >= 0
 
 
-def backends_of(group: Group) -> dict[str, str]:
+def backends_of(group: OptionalGroup) -> dict[str, str]:
     """The backend for each type of device. get_backend says only "undefined" after a bare init_process_group()."""
     pairs = (each.partition(":") for each in dist.get_backend_config(group).split(","))
     return {device: backend for device, _, backend in pairs}
 
 
-def device_of(group: Group) -> torch.device:
+def device_of(group: OptionalGroup) -> torch.device:
     """Where the tensors of a collective over `group` must be."""
     if "nccl" not in backends_of(group).get("cuda", "") or not torch.cuda.is_available():
         return torch.device("cpu")
@@ -92,7 +92,7 @@ def device_of(group: Group) -> torch.device:
     return torch.device("cuda", current)
 
 
-def all_reduce(deadline: Deadline, value: int, group: Group) -> int:
+def all_reduce(deadline: Deadline, value: int, group: OptionalGroup) -> int:
     """The sum of `value` over `group`."""
     device = device_of(group)
 

@@ -1,6 +1,10 @@
-"""Joining the job."""
+"""Joining the job, and what follows from one's rank in it: one's shard, and whether `print` shows."""
 
+import builtins
+import contextlib
+import operator
 import os
+import sys
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
@@ -10,8 +14,8 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from forgelaunch.dist import bounded
-from forgelaunch.dist.barrier import roll_call
 from forgelaunch.dist.bounded import CollectiveError, Deadline
+from forgelaunch.dist.collectives import roll_call
 
 _ARRIVAL = "dist_init"
 # Freeing a gloo group just after its last collective can deadlock: torch waits, with the GIL, for a thread that needs
@@ -115,3 +119,70 @@ def _meet(init_method: str | None, rank: int, world_size: int, arrival: Deadline
     # torchrun keeps its store across restarts, and a group that found its old keys there would fail.
     restarts = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
     return dist.PrefixStore(f"default_pg/{restarts}/{store.add(f'forgelaunch/{restarts}/inits/{rank}', 1)}", store)
+
+
+def get_shard_range(dataset_size: int, rank: int, world_size: int) -> tuple[int, int]:
+    """The first and last index of `rank`'s shard, inclusive.
+
+    All shards have one length, so that all ranks take the same number of steps: a rank that would be
+    one short also takes the item before its own. An empty data set gives (0, -1).
+    """
+    try:
+        dataset_size, rank, world_size = map(operator.index, (dataset_size, rank, world_size))
+    except TypeError:
+        raise ValueError("dataset_size, rank and world_size must be whole numbers") from None
+    if dataset_size < 0 or not 0 <= rank < world_size:
+        raise ValueError(f"need dataset_size >= 0 and 0 <= rank < world_size; got {dataset_size}, {rank}, {world_size}")
+    each, extra = divmod(dataset_size, world_size)
+    last = (rank + 1) * each + min(rank + 1, extra) - 1
+    return last + 1 - each - bool(extra), last
+
+
+class _Suppressed:
+    """Stands in for `print`."""
+
+    def __init__(self) -> None:
+        self.original = builtins.print
+        self.__name__ = "print"
+
+    def __call__(self, *values: object, force: bool = False, **options: Any) -> None:
+        if force or _rank() == 0:
+            self.original(*values, **options)
+
+
+def suppress_output() -> contextlib.ExitStack:
+    """Silence `print` on ranks other than 0, except with `force=True`.
+
+    It takes effect at once, and lasts until `restore_output()` or the end of a `with` around it.
+    """
+    undo = contextlib.ExitStack()
+    if not isinstance(builtins.print, _Suppressed):
+        builtins.print = _Suppressed()
+        undo.callback(restore_output)
+    return undo
+
+
+def restore_output() -> None:
+    if isinstance(current := builtins.print, _Suppressed):
+        builtins.print = current.original
+
+
+def force_print(
+    *values: object,
+    sep: str | None = " ",
+    end: str | None = "\n",
+    file: Any = None,
+    flush: bool = True,
+    force: bool = True,
+) -> None:
+    """Print on every rank, tagged with the rank and its GPU. `force` is taken only so that it can replace `print`."""
+    device = f" cuda:{torch.cuda.current_device()}" if torch.cuda.is_initialized() else ""
+    text = (" " if sep is None else sep).join(map(str, values))
+    stream = file or sys.stdout
+    stream.write(f"[rank {_rank()}{device}] {text}" + ("\n" if end is None else end))  # one write, so ranks don't mix
+    if flush:
+        stream.flush()
+
+
+def _rank() -> int:
+    return dist.get_rank() if dist.is_available() and dist.is_initialized() else int(os.environ.get("RANK", 0))

@@ -6,24 +6,23 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from forgelaunch import wire, worker
-from forgelaunch.diagnosis.fault import Fault, FaultKind
 from forgelaunch.errors import BadInput
 from forgelaunch.launcher.plan import Plan
-from forgelaunch.rendezvous.planning import MASTER_PORT
-from forgelaunch.schedulers.detection import Surroundings
+from forgelaunch.protocol import codec
+from forgelaunch.protocol.fault import Fault, FaultKind
 from forgelaunch.settings.layers import Resolved
-from forgelaunch.settings.origin import Origin
-from forgelaunch.settings.schema import Settings
-from forgelaunch.starters import wrapping
+from forgelaunch.settings.schema import Origin, Settings
+from forgelaunch.starters import process
+from forgelaunch.starters.meeting import MASTER_PORT
+from forgelaunch.starters.surroundings import Surroundings
 from forgelaunch.text import count, last_lines
 
-_QUERY = Path(worker.__file__).with_name("accelerate_query.py")
+_QUERY = Path(__file__).with_name("accelerate_query.py")
 _QUERY_S = 600  # it imports torch, perhaps from a slow disk
 
 
 @dataclass(frozen=True)
-class Config:
+class AccelerateConfig:
     """What accelerate makes of its file."""
 
     variables: dict[str, str]
@@ -39,30 +38,30 @@ class Config:
     exclude: str | None = None
 
 
-def read(settings: Settings) -> Config | None:
+def read(settings: Settings) -> AccelerateConfig | None:
     """Raises BadInput."""
     if (path := settings.config_file) is None:
         return None
     if not os.path.isfile(path):
         raise BadInput(f"--config_file: there is no file {path}")
     given = {"config_file": path, "mixed_precision": settings.mixed_precision, "num_processes": settings.num_processes}
-    command = wrapping.python_with("accelerate", settings, "-", *(f"--{k}={v}" for k, v in given.items() if v))
+    command = process.python_with("accelerate", settings, "-", *(f"--{k}={v}" for k, v in given.items() if v))
     try:
         done = subprocess.run(command, input=_QUERY.read_bytes(), capture_output=True, timeout=_QUERY_S)
     except (OSError, subprocess.TimeoutExpired) as error:
         raise BadInput(f"accelerate cannot be asked about {path}: {error}") from None
     if done.returncode:
         errors = done.stderr.decode(errors="replace")
-        if "No module named 'accelerate'" in errors or done.returncode == wrapping.NOT_FOUND:
+        if "No module named 'accelerate'" in errors or done.returncode == process.NOT_FOUND:
             raise BadInput("--config_file needs accelerate, which the workers' interpreter does not have")
         raise BadInput(f"accelerate refuses {path}: {_message(errors)}")
     try:
-        return wire.load(Config, wire.parse(done.stdout.splitlines()[-1]))
-    except wire.WireError as error:
+        return codec.load(AccelerateConfig, codec.parse(done.stdout.splitlines()[-1]))
+    except codec.WireError as error:
         raise BadInput(f"{path} has a value of the wrong type: {error}") from None
 
 
-def with_config(resolved: Resolved, config: Config | None, around: Surroundings) -> Resolved:
+def with_config(resolved: Resolved, config: AccelerateConfig | None, around: Surroundings) -> Resolved:
     """Flags and variables of ours beat the file."""
     settings = resolved.settings
     if config is None:
@@ -78,7 +77,7 @@ def with_config(resolved: Resolved, config: Config | None, around: Surroundings)
     return resolved.with_defaults(values, Origin(str(settings.config_file)))
 
 
-def with_workers(resolved: Resolved, config: Config | None, plan: Plan) -> tuple[Resolved, Plan]:
+def with_workers(resolved: Resolved, config: AccelerateConfig | None, plan: Plan) -> tuple[Resolved, Plan]:
     """accelerate counts the whole job's workers, and torchrun each node's. Raises BadInput."""
     settings, nodes = resolved.settings, plan.most
     if total := settings.num_processes:
@@ -99,7 +98,7 @@ def with_workers(resolved: Resolved, config: Config | None, plan: Plan) -> tuple
     return resolved.with_defaults({"nproc_per_node": str(workers)}, Origin(str(settings.config_file))), plan
 
 
-def _machines(config: Config, settings: Settings) -> dict[str, Any]:
+def _machines(config: AccelerateConfig, settings: Settings) -> dict[str, Any]:
     """For a job on several machines that nothing else places."""
     nodes = {"nnodes": (config.num_machines, config.num_machines)}
     if config.hostfile and settings.node_rank is None:

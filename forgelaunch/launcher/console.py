@@ -9,7 +9,7 @@ import threading
 from collections.abc import Callable
 from dataclasses import replace
 
-from forgelaunch.control.updates import PROMPTS, TORCHRUN_RANK, Output
+from forgelaunch.protocol.updates import PROMPTS, TORCHRUN_RANK, Output
 from forgelaunch.waiting import call_from_thread, wait_event
 
 MAX_LINE_BYTES = 1 << 20
@@ -17,14 +17,14 @@ _HOLD_S, _MOST_HELD_BYTES = 1.0, 16 << 20
 _IMPATIENT_S = 1.0
 _DESCRIPTORS = {"out": 1, "err": 2}
 _CURSOR_UP = b"\x1b[A"
-Task = Callable[[], None]
+Write = Callable[[], None]
 
 
 class Writer:
     """A thread for one destination, so that a reader who stalls holds up only the output meant for them."""
 
     def __init__(self) -> None:
-        self._tasks: queue.SimpleQueue[Task] = queue.SimpleQueue()
+        self._tasks: queue.SimpleQueue[Write] = queue.SimpleQueue()
         self.writes = 0
         self.mid_line = False
         """Whether the last thing queued left a line open."""
@@ -34,7 +34,7 @@ class Writer:
         self.timer: asyncio.TimerHandle | None = None
         threading.Thread(target=self._work, daemon=True).start()
 
-    def do(self, task: Task) -> None:
+    def do(self, task: Write) -> None:
         self._tasks.put(task)
 
     def write(self, descriptor: int, data: bytes) -> None:
@@ -111,7 +111,7 @@ class Console:
         """forgelaunch's own lines."""
         self._whole_lines(2, text)
 
-    def after_own(self, task: Task) -> None:
+    def after_own(self, task: Write) -> None:
         """In the writer's thread, once forgelaunch's own lines so far are out."""
         self._writers[2].do(task)
 

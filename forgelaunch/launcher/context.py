@@ -1,19 +1,20 @@
 """What a launcher works with, whether it leads or follows."""
 
+import asyncio
+import signal
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 from forgelaunch import linux
-from forgelaunch.control.updates import Output
-from forgelaunch.launcher import signals
 from forgelaunch.launcher.console import Console
 from forgelaunch.launcher.invocation import Invocation
 from forgelaunch.launcher.records import Records
+from forgelaunch.protocol.report import Report
+from forgelaunch.protocol.updates import Output
 from forgelaunch.runs import folder
-from forgelaunch.runs.events import Started
-from forgelaunch.runs.report import Report
-from forgelaunch.runs.stream import EventStream
+from forgelaunch.runs.events import EventStream, Started
+from forgelaunch.settings.schema import Settings
 from forgelaunch.waiting import Tasks
 
 Receiver = Callable[[int], None]
@@ -60,5 +61,13 @@ class Context:
             self.was_signalled = True
             on_stop(number)
 
-        signals.handle(self.asked.settings, stop, on_notice)
+        handle_signals(self.asked.settings, stop, on_notice)
         return lambda number: on_notice(number) if number in linux.NOTICE_SIGNALS else stop(number)
+
+
+def handle_signals(settings: Settings, on_stop: Callable[[int], None], on_notice: Callable[[int], None]) -> None:
+    loop = asyncio.get_running_loop()
+    further = [signal.Signals[name] for name in (settings.signals_to_handle or "").split(",") if name]
+    for number in {*linux.STOP_SIGNALS, *linux.NOTICE_SIGNALS, *further}:
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # as nohup leaves it
+            loop.add_signal_handler(number, on_notice if number in linux.NOTICE_SIGNALS else on_stop, number)

@@ -6,24 +6,22 @@ import shutil
 from dataclasses import dataclass
 from typing import Literal
 
-from forgelaunch.control.orders import NodeConfig, Terminal
-from forgelaunch.control.updates import Stream
 from forgelaunch.coordinator.probe import Bound
-from forgelaunch.diagnosis.fault import Fault, FaultKind
 from forgelaunch.errors import BadInput
-from forgelaunch.hosts import nodelist
-from forgelaunch.hosts.hostfile import Host
-from forgelaunch.launcher import accelerate, piped_input, plan
+from forgelaunch.launcher import accelerate, plan, stdin
 from forgelaunch.launcher.plan import Plan
-from forgelaunch.runs.secrets import Secrets
-from forgelaunch.schedulers import detection
+from forgelaunch.protocol.fault import Fault, FaultKind
+from forgelaunch.protocol.local import Entry, Sponsor
+from forgelaunch.protocol.orders import NodeConfig, Terminal
+from forgelaunch.protocol.updates import Stream
+from forgelaunch.runs.events import Secrets
+from forgelaunch.settings import nodelist
+from forgelaunch.settings.hostfile import Host
 from forgelaunch.settings.layers import Resolved
-from forgelaunch.settings.origin import Origin
-from forgelaunch.settings.schema import Settings
-from forgelaunch.starters import ssh
-from forgelaunch.starters.protocol import Way
+from forgelaunch.settings.schema import Origin, Settings
+from forgelaunch.starters import ssh, surroundings
+from forgelaunch.starters.starter import StartMethod
 from forgelaunch.text import masked_arguments
-from forgelaunch.worker.protocol import Entry, Sponsor
 
 _STREAMS: dict[Stream, int] = {"out": 1, "err": 2}
 _MOST_HOSTS_WITH_INTERFACES = 10 * nodelist.MAX_HOSTS
@@ -74,7 +72,7 @@ class Invocation:
             return ()
         return (*["-m"] * (self.entry.kind == "module"), self.entry.target, *masked_arguments(self.entry.arguments))
 
-    def node_config(self, host: Host, way: Way) -> NodeConfig:
+    def node_config(self, host: Host, way: StartMethod) -> NodeConfig:
         settings, plan = self.settings, self.plan
         interface, origin = self._interface(host.name)
         forwarded, defaults = self._sent_variables(host, way)
@@ -119,7 +117,7 @@ class Invocation:
             sponsor=Sponsor.of_process(os.getpid()) if way == "local" else Sponsor(),
         )
 
-    def _sent_variables(self, host: Host, way: Way) -> tuple[dict[str, str], dict[str, str]]:
+    def _sent_variables(self, host: Host, way: StartMethod) -> tuple[dict[str, str], dict[str, str]]:
         """Those that beat the node's own, and those that do not."""
         folder = {"PWD": os.environ["PWD"]} if "PWD" in os.environ else {}  # a node starts in another
         sent = ssh.variables(host, self.settings).on_channel if way == "ssh" else {}
@@ -161,7 +159,7 @@ def make(resolved: Resolved, entry: Entry | None, *, quick: bool = False, bound:
         raise BadInput(f"the keys of [interfaces] stand for more than {_MOST_HOSTS_WITH_INTERFACES:,} hosts")
     if entry and resolved.settings.no_performance and (option := _needs_steps(resolved.settings)):
         raise BadInput(f"{option} counts on the script's steps, which --no-performance leaves uncounted")
-    around, config = detection.detect(os.environ), accelerate.read(resolved.settings) if entry else None
+    around, config = surroundings.detect(os.environ), accelerate.read(resolved.settings) if entry else None
     resolved = accelerate.with_config(resolved, config, around)
     resolved, chosen = accelerate.with_workers(resolved, config, plan.make(resolved.settings, around, os.environ))
     asked = Invocation(resolved, chosen, entry, quick, bound)
@@ -196,7 +194,7 @@ def relays_typing(settings: Settings) -> bool:
 def _stdin(settings: Settings, *, inherits: bool) -> Literal["inherited", "relayed", "piped", "none"]:
     if inherits:
         return "inherited"
-    return "relayed" if relays_typing(settings) else "piped" if piped_input.is_given() else "none"
+    return "relayed" if relays_typing(settings) else "piped" if stdin.is_piped() else "none"
 
 
 def terminal() -> Terminal:

@@ -10,20 +10,20 @@ from functools import partial
 from pathlib import Path
 from urllib.parse import quote
 
-from forgelaunch import files, linux, wire
-from forgelaunch.control import orders, updates
-from forgelaunch.control.channel import ChannelClosed
-from forgelaunch.hosts.hostfile import Host
-from forgelaunch.network import interfaces
-from forgelaunch.node import kept
-from forgelaunch.runs import events, report
+from forgelaunch import files, linux
+from forgelaunch.host import interfaces
+from forgelaunch.node import template
+from forgelaunch.protocol import codec, orders, report, updates
+from forgelaunch.protocol.channel import ChannelClosed
+from forgelaunch.protocol.local import Description
+from forgelaunch.runs import events
 from forgelaunch.runs.disk import DiskWriter
-from forgelaunch.runs.stream import EventStream
+from forgelaunch.runs.events import EventStream
+from forgelaunch.settings.hostfile import Host
 from forgelaunch.settings.schema import Settings
 from forgelaunch.starters import ssh
 from forgelaunch.starters.direct import MOST_CONNECTING
 from forgelaunch.waiting import in_thread, wait_for
-from forgelaunch.worker.protocol import Description
 
 _FOLDER = "kept-1"  # the number is the version of the format
 _ANSWER_S = 30.0
@@ -63,12 +63,12 @@ class Recorder:
 
 async def ask_all(*, stop: bool) -> tuple[dict[str, list[Description]], dict[str, str]]:
     """By host: its templates, or why it could not be asked. A host that has none is forgotten."""
-    found, errors = {socket.gethostname(): await in_thread(partial(kept.describe_all, stop=stop))}, {}
+    found, errors = {socket.gethostname(): await in_thread(partial(template.describe_kept, stop=stop))}, {}
     slots = asyncio.Semaphore(MOST_CONNECTING)
 
     async def ask(path: Path) -> None:
-        with contextlib.suppress(wire.WireError):
-            entry = wire.load(_Entry, wire.parse(linux.read_bytes(path)))
+        with contextlib.suppress(codec.WireError):
+            entry = codec.load(_Entry, codec.parse(linux.read_bytes(path)))
             if not entry.user and await interfaces.is_own_host(entry.host):
                 return  # other hosts that share this folder still need the entry
             async with slots:
@@ -108,4 +108,4 @@ def _save(entry: _Entry) -> None:
     folder = files.user_folder("STATE") / _FOLDER
     for each in (folder.parent, folder):
         each.mkdir(mode=0o700, parents=True, exist_ok=True)
-    report.write_text(folder / f"{quote(f'{entry.user}@{entry.host}', safe='')}.json", wire.dumps(entry))
+    report.write_text(folder / f"{quote(f'{entry.user}@{entry.host}', safe='')}.json", codec.dumps(entry))

@@ -4,27 +4,28 @@ import asyncio
 import signal
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Protocol
 
 from forgelaunch.cluster.cluster import Cluster
 from forgelaunch.cluster.roster import Role
 from forgelaunch.cluster.start_orders import StartOrders
-from forgelaunch.control import orders
 from forgelaunch.coordinator.job import Job
 from forgelaunch.coordinator.phases import Shape
 from forgelaunch.coordinator.policy import NOT_IN_SLURM, Finish, Requeue
 from forgelaunch.coordinator.probe import Probe
-from forgelaunch.diagnosis.fault import merged
-from forgelaunch.hosts import nodelist
-from forgelaunch.hosts.hostfile import Host
-from forgelaunch.launcher import piped_input, typing_relay
+from forgelaunch.launcher import kept_hosts, stdin
 from forgelaunch.launcher.context import Context
 from forgelaunch.launcher.invocation import Invocation, relays_typing, terminal
-from forgelaunch.launcher.listeners import Listeners
-from forgelaunch.runs import folder
+from forgelaunch.protocol import orders
+from forgelaunch.protocol.fault import merged
+from forgelaunch.protocol.report import Report
+from forgelaunch.runs import folder, hooks
 from forgelaunch.runs.events import Ended
-from forgelaunch.runs.report import Report
-from forgelaunch.schedulers.protocol import Scheduler
-from forgelaunch.starters.protocol import Starter
+from forgelaunch.runs.history import HistoryRecorder
+from forgelaunch.settings import nodelist
+from forgelaunch.settings.hostfile import Host
+from forgelaunch.starters.scheduler import Scheduler
+from forgelaunch.starters.starter import Starter
 
 _GOODBYE_S = 5.0
 _HANG_GRACE_S = 1.0
@@ -133,9 +134,9 @@ async def _run(context: Context, cluster: Cluster, starter: Starter) -> Finish |
     helpers = [context.tasks.start(context.records.answer_questions(job.live_report))]
     helpers.append(context.tasks.start(context.records.take_signals(receive)))
     if (asked.plan.way != "local" or asked.settings.node_prefix) and relays_typing(asked.settings):
-        helpers.append(context.tasks.start(typing_relay.relay(job, lambda: context.console.typing_rank)))
-    elif piped_input.is_given():
-        helpers.append(context.tasks.start(piped_input.relay(job)))
+        helpers.append(context.tasks.start(stdin.relay_typing(job, lambda: context.console.typing_rank)))
+    elif stdin.is_piped():
+        helpers.append(context.tasks.start(stdin.relay_piped(job)))
     try:
         return await job.run()
     finally:
@@ -145,7 +146,7 @@ async def _run(context: Context, cluster: Cluster, starter: Starter) -> Finish |
 
 async def _dismiss_nodes(asked: Invocation, cluster: Cluster, starter: Starter, ended: Report) -> None:
     connections, cluster.has_ended = cluster.connections, True
-    connections.send(connections.connected, orders.Finish(_for_followers(ended, asked)))
+    connections.send(connections.connected, orders.Leave(_for_followers(ended, asked)))
     heard = [node for node in cluster.roster.nodes if node in connections.connected and node not in connections.silent]
     told = [*heard, *(node for node in cluster.roster.failed if node.stop_signal)]
     seconds = min(_GOODBYE_S, 0.1 * asked.bound.seconds) if asked.bound else _GOODBYE_S
@@ -190,3 +191,25 @@ async def _requeue(context: Context, scheduler: Scheduler, exclude: Sequence[str
     else:
         without = f", without {nodelist.compress(exclude)}" if exclude else ""
         context.events.note(f"job {scheduler.job_id} is requeued{without}")
+
+
+class _Listener(Protocol):
+    async def close(self) -> None: ...
+
+
+class Listeners:
+    def __init__(self, context: Context) -> None:
+        settings, stream = context.asked.settings, context.events
+        self._all: list[_Listener] = [HistoryRecorder(settings.history_dir, stream, context.tasks)]
+        if context.asked.entry:
+            self._all += hooks.subscribe(settings, stream, context.tasks)
+        if context.asked.entry and settings.keep_warm:
+            self._all.append(kept_hosts.Recorder(settings, context.asked.plan.hosts, stream))
+        if context.asked.entry and settings.metrics_file:
+            from forgelaunch.runs.metrics import MetricsFile  # its library takes a while to load
+
+            self._all.append(MetricsFile(settings.metrics_file, stream))
+
+    async def close(self) -> None:
+        """Each has a bound of its own."""
+        await asyncio.gather(*(each.close() for each in self._all))

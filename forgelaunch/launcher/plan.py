@@ -7,19 +7,17 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from forgelaunch.cluster.join import duplicate_hosts
-from forgelaunch.diagnosis.fault import Fault, FaultKind
 from forgelaunch.errors import BadInput
-from forgelaunch.history import store
-from forgelaunch.hosts import hostfile, selection
-from forgelaunch.hosts.hostfile import Host, HostList
-from forgelaunch.launcher import task_layout
-from forgelaunch.network import interfaces
-from forgelaunch.rendezvous import planning
-from forgelaunch.rendezvous.meeting import Meeting
-from forgelaunch.schedulers.allocations import Allocation
-from forgelaunch.schedulers.detection import Surroundings
-from forgelaunch.schedulers.protocol import Scheduler, Step
+from forgelaunch.host import devices, interfaces
+from forgelaunch.protocol.fault import Fault, FaultKind
+from forgelaunch.runs import history
+from forgelaunch.settings import hostfile
+from forgelaunch.settings.hostfile import Host, HostList
 from forgelaunch.settings.schema import Settings
+from forgelaunch.starters import meeting
+from forgelaunch.starters.meeting import Meeting, meeting_by_flags, meeting_endpoint
+from forgelaunch.starters.scheduler import JobStep, Scheduler
+from forgelaunch.starters.surroundings import Allocation, Surroundings
 from forgelaunch.text import count, listed
 from forgelaunch.waiting import call_within
 
@@ -65,7 +63,7 @@ def _choose(settings: Settings, around: Surroundings, environ: Mapping[str, str]
         raise BadInput(f"under {step.program} its tasks give the hosts, so leave out --hostfile and --hosts")
     if named and (settings.standalone or settings.node_rank):
         raise BadInput("--hostfile and --hosts start every node, so they do not go with --standalone or --node-rank")
-    if step and task_layout.is_one_job(settings, step):
+    if step and is_one_job(settings, step):
         return _as_task(settings, step, around, environ)
 
     may_use_allocation = not step and not settings.standalone
@@ -82,7 +80,7 @@ def _choose(settings: Settings, around: Surroundings, environ: Mapping[str, str]
     return _as_torchrun(settings, around, environ).noting(*_unused_hosts(settings, around, step))
 
 
-def _step(settings: Settings, around: Surroundings) -> Step | None:
+def _step(settings: Settings, around: Surroundings) -> JobStep | None:
     """One that cannot be read does not matter where torchrun's flags say all that is needed."""
     try:
         return around.step()
@@ -148,7 +146,7 @@ def _by_ssh(settings: Settings, named: HostList) -> Plan:
 
 
 def _started_by_us(settings: Settings, named: HostList, way: Way) -> Plan:
-    hosts = selection.select(named.hosts, settings.include, settings.exclude, is_local=way == "local")
+    hosts = hostfile.select(named.hosts, settings.include, settings.exclude, is_local=way == "local")
     usable = len(hosts) - settings.spares
     least, most = settings.nnodes or (usable, usable)
     if usable < max(1, least):
@@ -157,7 +155,7 @@ def _started_by_us(settings: Settings, named: HostList, way: Way) -> Plan:
     most = min(most, usable)
     in_order, notes = hosts[:most] + hosts[usable:] + hosts[most:usable], list(named.notes)
     if settings.avoid_bad_hosts:
-        in_order = selection.with_bad_ones_last(in_order, _marks(settings, notes), [most, most + settings.spares])
+        in_order = hostfile.with_bad_ones_last(in_order, _marks(settings, notes), [most, most + settings.spares])
     return Plan(
         way=way,
         hosts=in_order[: most + settings.spares],
@@ -169,9 +167,9 @@ def _started_by_us(settings: Settings, named: HostList, way: Way) -> Plan:
 
 
 def _marks(settings: Settings, notes: list[str]) -> dict[str, int]:
-    root = store.location(settings.history_dir)
+    root = history.location(settings.history_dir)
     try:
-        return {host: each.marks for host, each in call_within(lambda: store.marked(root), _HISTORY_S).items()}
+        return {host: each.marks for host, each in call_within(lambda: history.read_marked(root), _HISTORY_S).items()}
     except TimeoutError:
         notes.append(f"The hosts' history in {root} does not answer, so no host is avoided.")
         return {}
@@ -180,23 +178,23 @@ def _marks(settings: Settings, notes: list[str]) -> dict[str, int]:
 def _as_torchrun(settings: Settings, around: Surroundings, environ: Mapping[str, str]) -> Plan:
     """This host alone, or as one of the nodes that the flags describe."""
     if settings.nnodes and settings.nnodes[1] > 1 and not settings.standalone:
-        meeting = planning.by_flags(settings, environ)
+        meeting = meeting_by_flags(settings, environ)
         # With fixed ranks the store takes the port over after the join. Otherwise the coordinator keeps it.
         return _self_started(settings, meeting, 0 if meeting.rank is None else meeting.ports[0])
     if settings.node_rank and settings.rdzv_backend == "static" and not settings.standalone:
         raise BadInput(f"--node-rank {settings.node_rank} needs --nnodes {settings.node_rank + 1} or more")
     here = Host((around.scheduler.node_name if around.scheduler else "") or socket.gethostname())
     plan = _started_by_us(settings, HostList((here,)), "local")
-    static_port = planning.endpoint(settings)[1] if settings.rdzv_endpoint and settings.rdzv_backend == "static" else 0
+    static_port = meeting_endpoint(settings)[1] if settings.rdzv_endpoint and settings.rdzv_backend == "static" else 0
     return replace(plan, store_port=static_port or plan.store_port)
 
 
-def _as_task(settings: Settings, step: Step, around: Surroundings, environ: Mapping[str, str]) -> Plan:
-    task_layout.check(settings, step, environ)
-    plan = _self_started(settings, planning.of_step(settings, step, around, environ), settings.master_port or 0)
-    plan = plan.noting(*task_layout.notes(step, environ))
-    if task_layout.shares_hosts(step):
-        return replace(plan, one_worker=True, task_variables=task_layout.variables(step, environ))
+def _as_task(settings: Settings, step: JobStep, around: Surroundings, environ: Mapping[str, str]) -> Plan:
+    _check_task_layout(settings, step, environ)
+    plan = _self_started(settings, meeting.meeting_of_step(settings, step, around, environ), settings.master_port or 0)
+    plan = plan.noting(*_task_notes(step, environ))
+    if shares_hosts(step):
+        return replace(plan, one_worker=True, task_variables=_task_variables(step, environ))
     return plan
 
 
@@ -207,7 +205,7 @@ def _self_started(settings: Settings, meeting: Meeting, store_port: int) -> Plan
     return Plan(way="self", hosts=(Host(meeting.host),), least=least, most=most, meeting=meeting, store_port=store_port)
 
 
-def _unused_hosts(settings: Settings, around: Surroundings, step: Step | None) -> list[Fault]:
+def _unused_hosts(settings: Settings, around: Surroundings, step: JobStep | None) -> list[Fault]:
     """A warning if the job has more hosts than this launch will use, and the user may not have meant that."""
     size = len(around.hosts())
     if size < 2 or settings.standalone or settings.nnodes == (1, 1):
@@ -221,3 +219,68 @@ def _unused_hosts(settings: Settings, around: Surroundings, step: Step | None) -
         fix = "To use them all, call forgelaunch from the batch script. --standalone says that one is meant."
         return [Fault(FaultKind.HOSTFILE, summary, fix)]
     return []
+
+
+def shares_hosts(step: JobStep) -> bool:
+    """If so, each task is one worker. Under mpirun, a task that is alone on its host learns this only at the join."""
+    return step.local_size > 1 or len(step.hosts) < len(step.names)
+
+
+def is_one_job(settings: Settings, step: JobStep) -> bool:
+    """False where the flags say for themselves how the tasks meet, or that they do not."""
+    if step.size == 1 or settings.standalone:
+        return False
+    if not step.names:
+        return not _flags_describe_the_nodes(settings, step)
+    if shares_hosts(step):
+        return True
+    return settings.node_rank is None and _most_nodes(settings) in (None, step.size - settings.spares)
+
+
+def _flags_describe_the_nodes(settings: Settings, step: JobStep) -> bool:
+    """mpirun is also used only to get a torchrun line to each host, or to each socket."""
+    if (_most_nodes(settings) or 1) == 1:
+        return False
+    if settings.node_rank is not None:
+        return True
+    is_one_worker = shares_hosts(step) and settings.nproc_per_node in (None, "1", str(step.local_size))
+    return settings.rdzv_backend == "c10d" and bool(settings.rdzv_endpoint) and not is_one_worker
+
+
+def _check_task_layout(settings: Settings, step: JobStep, environ: Mapping[str, str]) -> None:
+    """Raises BadInput."""
+    program, here, workers = step.program, step.local_size, settings.nproc_per_node or ""
+    if step.names and _most_nodes(settings) not in (None, len(step.hosts) - settings.spares, step.size):
+        raise BadInput(f"--nnodes contradicts {program}, which runs on {count(len(step.hosts), 'node')}")
+    if not shares_hosts(step):
+        return
+    if workers.isdecimal() and workers not in ("1", str(here)):
+        raise BadInput(f"--nproc-per-node {workers} contradicts {program}'s {here} tasks here, each of them one worker")
+    if settings.spares:
+        raise BadInput(f"--spares needs one task a node; ask {program} for that, or call forgelaunch without it")
+    too_few = step.gpus_on_node is not None and step.gpus_on_node < here
+    if _is_bound(step, environ) and too_few and settings.backend != "gloo":
+        visible = count(len(devices.listing(environ).entries), "GPU")
+        raise BadInput(f"{program} runs {here} tasks here, each as one worker, but this one sees only {visible}")
+
+
+def _task_variables(step: JobStep, environ: Mapping[str, str]) -> dict[str, str]:
+    """Where tasks share hosts. A task that is bound to its own GPUs finds the first of them at index 0."""
+    local_rank = 0 if _is_bound(step, environ) else step.local_rank
+    return {"LOCAL_RANK": str(local_rank), "LOCAL_WORLD_SIZE": str(step.local_size)}
+
+
+def _task_notes(step: JobStep, environ: Mapping[str, str]) -> list[Fault]:
+    if not _is_bound(step, environ):
+        return []
+    summary = "Each task sees only its own GPUs, so every worker has LOCAL_RANK=0, and NCCL may not reach a peer GPU."
+    fix = "Work that is meant for one rank of each host then runs in all. One task a node avoids both."
+    return [Fault(FaultKind.ENVIRONMENT, summary, fix)]
+
+
+def _is_bound(step: JobStep, environ: Mapping[str, str]) -> bool:
+    return 0 < len(devices.listing(environ).entries) < step.local_size
+
+
+def _most_nodes(settings: Settings) -> int | None:
+    return settings.nnodes[1] if settings.nnodes else None

@@ -9,16 +9,16 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 from pathlib import Path
 
-from forgelaunch.control.updates import TORCHRUN_RANK, Output
-from forgelaunch.diagnosis.fault import Fault, FaultKind
 from forgelaunch.errors import BadInput
-from forgelaunch.runs import asking, events, folder, logs, report
+from forgelaunch.protocol import report
+from forgelaunch.protocol.fault import Fault, FaultKind
+from forgelaunch.protocol.report import Report, Status
+from forgelaunch.protocol.updates import TORCHRUN_RANK, Output
+from forgelaunch.runs import asking, events, folder, logs
 from forgelaunch.runs.disk import STALLED_S, DiskWriter
-from forgelaunch.runs.events import Record
+from forgelaunch.runs.events import EventStream, Record
 from forgelaunch.runs.logs import RankLogs
 from forgelaunch.runs.paths import RunPaths
-from forgelaunch.runs.report import Report, Status
-from forgelaunch.runs.stream import EventStream
 from forgelaunch.settings.schema import Settings
 from forgelaunch.waiting import call_within, in_thread
 

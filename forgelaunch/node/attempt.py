@@ -1,4 +1,4 @@
-"""One attempt on one node: its gates, a fresh torchrun, and the workers that torchrun starts."""
+"""One attempt on one node: its health checks, a fresh torchrun, and the workers that torchrun starts."""
 
 import asyncio
 import contextlib
@@ -9,25 +9,31 @@ from collections.abc import Coroutine
 from dataclasses import replace
 from typing import Any
 
-from forgelaunch import linux, wire
-from forgelaunch.control import updates
-from forgelaunch.control.orders import StartWorkers, Terminal, Trial
-from forgelaunch.diagnosis.evidence import Exited, GateStep, Logged, Progress, ScriptEnded, Snapshot
-from forgelaunch.diagnosis.fault import Faulted, FaultKind, own_process
-from forgelaunch.node import attempt_files, custody, inventory, leftovers, unwatched
+from forgelaunch import linux
+from forgelaunch.host import inventory
+from forgelaunch.node import attempt_setup, children, inspection, torchrun
 from forgelaunch.node.attempt_setup import AttemptSetup
-from forgelaunch.node.attempt_streams import AttemptStreams
+from forgelaunch.node.children import await_leftovers, end_leftovers, leftovers_warning, outside_sessions
 from forgelaunch.node.context import NodeContext
-from forgelaunch.node.custody import AttemptRecord, Custody, RankRecord, UnconfirmedOutput
-from forgelaunch.node.gates import Gates
 from forgelaunch.node.hardware_watch import HardwareWatch
-from forgelaunch.node.own_stores import OwnStores
+from forgelaunch.node.health_check import HealthCheckProcesses
+from forgelaunch.node.pace import Window
 from forgelaunch.node.rank import Rank
 from forgelaunch.node.sockets import Connection
-from forgelaunch.node.torchrun import Torchrun, WorkerCalls
-from forgelaunch.text import listed
-from forgelaunch.waiting import wait_event, wait_for
-from forgelaunch.worker.protocol import (
+from forgelaunch.node.streams import AttemptStreams
+from forgelaunch.node.torchrun import (
+    AttemptRecord,
+    Custody,
+    OwnStores,
+    RankRecord,
+    Torchrun,
+    UnconfirmedOutput,
+    WorkerCalls,
+)
+from forgelaunch.protocol import codec, updates
+from forgelaunch.protocol.evidence import Exited, HealthCheckStep, Logged, Progress, ScriptEnded, Snapshot
+from forgelaunch.protocol.fault import Faulted, FaultKind, own_process
+from forgelaunch.protocol.local import (
     Assignment,
     Calling,
     Hold,
@@ -39,6 +45,9 @@ from forgelaunch.worker.protocol import (
     WatchReport,
     WorkerReport,
 )
+from forgelaunch.protocol.orders import StartWorkers, Terminal, Trial
+from forgelaunch.text import listed
+from forgelaunch.waiting import wait_event, wait_for
 
 _TEE_IDLE_S, _LAST_OUTPUT_S = 3.0, 10.0
 
@@ -72,14 +81,14 @@ class LocalAttempt:
         self._oom_kills = inventory.out_of_memory_kills()
         self.hardware = self._watch_hardware()
         self.streams = AttemptStreams(context, self.number, terminal, self._send, held)
-        self.gates = Gates(context, setup, self._send)
+        self.health_checks = HealthCheckProcesses(context, setup, self._send)
         self._torchrun = Torchrun(context, self.streams.torchrun_log, self._send)
         self._calls = WorkerCalls(self._assign)
         self._own_stores = OwnStores(self._torchrun.send, context.warn, is_one_host=setup.start.is_one_host)
         if held:
             self._take_over(held)
         else:
-            self._start_aside(self._run_first_gate())
+            self._start_aside(self._run_first_health_check())
 
     @property
     def own_processes(self) -> dict[str, int]:
@@ -90,13 +99,18 @@ class LocalAttempt:
     def ranks(self) -> list[Rank]:
         return list(self._ranks.values())
 
+    @property
+    def windows(self) -> list[Window]:
+        """In the order of their ranks."""
+        return [self._ranks[number].window for number in sorted(self._ranks)]
+
     def take(self, report: WorkerReport) -> None:
         """A report from one of the attempt's processes."""
         match report:
             case Serving(port):
-                self.gates.store_is_open(port)
-            case GateStep():
-                self.gates.take(report)
+                self.health_checks.store_is_open(port)
+            case HealthCheckStep():
+                self.health_checks.take(report)
             case WatchReport(number, progress) if rank := self._ranks.get(number):
                 alarming = progress.watchdog == "aborting" and rank.progress.watchdog != "aborting"
                 rank.take(report)
@@ -126,7 +140,7 @@ class LocalAttempt:
         setup, locks = self._setup, self._context.scratch.locks
         record = AttemptRecord(self.number, setup.start, setup.ready, setup.files, tuple(locks))
         self._torchrun.send(
-            Hold(custody.ATTEMPT, wire.dumps(record)), [self._context.children.inbox.fileno(), *locks.values()]
+            Hold(torchrun.ATTEMPT, codec.dumps(record)), [self._context.children.inbox.fileno(), *locks.values()]
         )
         self.streams.entrust(self._torchrun, self.ranks, setup.files.paths)
         for connection in self._waiting:
@@ -138,7 +152,7 @@ class LocalAttempt:
         """False if there is no torchrun to look after the workers until then."""
         first, pieces = self._context.relay.unconfirmed()
         self.hardware.stop()
-        return self._torchrun.send(Hold(custody.UNCONFIRMED, wire.dumps(UnconfirmedOutput(first, tuple(pieces)))))
+        return self._torchrun.send(Hold(torchrun.UNCONFIRMED, codec.dumps(UnconfirmedOutput(first, tuple(pieces)))))
 
     def _follow_script(self) -> None:
         if self._state is _State.STARTING:
@@ -151,16 +165,18 @@ class LocalAttempt:
         if 0 in self._ranks:
             self._context.compile_cache.start_saving()
         if program := self._program():
-            patience_s = unwatched.SHORT_PATIENCE_S if self._config.has_hang_timeout else unwatched.PATIENCE_S
-            self._context.tasks.start(unwatched.look_out(self._ranks.values(), program, self._context.warn, patience_s))
+            patience_s = inspection.SHORT_PATIENCE_S if self._config.has_hang_timeout else inspection.PATIENCE_S
+            self._context.tasks.start(
+                inspection.look_out_for_unwatched(self._ranks.values(), program, self._context.warn, patience_s)
+            )
 
     def run_trial(self, trial: Trial) -> None:
         positions = {int(rank): position for rank, position in trial.positions.items()}
-        self._start_aside(self.gates.run(trial.gate, positions, trial.size, trial.variables))
+        self._start_aside(self.health_checks.run(trial.check, positions, trial.size, trial.variables))
 
     async def await_imports(self) -> updates.Imported:
         """Raises Faulted."""
-        await asyncio.wait(self._starting[:1])  # the first gates are forked before the rest is imported
+        await asyncio.wait(self._starting[:1])  # the first health checks are forked before the rest is imported
         self._loaded = await self._context.template.await_imports()
         await self._context.compile_cache.await_seed()
         return updates.Imported(self._loaded.seconds)
@@ -186,7 +202,7 @@ class LocalAttempt:
 
     async def inspect(self, *, thorough: bool) -> tuple[Snapshot, ...]:
         if not self.script_started:
-            return self.gates.snapshots()
+            return self.health_checks.snapshots()
         return await self._context.inspector.snapshots(self.ranks, thorough=thorough)
 
     def kill(self, number: int | None = None) -> None:
@@ -217,13 +233,13 @@ class LocalAttempt:
         for task in self._starting:
             task.cancel()
         self._calls.close()
-        await self.gates.close()
+        await self.health_checks.close()
         ours = {self._context.template.pid, self._torchrun.pid, self.hardware.stop()}
         # Where no script has run, any other process is of a template that may still be importing.
         if not spare_leftovers and self.script_started:
             await self._end_leftovers(ours, politely=politely)
         elif spare_leftovers:
-            await leftovers.await_own_end(self._context.children, ours)
+            await children.await_leftovers(self._context.children, ours)
         writers_remain = spare_leftovers and bool(self._context.children.descendants(ours))
         if politely:
             with contextlib.suppress(TimeoutError):
@@ -236,7 +252,7 @@ class LocalAttempt:
         self.streams.close()
         await self._context.compile_cache.finish_saving(is_whole=all(rank.finished for rank in self._ranks.values()))
         if self._setup.logs_for_user and (
-            warning := await attempt_files.keep_torchrun_logs(self._setup.files, self.number, self._config.host)
+            warning := await attempt_setup.keep_torchrun_logs(self._setup.files, self.number, self._config.host)
         ):
             self._context.warn(warning)
 
@@ -259,14 +275,14 @@ class LocalAttempt:
         children = self._context.children
         unfinished = [rank.worker.pid for rank in scripts if not rank.finished]
         if scripts and not unfinished:
-            await leftovers.await_own_end(children, ours)
-        if scripts and (named := leftovers.outside_sessions(children.descendants(ours), unfinished)):
-            self._context.warn(leftovers.warning(host, named))
-        if stuck := await leftovers.end_all(host, children, ours, 2.0 if politely else 0):
+            await await_leftovers(children, ours)
+        if scripts and (named := outside_sessions(children.descendants(ours), unfinished)):
+            self._context.warn(leftovers_warning(host, named))
+        if stuck := await end_leftovers(host, children, ours, 2.0 if politely else 0):
             self._context.warn(stuck)
 
     def _watch_hardware(self) -> HardwareWatch:
-        """From before the gate, so that it listens by the time that the script runs."""
+        """From before the health check, so that it listens by the time that the script runs."""
         context = self._context
         gpus = self._setup.ready.software.nvml.gpus if self._setup.ready.backend == "nccl" else ()
         watch = HardwareWatch(self._config, gpus, context.warn)
@@ -292,9 +308,9 @@ class LocalAttempt:
 
         self._starting.append(self._context.tasks.start(run()))
 
-    async def _run_first_gate(self) -> None:
-        if gate := self._setup.start.gate:
-            await self.gates.run_first(gate, self._setup.start.gate_port)
+    async def _run_first_health_check(self) -> None:
+        if check := self._setup.start.check:
+            await self.health_checks.run_first(check, self._setup.start.check_port)
         self._context.template.import_rest()
 
     async def _start_torchrun(self, request: StartWorkers) -> None:
@@ -330,7 +346,7 @@ class LocalAttempt:
 
     def _take_over(self, held: Custody) -> None:
         self._torchrun.attach(held.connection, held.torchrun.torchrun)
-        self._torchrun.send(Hold(custody.UNCONFIRMED))
+        self._torchrun.send(Hold(torchrun.UNCONFIRMED))
         for output in held.output_after(self._config.outputs_received):
             self._context.relay.forward(output)
         for name, pid in held.workers().items():

@@ -1,13 +1,74 @@
-"""What an attempt's gates, its torchrun and its workers are started with."""
+"""What an attempt's health check, its torchrun and its workers are started with: files, variables and flags."""
 
-from forgelaunch.control.orders import Start, StartWorkers
-from forgelaunch.control.updates import Ready
-from forgelaunch.node.attempt_files import AttemptFiles
+import contextlib
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+from forgelaunch.host.environment import flight_recorder
+from forgelaunch.host.scratch import Scratch
 from forgelaunch.node.context import NodeContext
-from forgelaunch.node.environment import flight_recorder
-from forgelaunch.worker.protocol import ForkTorchrun
+from forgelaunch.protocol.fault import Fault, FaultKind, about_host
+from forgelaunch.protocol.local import ForkTorchrun
+from forgelaunch.protocol.orders import Start, StartWorkers
+from forgelaunch.protocol.updates import Ready
+from forgelaunch.runs.paths import RunPaths
+from forgelaunch.settings import hostfile
+from forgelaunch.waiting import in_thread
+
+_RUN_FOLDER_S = 2.0
+_MOVE_S = 20.0
+_TEMP_FOLDER_S = 60.0  # torchrun cannot start without one
+
 
 _LOGGING_FLAGS = ("--tee", "--redirects", "--logs-specs", "--event-log-handler")
+
+
+@dataclass(frozen=True)
+class AttemptFiles:
+    hostfile: str
+    torchrun_logs: str
+    """In the temp folder, as under torchrun. In a home folder that is full, the script's print would fail."""
+    run_folder: str
+    """If the run's own cannot be written, the temp folder stands in for it."""
+
+    @property
+    def paths(self) -> RunPaths:
+        return RunPaths(Path(self.run_folder))
+
+
+async def create_files(scratch: Scratch, start: Start, number: int) -> AttemptFiles:
+    """Raises OSError if there is no temp folder to write in."""
+    text = hostfile.render(hostfile.parse(start.hostfile, "the job").hosts)
+    hosts = await in_thread(lambda: scratch.write("hostfile", text), _TEMP_FOLDER_S)
+    torchrun_logs = str(hosts.parent / f"torchrun-{number}")
+    if start.run_folder:  # a probe has none
+        with contextlib.suppress(OSError):
+            await in_thread(lambda: _make_folder(Path(start.run_folder), number), _RUN_FOLDER_S)
+            return AttemptFiles(str(hosts), torchrun_logs, start.run_folder)
+    await in_thread(lambda: _make_folder(hosts.parent, number), _TEMP_FOLDER_S)
+    return AttemptFiles(str(hosts), torchrun_logs, str(hosts.parent))
+
+
+async def keep_torchrun_logs(files: AttemptFiles, attempt: int, host: str) -> Fault | None:
+    """Move the redirected streams to the run's folder. Returns a warning if that fails."""
+
+    def move() -> None:
+        if Path(files.torchrun_logs).exists():  # with --log-dir they are elsewhere
+            shutil.copytree(files.torchrun_logs, files.paths.torchrun_logs(attempt), dirs_exist_ok=True)
+            shutil.rmtree(files.torchrun_logs)
+
+    try:
+        await in_thread(move, _MOVE_S)
+    except OSError as error:
+        said = f"could not move the redirected streams to the run's folder: {error.strerror or 'it is too slow'}"
+        return about_host(FaultKind.LOGS, host, said, "With --log-dir they are written where they are to stay.")
+    return None
+
+
+def _make_folder(run_folder: Path, attempt: int) -> None:
+    for each in (run_folder, RunPaths(run_folder).attempt(attempt)):
+        each.mkdir(mode=0o700, parents=True, exist_ok=True)
 
 
 class AttemptSetup:
@@ -30,18 +91,18 @@ class AttemptSetup:
             "FORGELAUNCH_HOSTFILE": files.hostfile,
         }
         """Added to those that torchrun gives each worker."""
-        self._gates_own = {**{name: network[name] for name in withheld}, **script.constants}
+        self._health_checks_own = {**{name: network[name] for name in withheld}, **script.constants}
 
-    def for_gate(self, rank: int, size: int) -> dict[str, str]:
-        """All the variables of a gate that has `size` ranks."""
+    def for_health_check(self, rank: int, size: int) -> dict[str, str]:
+        """All the variables of a health check that has `size` ranks."""
         start = self.start
         place = {"RANK": rank, "LOCAL_RANK": rank - start.first_rank, "WORLD_SIZE": start.world_size}
         variables = {
             **self._environment.for_workers(self.ready.workers),
             **{name: str(number) for name, number in place.items()},
             **self.variables,
-            **self._gates_own,
-            **self._environment.for_gate(whole_job=size == start.world_size),
+            **self._health_checks_own,
+            **self._environment.for_health_check(whole_job=size == start.world_size),
             "MASTER_ADDR": start.address,
         }
         return {name: value for name, value in variables.items() if value is not None}

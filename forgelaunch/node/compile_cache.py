@@ -1,22 +1,32 @@
 """--compile-cache: this node compiles on its own disk, seeded from a shared folder. The node with rank 0 saves back.
 
 A folder that is missing, full or stalled costs the compiler's time, and never the job.
+
+The shared cache is one archive, which a network disk serves quickly and which can be replaced in one step. Entries are
+named by their content, so a file that is already there is never overwritten. inductor builds for the very CPU that it
+runs on, which its names do not tell, so its machine code is kept in a folder for each kind of CPU.
 """
 
 import asyncio
 import contextlib
+import functools
 import hashlib
 import os
+import re
+import shutil
+import struct
+import tarfile
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from forgelaunch import files
-from forgelaunch.control.orders import NodeConfig
-from forgelaunch.diagnosis.fault import Fault, FaultKind
-from forgelaunch.node import scratch
-from forgelaunch.node.environment import Environment
+from forgelaunch import files, linux
+from forgelaunch.files import replacing
+from forgelaunch.host import scratch
+from forgelaunch.host.environment import Environment
+from forgelaunch.protocol.fault import Fault, FaultKind
+from forgelaunch.protocol.orders import NodeConfig
 from forgelaunch.waiting import Tasks, in_thread
 
 _VARIABLES = {"TORCHINDUCTOR_CACHE_DIR": "inductor", "TRITON_CACHE_DIR": "triton"}
@@ -25,6 +35,11 @@ _DEFAULTS = {"TORCHINDUCTOR_CPP_CACHE_PRECOMPILE_HEADERS": "0"}
 _SEED_S, _SAVE_S = 60.0, 15.0
 _SAVE_EVERY_S = 60.0
 _SETTLED_S = 10.0
+
+
+_ARCHIVE = "compile-cache-1.tar"
+_ELF_HEADER = struct.Struct("<4s36xQ10xHH")
+_MACHINE_CODE = re.compile(r"inductor/.*\.(so|o|load_ok)")
 
 
 class CompileCache:
@@ -92,21 +107,17 @@ class CompileCache:
         return True
 
     def _seed(self) -> None:
-        from forgelaunch.node import cache_archive  # tarfile is not on the way to any other start
-
         assert self._shared and self._local
-        self._archived = cache_archive.unpack(Path(self._shared, cache_archive.NAME), self._local)
+        self._archived = unpack(Path(self._shared, _ARCHIVE), self._local)
 
     def _save(self, settled_s: float) -> None:
-        from forgelaunch.node import cache_archive
-
         assert self._shared and self._local
-        names = cache_archive.settled_files(self._local, time.time() - settled_s)
+        names = settled_files(self._local, time.time() - settled_s)
         if names <= self._archived:
             return
-        with contextlib.suppress(cache_archive.Damaged):  # a damaged archive is replaced
+        with contextlib.suppress(tarfile.TarError):  # a damaged archive is replaced
             self._seed()  # another job may have added to it
-        cache_archive.pack(names | self._archived, self._local, Path(self._shared, cache_archive.NAME))
+        pack(names | self._archived, self._local, Path(self._shared, _ARCHIVE))
         self._archived |= names
 
     def _unused(self, why: str) -> Fault:
@@ -126,3 +137,54 @@ def _tritons_cache(variables: Mapping[str, str]) -> tuple[str, str]:
     default = os.path.join(variables.get("TRITON_HOME") or variables.get("HOME", ""), ".triton")
     folder = variables.get("TRITON_CACHE_DIR") or (default if os.path.isdir(default) else "")
     return folder, files.network_disk(folder) if folder else ""
+
+
+def unpack(archive: Path, local: Path) -> set[str]:
+    """Returns the names that the archive has. Raises OSError or Damaged."""
+    names = set()
+    with contextlib.suppress(FileNotFoundError), tarfile.open(archive, "r|") as tar:
+        for member in tar:
+            target = local / (name := member.name.removeprefix(_folder_of_cpu()))
+            if not member.isfile() or os.path.isabs(name) or ".." in target.parts:
+                continue
+            names.add(name)
+            if not target.exists() and (source := tar.extractfile(member)):
+                target.parent.mkdir(parents=True, exist_ok=True)
+                with replacing(target) as partial, open(partial, "wb") as file:
+                    shutil.copyfileobj(source, file)
+    return names
+
+
+def settled_files(local: Path, before: float) -> set[str]:
+    """Those last written `before` that time. A compiler writes a library in place, so a newer one may be half done."""
+    names = set()
+    for path in local.rglob("*"):
+        with contextlib.suppress(OSError):
+            is_temporary = path.suffix in (".lock", ".tmp", ".partial") or path.parent.name.startswith("tmp.")
+            if not is_temporary and path.is_file() and path.stat().st_mtime <= before and not _is_cut_short(path):
+                names.add(str(path.relative_to(local)))
+    return names
+
+
+def pack(names: set[str], local: Path, archive: Path) -> None:
+    """Raises OSError."""
+    archive.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    with replacing(archive) as partial, tarfile.open(partial, "w", dereference=True) as tar:
+        for name in sorted(names):
+            with contextlib.suppress(FileNotFoundError):
+                tar.add(local / name, _folder_of_cpu() + name if _MACHINE_CODE.fullmatch(name) else name)
+
+
+@functools.cache
+def _folder_of_cpu() -> str:
+    features = re.search(r"^(flags|Features)\s*:.*", linux.read("/proc/cpuinfo"), re.M)
+    return f"cpu-{hashlib.sha256(features[0].encode() if features else b'').hexdigest()[:12]}/"
+
+
+def _is_cut_short(path: Path) -> bool:
+    """Whether it is a library whose linker was killed. A whole one ends with the table that its header points to."""
+    if path.suffix != ".so":
+        return False
+    with open(path, "rb") as file:
+        magic, table_at, entry_bytes, entries = _ELF_HEADER.unpack(file.read(_ELF_HEADER.size).ljust(_ELF_HEADER.size))
+    return bool(magic != b"\x7fELF" or table_at + entry_bytes * entries > path.stat().st_size)

@@ -3,19 +3,19 @@
 import asyncio
 from dataclasses import dataclass
 
-from forgelaunch.control.channel import Channel
-from forgelaunch.control.orders import NodeConfig
-from forgelaunch.control.updates import NodeWarning
-from forgelaunch.diagnosis.fault import Fault, was_woken
+from forgelaunch.host.environment import Environment
+from forgelaunch.host.scratch import Scratch
 from forgelaunch.node.children import Children
 from forgelaunch.node.compile_cache import CompileCache
-from forgelaunch.node.environment import Environment
 from forgelaunch.node.inspection import Inspector
 from forgelaunch.node.pace import Profiler
 from forgelaunch.node.preparation import Preparation
 from forgelaunch.node.relay import Relay
-from forgelaunch.node.scratch import Scratch
-from forgelaunch.node.template import Template
+from forgelaunch.node.template import TemplateClient
+from forgelaunch.protocol.channel import Channel
+from forgelaunch.protocol.fault import Fault, was_woken
+from forgelaunch.protocol.orders import NodeConfig
+from forgelaunch.protocol.updates import NodeWarning
 from forgelaunch.waiting import Tasks
 
 
@@ -26,7 +26,7 @@ class NodeContext:
     config: NodeConfig
     environment: Environment
     children: Children
-    template: Template
+    template: TemplateClient
     preparation: Preparation
     compile_cache: CompileCache
     relay: Relay

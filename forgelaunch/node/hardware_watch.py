@@ -1,4 +1,4 @@
-"""Following this host's GPUs and InfiniBand ports through one attempt. An event alone only warns."""
+"""Asking this host's GPUs before an attempt, and following them and the InfiniBand ports through it."""
 
 import asyncio
 import contextlib
@@ -9,20 +9,20 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
-from forgelaunch import wire
-from forgelaunch.control.orders import NodeConfig
 from forgelaunch.diagnosis import hardware
-from forgelaunch.diagnosis.evidence import Gpu, HardwareEvent, HardwareReading
-from forgelaunch.diagnosis.fault import Fault, FaultKind, about_host, own_process
+from forgelaunch.host import nvml
 from forgelaunch.node.children import Child, Children
-from forgelaunch.node.logs import Lines
-from forgelaunch.node.pipes import OutputPipe
-from forgelaunch.node.relay import Relay
+from forgelaunch.node.relay import OutputPipe, Relay
+from forgelaunch.node.scanning import Lines
+from forgelaunch.protocol import codec
+from forgelaunch.protocol.evidence import Gpu, HardwareEvent, HardwareReading, Nvml
+from forgelaunch.protocol.fault import Fault, FaultKind, about_host, own_process
+from forgelaunch.protocol.orders import NodeConfig
 from forgelaunch.text import ending_text
 from forgelaunch.waiting import Tasks, wait_event
 
 ANSWER_S = 5.0
-_READER = "forgelaunch.node.hardware_reader"
+_READER = "forgelaunch.host.hardware_reader"
 _MOST_EVENTS = 50
 
 
@@ -88,8 +88,8 @@ class HardwareWatch:
 
     def _take(self, data: bytes) -> None:
         for line in self._lines.complete(data).splitlines():
-            with contextlib.suppress(wire.WireError):
-                self._compare(wire.load(HardwareReading, wire.parse(line)))
+            with contextlib.suppress(codec.WireError):
+                self._compare(codec.load(HardwareReading, codec.parse(line)))
 
     def _compare(self, reading: HardwareReading) -> None:
         for event in hardware.changes(self._last, reading):
@@ -109,3 +109,27 @@ class HardwareWatch:
         if (likeness := (event.check, event.is_damaging, event.is_applications)) not in self._warned_of:
             self._warned_of.add(likeness)
             self._warn(hardware.warning(self._config.host, event))
+
+
+async def ask_nvml(
+    children: Children, relay: Relay, variables: Mapping[str, str], entries: Sequence[str], seconds: float
+) -> Nvml:
+    """With no `entries`, all GPUs are asked."""
+    output = bytearray()
+    pipe = OutputPipe(relay, None, on_data=output.extend)
+    child = children.spawn(
+        [sys.executable, "-m", nvml.__name__, *entries],
+        folder="/",
+        variables=variables,
+        output=(pipe.descriptor, subprocess.DEVNULL),
+    )
+    try:
+        if not await wait_event(child.ended, seconds):
+            return Nvml(timed_out_s=seconds)
+        pipe.drain()
+        return codec.load(Nvml, codec.parse(bytes(output)))
+    except codec.WireError:
+        return Nvml(error=f"the query {ending_text(child.code or 0)}")
+    finally:
+        child.signal(signal.SIGKILL, group=True)
+        pipe.close()

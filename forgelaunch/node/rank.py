@@ -14,22 +14,14 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from forgelaunch import linux
-from forgelaunch.control.orders import Terminal
-from forgelaunch.diagnosis.evidence import PrintedError, Progress, ScriptEnded, Stacks
 from forgelaunch.node.children import KILL_S, Child
-from forgelaunch.node.logs import NcclErrors, Tail
-from forgelaunch.node.pipes import OutputPipe
-from forgelaunch.node.printed_errors import PrintedErrors
-from forgelaunch.pace.window import Window
+from forgelaunch.node.pace import Window
+from forgelaunch.node.relay import OutputPipe
+from forgelaunch.node.scanning import NcclErrors, PrintedErrors, Tail
+from forgelaunch.protocol.evidence import PrintedError, Progress, ScriptEnded, Stacks
+from forgelaunch.protocol.local import ABORTING_MODES, ASYNC_ERRORS, WATCH_INTERVAL_S, Entry, WatchEnded, WatchReport
+from forgelaunch.protocol.orders import Terminal
 from forgelaunch.waiting import call_within, wait_event
-from forgelaunch.worker.protocol import (
-    ABORTING_MODES,
-    ASYNC_ERRORS,
-    WATCH_INTERVAL_S,
-    Entry,
-    WatchEnded,
-    WatchReport,
-)
 
 _SILENT_S = 2.2 * WATCH_INTERVAL_S
 _LAST_MOMENT_S = 1.0

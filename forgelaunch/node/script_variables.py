@@ -1,6 +1,6 @@
 """The variables for NCCL and the GPUs that a script sets for itself, read from its source without running it.
 
-NCCL and CUDA read their variables at first use, so a script can set them at its top. The gate runs before that.
+NCCL and CUDA read their variables at first use, so a script can set them at its top. The health check runs before that.
 """
 
 import ast
@@ -11,10 +11,19 @@ import sys
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
-from forgelaunch.node.devices import VISIBILITY
-from forgelaunch.warm import syntax
+from forgelaunch.host.devices import VISIBILITY
+from forgelaunch.template import syntax
 
-_FOR_THE_GATE = ("NCCL_", "RCCL_", "OFI_NCCL_", "FI_", "UCX_", "GLOO_SOCKET_IFNAME", "CUDA_DEVICE_ORDER", *VISIBILITY)
+_FOR_THE_HEALTH_CHECK = (
+    "NCCL_",
+    "RCCL_",
+    "OFI_NCCL_",
+    "FI_",
+    "UCX_",
+    "GLOO_SOCKET_IFNAME",
+    "CUDA_DEVICE_ORDER",
+    *VISIBILITY,
+)
 _STARTING_CALLS = {"init_process_group", "init_device_mesh", "dist_init", "set_device", "cuda", "is_available"}
 _ONLY_LOGGING = ("NCCL_DEBUG", "NCCL_TOPO_DUMP_", "NCCL_GRAPH_DUMP_")
 
@@ -22,9 +31,9 @@ _ONLY_LOGGING = ("NCCL_DEBUG", "NCCL_TOPO_DUMP_", "NCCL_GRAPH_DUMP_")
 @dataclass(frozen=True)
 class ScriptVariables:
     constants: dict[str, str | None] = field(default_factory=dict)
-    """What the gate should run with. None is a variable that the script removes."""
+    """What the health check should run with. None is a variable that the script removes."""
     uncertain: tuple[str, ...] = ()
-    """Those that matter to the gate, and whose values only running the script would tell."""
+    """Those that matter to the health check, and whose values only running the script would tell."""
     touched: frozenset[str] = frozenset()
     """Every variable that the script may set, of whatever kind."""
 
@@ -81,7 +90,7 @@ def read(sources: Iterable[bytes], helpers: Iterable[bytes], environ: Mapping[st
 
 
 def _matters(name: str) -> bool:
-    return name.startswith(_FOR_THE_GATE) and not name.startswith(_ONLY_LOGGING)
+    return name.startswith(_FOR_THE_HEALTH_CHECK) and not name.startswith(_ONLY_LOGGING)
 
 
 def _statements(body: list[ast.stmt], certainty: _Certainty, is_main: bool) -> Iterator[tuple[ast.stmt, _Certainty]]:

@@ -14,8 +14,8 @@ from collections.abc import Callable, Iterator, Sequence
 
 from forgelaunch import linux
 from forgelaunch.linux import CREDENTIALS
-from forgelaunch.worker import protocol
-from forgelaunch.worker.protocol import Message
+from forgelaunch.protocol import local
+from forgelaunch.protocol.local import LocalMessage
 
 _CALL_S = 0.5
 
@@ -23,13 +23,13 @@ _CALL_S = 0.5
 class Connection:
     """To the template, to torchrun or to a worker. `on_message` gets None once the other side has gone."""
 
-    def __init__(self, connection: socket.socket, on_message: Callable[[Message | None, list[int]], None]) -> None:
+    def __init__(self, connection: socket.socket, on_message: Callable[[LocalMessage | None, list[int]], None]) -> None:
         self.socket, self._on_message = connection, on_message
         self.is_open = True
         asyncio.get_running_loop().add_reader(connection, self._read)
 
-    def send(self, message: Message, descriptors: Sequence[int] = ()) -> bool:
-        return self.is_open and protocol.send(self.socket, message, descriptors)
+    def send(self, message: LocalMessage, descriptors: Sequence[int] = ()) -> bool:
+        return self.is_open and local.send(self.socket, message, descriptors)
 
     def close(self) -> None:
         if self.is_open:
@@ -38,7 +38,7 @@ class Connection:
             self.socket.close()
 
     def _read(self) -> None:
-        message, descriptors = protocol.receive(self.socket)
+        message, descriptors = local.receive(self.socket)
         if message is None:
             self.close()
         self._on_message(message, descriptors)

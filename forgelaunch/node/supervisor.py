@@ -9,46 +9,27 @@ import socket
 from collections.abc import Iterator
 
 from forgelaunch import linux
-from forgelaunch.control import heartbeat, orders, updates
-from forgelaunch.control.channel import Channel, ChannelClosed
-from forgelaunch.control.envelope import Envelope
-from forgelaunch.diagnosis.fault import (
-    Fault,
-    Faulted,
-    FaultKind,
-    about_host,
-    host_fault,
-    internal_error,
-    own_process,
-)
-from forgelaunch.network import links
-from forgelaunch.network.choice import Offer
-from forgelaunch.network.reach import reach
-from forgelaunch.node import (
-    attempt_files,
-    custody,
-    entry,
-    environment,
-    folder_checks,
-    inventory,
-    pace,
-    script,
-    site_checks,
-)
+from forgelaunch.host import environment, inventory, link_check
+from forgelaunch.host.environment import Environment
+from forgelaunch.host.link_check import reach
+from forgelaunch.host.scratch import Scratch
+from forgelaunch.node import attempt_setup, pace, preparation, script, torchrun
 from forgelaunch.node.attempt import LocalAttempt
 from forgelaunch.node.attempt_setup import AttemptSetup
 from forgelaunch.node.children import Children
 from forgelaunch.node.compile_cache import CompileCache
 from forgelaunch.node.context import NodeContext
-from forgelaunch.node.custody import AttemptRecord, Custody
-from forgelaunch.node.environment import Environment
 from forgelaunch.node.inspection import Inspector
-from forgelaunch.node.preparation import Preparation
+from forgelaunch.node.preparation import Preparation, check_working_folder
 from forgelaunch.node.relay import Relay
-from forgelaunch.node.scratch import Scratch
-from forgelaunch.node.template import Template
+from forgelaunch.node.template import TemplateClient
+from forgelaunch.node.torchrun import AttemptRecord, Custody
+from forgelaunch.protocol import channel, orders, updates
+from forgelaunch.protocol.channel import Channel, ChannelClosed, CounterSchedule, Envelope
+from forgelaunch.protocol.fault import Fault, Faulted, FaultKind, about_host, host_fault, internal_error, own_process
+from forgelaunch.protocol.local import WorkerReport, WorkerWarning
+from forgelaunch.protocol.network import Offer
 from forgelaunch.waiting import Tasks, in_thread, wait_event
-from forgelaunch.worker.protocol import WorkerReport, WorkerWarning
 
 _RESULT_KEPT_S = 24 * 3600.0
 _SUCCESSOR_S = 3.0
@@ -63,7 +44,7 @@ class Supervisor:
         self._channel, self._config = channel, config
         self._tasks = Tasks(self._warn_of_error)
         self._relay = Relay(channel.send, config.host)
-        self._responder = links.Responder(patience_s=60)
+        self._responder = link_check.Responder(patience_s=60)
         self._terminal = config.terminal
         self._scratch = Scratch()
         self._compile_cache = CompileCache(config, self._tasks, self._warn)
@@ -71,7 +52,7 @@ class Supervisor:
         self._preparing: asyncio.Task[None] | None = None
         self._ready: updates.Ready | None = None
         self._attempt: LocalAttempt | None = None
-        self._counters = heartbeat.CounterSchedule()
+        self._counters = CounterSchedule()
         self._spares_leftovers = self._has_lost_task = False
         self._relieved, self._waker = asyncio.Event(), linux.Waker()
         self._leave_on: asyncio.Future[int] = asyncio.get_running_loop().create_future()
@@ -114,7 +95,7 @@ class Supervisor:
             self._tasks.start(self._outlive_task())
 
     async def _outlive_task(self) -> None:
-        from forgelaunch.schedulers import slurm  # no start waits for this import
+        from forgelaunch.starters import slurm  # no start waits for this import
 
         if await slurm.has_taken_host_away(os.environ):
             self.on_signal(signal.SIGKILL)
@@ -134,7 +115,7 @@ class Supervisor:
 
     async def _set_up(self) -> None:
         try:
-            held = await custody.claim(self._config) if self._config.is_successor else None
+            held = await torchrun.claim_custody(self._config) if self._config.is_successor else None
             found = await self._take_inventory(held)
             self._channel.send(updates.Resumed(found, bool(held)) if self._config.is_successor else found)
             if held:
@@ -148,20 +129,20 @@ class Supervisor:
     def _read_disks(self) -> tuple[Environment, orders.NodeConfig]:
         built = environment.build(self._config, os.environ)
         built = self._compile_cache.placed_in(built)
-        config = entry.settle(self._config, built.variables)
+        config = script.settle_entry(self._config, built.variables)
         if not config.is_successor:
             script.check_present(config, built.variables)
         return built, config
 
     async def _take_inventory(self, held: Custody | None) -> updates.Inventory:
         if not held:
-            await folder_checks.check_working_folder(self._config, self._warn)
+            await check_working_folder(self._config, self._warn)
         built, config = await in_thread(self._read_disks)
         machine = inventory.machine(built)
         children = Children(
-            self._take_report, socket.socket(fileno=held.descriptors(custody.ATTEMPT)[0]) if held else None
+            self._take_report, socket.socket(fileno=held.descriptors(torchrun.ATTEMPT)[0]) if held else None
         )
-        template = Template(config, children, self._relay, self._warn, self._note)
+        template = TemplateClient(config, children, self._relay, self._warn, self._note)
         preparation = Preparation(config, built, template, children, self._relay, self._warn)
         self._context = NodeContext(
             config=config,
@@ -202,8 +183,8 @@ class Supervisor:
 
     def _take_over(self, held: Custody) -> None:
         """The attempt of the node whose place this one takes."""
-        context, record = self._set_up_context(), held.record(AttemptRecord, custody.ATTEMPT)
-        self._scratch.take_over(dict(zip(record.temp_folders, held.descriptors(custody.ATTEMPT)[1:], strict=True)))
+        context, record = self._set_up_context(), held.record(AttemptRecord, torchrun.ATTEMPT)
+        self._scratch.take_over(dict(zip(record.temp_folders, held.descriptors(torchrun.ATTEMPT)[1:], strict=True)))
         setup = AttemptSetup(context, record.number, record.start, record.ready, record.files)
         self._ready, self._attempt = record.ready, LocalAttempt(context, setup, self._terminal, held)
 
@@ -241,7 +222,7 @@ class Supervisor:
             os._exit(0)
 
     async def _keep_heartbeat(self) -> None:
-        async for _ in heartbeat.beats():
+        async for _ in channel.beats():
             self._channel.beat(self._next_beat())
             self._relay.launcher_is_silent(self._channel.is_silent)
             if self._context:
@@ -269,7 +250,7 @@ class Supervisor:
                     return Envelope(beat, attempt=attempt.number).encode()
         except Exception as error:
             self._tasks.report(error)
-        return heartbeat.BARE
+        return channel.BARE_BEAT
 
     def _beat_with_counters(self, attempt: LocalAttempt) -> updates.Heartbeat:
         return updates.Heartbeat(attempt.progress(), self._relay.reader_has_paused())
@@ -300,7 +281,7 @@ class Supervisor:
                 for pid in (pid for pid in pids if linux.age_s(pid) >= age_s):
                     linux.send(-pid, signal.SIGKILL)
             case orders.Release(every):
-                self._counters = heartbeat.CounterSchedule(every, turn=random.randrange(every))
+                self._counters = channel.CounterSchedule(every, turn=random.randrange(every))
                 self._current(envelope).release()
             case orders.Credit(size):
                 self._relay.credit(size)
@@ -316,7 +297,7 @@ class Supervisor:
                     attempt.resize(order)
             case orders.Quit(number):
                 self.on_signal(number)
-            case orders.Finish():
+            case orders.Leave():
                 self._leave(signal.SIGTERM)
 
     async def _answer(self, request: orders.Requests, envelope: Envelope) -> None:
@@ -327,9 +308,9 @@ class Supervisor:
         attempt = self._attempt
         match request:
             case orders.CheckLinks(targets, seconds):
-                return updates.Outcomes(tuple(await links.check_all(targets, seconds)))
+                return updates.LinkOutcomes(tuple(await link_check.check_all(targets, seconds)))
             case orders.Reach(addresses, ports):
-                return updates.Outcomes(tuple(await asyncio.gather(*map(reach, addresses, ports))))
+                return updates.LinkOutcomes(tuple(await asyncio.gather(*map(reach, addresses, ports))))
             case orders.Prepare(workers):
                 self._ready = await self._set_up_context().preparation.prepare(workers)
                 return self._ready
@@ -344,18 +325,18 @@ class Supervisor:
             case orders.PipeIn(data):
                 return updates.Piped(attempt is not None and await attempt.streams.pipe_in(data))
             case orders.MeasurePace():
-                return updates.Paces(pace.paces(attempt.ranks if attempt else ()))
+                return updates.Paces(pace.paces(attempt.windows if attempt else ()))
             case orders.TakeProfile(seconds):
                 profiler = self._set_up_context().profiler
-                return updates.Profiles(await profiler.profiles(attempt.ranks if attempt else (), seconds))
+                return updates.Profiles(await profiler.profiles(attempt.windows if attempt else (), seconds))
             case orders.AwaitImports() | orders.StartWorkers() if attempt is None:
                 raise CannotObey("it has no attempt")
             case orders.AwaitImports() if attempt:
                 return await attempt.await_imports()
             case orders.StartWorkers() if attempt:
                 return await attempt.start_workers(request)
-            case orders.EndGates(is_last) if attempt:
-                await attempt.gates.end(with_store=is_last)
+            case orders.EndHealthChecks(is_last) if attempt:
+                await attempt.health_checks.end(with_store=is_last)
             case orders.Stop(number, seconds) if attempt:
                 await attempt.stop(number, seconds)
             case orders.AwaitOutput() if attempt:
@@ -366,9 +347,9 @@ class Supervisor:
 
     async def _check_host(self, context: NodeContext) -> None:
         config = context.config
-        await folder_checks.check_working_folder(config, self._warn)
-        await folder_checks.check_room(config, self._warn)
-        await site_checks.run(config, context.children, self._relay, context.environment.variables)
+        await preparation.check_working_folder(config, self._warn)
+        await preparation.check_room(config, self._warn)
+        await preparation.run_site_checks(config, context.children, self._relay, context.environment.variables)
 
     @contextlib.contextmanager
     def _refusing_on_error(self, envelope: Envelope) -> Iterator[None]:
@@ -390,7 +371,7 @@ class Supervisor:
         context, number = self._set_up_context(), envelope.attempt
         if self._ready is None or self._attempt or number is None:
             raise CannotObey("it is not ready for an attempt")
-        files = await attempt_files.create(self._scratch, start, number)
+        files = await attempt_setup.create_files(self._scratch, start, number)
         if not self._leave_on.done():
             self._attempt = LocalAttempt(
                 context, AttemptSetup(context, number, start, self._ready, files), self._terminal

@@ -7,44 +7,40 @@ import asyncio
 import collections
 import contextlib
 import enum
+import hashlib
+import os
 import signal
 import socket
 from collections.abc import Callable, Sequence
 
 from forgelaunch import linux
-from forgelaunch.control.orders import LONGEST_LOAD_S, NodeConfig
 from forgelaunch.diagnosis import signatures
-from forgelaunch.diagnosis.fault import (
-    Fault,
-    Faulted,
-    FaultKind,
-    host_fault,
-    host_refusal,
-    own_process,
-    was_woken,
-)
-from forgelaunch.node import kept, sockets
+from forgelaunch.node import sockets
 from forgelaunch.node.children import Child, Children
-from forgelaunch.node.pipes import OutputPipe
-from forgelaunch.node.relay import Relay
-from forgelaunch.text import last_lines
-from forgelaunch.waiting import wait_for
-from forgelaunch.worker import title
-from forgelaunch.worker.protocol import (
+from forgelaunch.node.relay import OutputPipe, Relay
+from forgelaunch.protocol import local
+from forgelaunch.protocol.fault import Fault, Faulted, FaultKind, host_fault, host_refusal, own_process, was_woken
+from forgelaunch.protocol.local import (
     BOOT,
-    Check,
-    Ended,
+    AskIfOutdated,
+    Describe,
+    Description,
     Fork,
-    ImportRest,
     Load,
     Loaded,
-    Message,
+    LocalMessage,
     Outdated,
-    Started,
+    ProcessEnded,
+    ProcessStarted,
+    ResumeImports,
     Survey,
     Surveyed,
     Woken,
 )
+from forgelaunch.protocol.orders import LONGEST_LOAD_S, NodeConfig
+from forgelaunch.template import start
+from forgelaunch.text import last_lines
+from forgelaunch.waiting import wait_for
 
 # Nsight's and AMD's tools, which follow only a process that is executed, and Kineto's thread, which a fork would lose.
 _PROFILERS = (
@@ -67,11 +63,11 @@ class _TemplateProcess:
     """The connection to one template. It answers in order, and None stands for an answer that will never come."""
 
     def __init__(
-        self, control: socket.socket, load: Load, children: Children, client: "Template", *, is_kept: bool = False
+        self, control: socket.socket, load: Load, children: Children, client: "TemplateClient", *, is_kept: bool = False
     ) -> None:
         self.load, self._children, self._client, self._is_kept = load, children, client, is_kept
         self.state = TemplateState.IMPORTING
-        self._answers: collections.deque[asyncio.Future[Message | None]] = collections.deque()
+        self._answers: collections.deque[asyncio.Future[LocalMessage | None]] = collections.deque()
         self.connection = sockets.Connection(control, self._take)
         self.loaded: asyncio.Future[Loaded | None] = asyncio.get_running_loop().create_future()
         self.greeting = self.ask(load)
@@ -79,10 +75,10 @@ class _TemplateProcess:
     @property
     def pid(self) -> int:
         greeting = self.greeting.result() if self.greeting.done() else None
-        return greeting.pid if isinstance(greeting, Started) and self.state is not TemplateState.GONE else 0
+        return greeting.pid if isinstance(greeting, ProcessStarted) and self.state is not TemplateState.GONE else 0
 
-    def ask(self, question: Message, descriptors: Sequence[int] = ()) -> "asyncio.Future[Message | None]":
-        answer: asyncio.Future[Message | None] = asyncio.get_running_loop().create_future()
+    def ask(self, question: LocalMessage, descriptors: Sequence[int] = ()) -> "asyncio.Future[LocalMessage | None]":
+        answer: asyncio.Future[LocalMessage | None] = asyncio.get_running_loop().create_future()
         self._answers.append(answer)
         if self.state is TemplateState.GONE:
             answer.set_result(None)
@@ -101,13 +97,13 @@ class _TemplateProcess:
             if not answer.done():
                 answer.set_result(None)
 
-    def _take(self, message: Message | None, descriptors: list[int]) -> None:
+    def _take(self, message: LocalMessage | None, descriptors: list[int]) -> None:
         match message:
             case None:
                 last_state, self.state = self.state, TemplateState.GONE
                 self._client.take_death(self, last_state)
                 self.close()
-            case Ended(pid, code):
+            case ProcessEnded(pid, code):
                 self._children.note_end(pid, code)
             case Woken():
                 self._client.take_waking()
@@ -120,7 +116,7 @@ class _TemplateProcess:
                 answer.set_result(message)
 
 
-class Template:
+class TemplateClient:
     """The node's template, whichever process that is at the moment."""
 
     def __init__(
@@ -160,7 +156,7 @@ class Template:
 
     async def replace_if_outdated(self) -> None:
         """For the next attempt, which runs the code that is then on disk."""
-        answer = await self._process.ask(Check()) if self._process else None
+        answer = await self._process.ask(AskIfOutdated()) if self._process else None
         if isinstance(answer, Outdated) and answer.reason:
             self.discard()
 
@@ -179,7 +175,7 @@ class Template:
 
     def import_rest(self) -> None:
         if self._process:
-            self._process.connection.send(ImportRest())
+            self._process.connection.send(ResumeImports())
 
     async def await_imports(self) -> Loaded:
         """Raises Faulted."""
@@ -195,7 +191,7 @@ class Template:
     async def fork(self, order: Fork, descriptors: Sequence[int], on_end: Callable[[int], None]) -> Child:
         """Raises Faulted."""
         started = await self._ask(order, descriptors)
-        assert isinstance(started, Started)
+        assert isinstance(started, ProcessStarted)
         return self._children.follow(started.pid, on_end)
 
     def discard(self) -> None:
@@ -243,7 +239,7 @@ class Template:
                 finding.result()
         return self._process
 
-    async def _ask(self, question: Message, descriptors: Sequence[int] = ()) -> Message:
+    async def _ask(self, question: LocalMessage, descriptors: Sequence[int] = ()) -> LocalMessage:
         for _ in range(_MOST_TEMPLATES):
             if answer := await (await self._current()).ask(question, descriptors):
                 return answer
@@ -267,7 +263,7 @@ class Template:
         preload = ("torch", *config.preload) if config.start == "warm" else config.preload
         load = Load(entry=None, variables=self.variables)
         if self.is_meant_warm:
-            address = sockets.new_name(kept.prefix(config))
+            address = sockets.new_name(kept_prefix(config))
             load = Load(
                 entry=config.entry, preload=preload, variables=self.variables, keep_s=config.keep_warm, address=address
             )
@@ -277,13 +273,13 @@ class Template:
     async def _find_kept(self, load: Load) -> _TemplateProcess | None:
         """One that does not fit is left as it is, for the launches that it does fit."""
         reason = ""
-        for control in filter(None, map(sockets.call, sockets.listening(kept.prefix(self._config)))):
+        for control in filter(None, map(sockets.call, sockets.listening(kept_prefix(self._config)))):
             is_stopped = linux.is_stopped(linux.own_peer(control) or 0)
             process = _TemplateProcess(control, load, self._children, self, is_kept=True)
             greeting = None
             with contextlib.suppress(TimeoutError):
                 greeting = None if is_stopped else await wait_for(asyncio.shield(process.greeting), _KEPT_ANSWER_S)
-            if isinstance(greeting, Started):
+            if isinstance(greeting, ProcessStarted):
                 return process
             process.close()
             reason = greeting.reason if isinstance(greeting, Outdated) else "it does not answer"
@@ -296,7 +292,7 @@ class Template:
         shown = config.entry.target if config.entry else "probe"  # only so that ps shows what it is for
         with theirs:
             (self._children.spawn_detached if load.keep_s else self._children.spawn)(
-                [config.python, "-u", BOOT, "template", str(theirs.fileno()), shown, title.ROOM],
+                [config.python, "-u", BOOT, "template", str(theirs.fileno()), shown, start.TITLE_ROOM],
                 folder=config.folder,
                 variables=self.variables,
                 output=(self._log.descriptor, self._log.descriptor),
@@ -319,3 +315,23 @@ def _profiler(variables: dict[str, str]) -> str:
     found = [name for name in _PROFILERS if variables.get(name)]
     found += ["LD_PRELOAD"] if "ToolsInjection" in variables.get("LD_PRELOAD", "") else []
     return f"{found[0]} shows a profiler, which follows only processes that are executed" if found else ""
+
+
+def kept_prefix(config: NodeConfig | None = None) -> str:
+    """Of this user's templates, or of those for one interpreter, folder and script."""
+    own = f"forgelaunch-warm-{os.getuid()}-"
+    if config is None or config.entry is None:
+        return own
+    identity = (config.python, config.folder, config.entry.kind, config.entry.target, config.start, *config.preload)
+    return f"{own}{hashlib.sha256(ascii(identity).encode()).hexdigest()[:24]}-"
+
+
+def describe_kept(*, stop: bool) -> list[Description]:
+    """With `stop`, each ends once no launch uses it. This blocks."""
+    found = []
+    for connection in filter(None, map(sockets.call, sockets.listening(kept_prefix()))):
+        with connection, contextlib.suppress(ValueError):  # another version of forgelaunch
+            connection.settimeout(_KEPT_ANSWER_S)
+            if not linux.is_stopped(linux.own_peer(connection) or 0) and local.send(connection, Describe(stop)):
+                found.append(local.receive(connection)[0])
+    return [each for each in found if isinstance(each, Description)]

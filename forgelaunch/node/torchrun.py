@@ -1,33 +1,127 @@
-"""The node's side of an attempt's torchrun, and the socket on which torchrun's workers call the node."""
+"""The node's side of an attempt's torchrun, and what that holds so that another node can take this one's place."""
 
 import asyncio
 import enum
+import errno
+import os
 import signal
 import socket
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import TypeVar
 
 from forgelaunch import linux
-from forgelaunch.control.updates import AttemptError, AttemptUpdate, StoreOpen, TorchrunLost
 from forgelaunch.diagnosis import signatures
-from forgelaunch.diagnosis.fault import FaultKind, host_refusal, own_process
-from forgelaunch.node import custody, sockets
+from forgelaunch.host import interfaces
+from forgelaunch.node import sockets
+from forgelaunch.node.attempt_setup import AttemptFiles
 from forgelaunch.node.children import KILL_S
 from forgelaunch.node.context import NodeContext
-from forgelaunch.node.pipes import OutputPipe
-from forgelaunch.text import last_lines, signal_name
-from forgelaunch.waiting import wait_event
-from forgelaunch.worker.protocol import (
+from forgelaunch.node.relay import OutputPipe
+from forgelaunch.protocol import codec, local
+from forgelaunch.protocol.evidence import StoreCall
+from forgelaunch.protocol.fault import Fault, FaultKind, host_refusal, own_process
+from forgelaunch.protocol.local import (
     Calling,
     Dismiss,
-    Ended,
     ForkTorchrun,
-    Message,
+    Held,
+    Hold,
+    LocalMessage,
+    ProcessEnded,
     Relieved,
+    ServeStore,
     Serving,
     TorchrunFailed,
     TorchrunSignalled,
     Woken,
 )
+from forgelaunch.protocol.orders import NodeConfig, Start
+from forgelaunch.protocol.updates import AttemptError, AttemptUpdate, Output, Ready, StoreOpen, TorchrunLost
+from forgelaunch.text import last_lines, signal_name
+from forgelaunch.waiting import wait_event
+
+T = TypeVar("T")
+ATTEMPT, CONSOLE, INPUT, UNCONFIRMED = "attempt", "console", "input", "unconfirmed"
+_ANSWER_S = 10.0  # it first has to relieve a node that is still there
+
+
+@dataclass(frozen=True)
+class AttemptRecord:
+    """Descriptors: the inbox, and the lock of each of the temp folders."""
+
+    number: int
+    start: Start
+    ready: Ready
+    files: AttemptFiles
+    temp_folders: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class RankRecord:
+    """Descriptors: the worker's three streams, and the end to read of each that is `piped`."""
+
+    number: int
+    environment: dict[str, str]
+    piped: tuple[int, ...]
+    is_merged: bool
+
+
+@dataclass(frozen=True)
+class UnconfirmedOutput:
+    """What a node that has lost its ssh could not be sure that the launcher has."""
+
+    first: int = 0
+    pieces: tuple[Output, ...] = field(default=())
+
+
+@dataclass(frozen=True)
+class Custody:
+    connection: socket.socket
+    torchrun: Held
+    held: dict[str, tuple[Hold, list[int]]]
+
+    def record(self, kind: type[T], name: str) -> T:
+        return codec.load(kind, codec.parse(self.held[name][0].record.encode()))
+
+    def descriptors(self, name: str) -> list[int]:
+        return self.held[name][1] if name in self.held else []
+
+    def workers(self) -> dict[str, int]:
+        """Their process ids, by the names under which they are held."""
+        return {name: hold.worker for name, (hold, _) in self.held.items() if hold.worker}
+
+    def output_after(self, received: int) -> Sequence[Output]:
+        if UNCONFIRMED not in self.held or not self.held[UNCONFIRMED][0].record:
+            return ()
+        unconfirmed = self.record(UnconfirmedOutput, UNCONFIRMED)
+        return unconfirmed.pieces[max(0, received - unconfirmed.first) :]
+
+
+def torchrun_prefix(config: NodeConfig) -> str:
+    return f"forgelaunch-torchrun-{config.instance}-"
+
+
+async def claim_custody(config: NodeConfig) -> Custody | None:
+    """None if no script runs on this host, or its torchrun has gone as well."""
+    for connection in filter(None, map(sockets.call, sockets.listening(torchrun_prefix(config)))):
+        if custody := await asyncio.to_thread(_receive, connection):
+            return custody
+        connection.close()
+    return None
+
+
+def _receive(connection: socket.socket) -> Custody | None:
+    held: dict[str, tuple[Hold, list[int]]] = {}
+    connection.settimeout(_ANSWER_S)
+    while isinstance((received := local.receive(connection))[0], Hold):
+        held[received[0].name] = received[0], received[1]
+    connection.settimeout(None)
+    if isinstance(received[0], Held) and ATTEMPT in held:
+        return Custody(connection, received[0], held)
+    for descriptor in (each for _, descriptors in held.values() for each in descriptors):
+        os.close(descriptor)
+    return None
 
 
 class _TorchrunState(enum.Enum):
@@ -52,7 +146,7 @@ class Torchrun:
 
     async def start(self, order: ForkTorchrun, console: Sequence[int]) -> None:
         """Raises Faulted."""
-        with sockets.bound(socket.SOCK_SEQPACKET, custody.prefix(self._context.config)) as listener:
+        with sockets.bound(socket.SOCK_SEQPACKET, torchrun_prefix(self._context.config)) as listener:
             connection = sockets.call(sockets.name_of(listener))
             assert connection
             descriptors = [*console, self._log.descriptor, listener.fileno()]
@@ -63,7 +157,7 @@ class Torchrun:
         self._connection, self.pid = sockets.Connection(connection, self._take), pid
         self._context.children.foreign_roots.add(pid)
 
-    def send(self, message: Message, descriptors: Sequence[int] = ()) -> bool:
+    def send(self, message: LocalMessage, descriptors: Sequence[int] = ()) -> bool:
         return self._connection is not None and self._connection.send(message, descriptors)
 
     def note_release(self) -> None:
@@ -84,9 +178,9 @@ class Torchrun:
             self._connection.close()
         self._context.children.foreign_roots.clear()
 
-    def _take(self, message: Message | None, descriptors: list[int]) -> None:
+    def _take(self, message: LocalMessage | None, descriptors: list[int]) -> None:
         match message:
-            case Ended(pid, code):
+            case ProcessEnded(pid, code):
                 self._context.children.note_end(pid, code)
             case Serving(port, ""):
                 self._send(StoreOpen(port))
@@ -146,8 +240,45 @@ class WorkerCalls:
             caller.close()
             return
 
-        def take(message: Message | None, outputs: list[int]) -> None:
+        def take(message: LocalMessage | None, outputs: list[int]) -> None:
             if isinstance(message, Calling):
                 self._on_call(connection, pid, message, outputs)
 
         self._connections.append(connection := sockets.Connection(caller, take))
+
+
+class OwnStores:
+    """For scripts that set their own MASTER_ADDR, MASTER_PORT or tcp:// address.
+
+    Under torchrun every rank is a client of the launcher's store, rank 0 too. So nobody listens at any other port, and
+    such a script would wait for half an hour. Here it gets a store of its own, as it would without a launcher.
+    """
+
+    def __init__(
+        self, send: Callable[[ServeStore], object], warn: Callable[[Fault], None], *, is_one_host: bool
+    ) -> None:
+        self._send, self._warn, self._is_one_host = send, warn, is_one_host
+        self._asked: set[tuple[str, int]] = set()
+
+    async def serve(self, call: StoreCall) -> None:
+        """For the call of a group's rank 0, since while that waits it cannot be about to open the store itself."""
+        if (call.host, call.port) in self._asked:
+            return
+        self._asked.add((call.host, call.port))
+        own = interfaces.own_names(await interfaces.resolve_within(call.host, 5))
+        # On one host the launcher's store may have that port, on loopback alone.
+        addresses = own if self._is_one_host else [""]
+        if not own or not all(_is_free(address, call.port) for address in addresses):
+            return
+        self._send(ServeStore(call.port, min(addresses, key=lambda address: ":" in address)))
+        summary = f"The script has set its own address for the store, {call.address}, so one was opened there."
+        fix = "It starts sooner if it leaves MASTER_ADDR and MASTER_PORT as they are, and gives no tcp:// address."
+        self._warn(Fault(FaultKind.ENVIRONMENT, summary, fix))
+
+
+def _is_free(address: str, port: int) -> bool:
+    try:
+        linux.listen(address, port).close()
+    except OSError as error:
+        return error.errno != errno.EADDRINUSE
+    return True

@@ -1,1 +1,1 @@
-"""What a run leaves on disk, and how another process reads it."""
+"""What a run tells the world outside it, and leaves on disk: events, logs, hooks, metrics and the hosts' history."""

@@ -12,11 +12,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from forgelaunch import linux
-from forgelaunch.diagnosis.fault import Fault, FaultKind
 from forgelaunch.errors import BadInput
-from forgelaunch.runs import folder, report
+from forgelaunch.protocol import report
+from forgelaunch.protocol.fault import Fault, FaultKind
+from forgelaunch.protocol.report import UNHEALTHY, Report, Status
+from forgelaunch.runs import folder
 from forgelaunch.runs.paths import RunPaths
-from forgelaunch.runs.report import UNHEALTHY, Report, Status
 from forgelaunch.settings.schema import Settings
 
 POLL_S = 0.5

@@ -1,14 +1,29 @@
-"""What happens in a run. The console, the report and `events.jsonl` all derive from these events."""
+"""What happens in a run, and the one stream that carries it to the console, the report and all other consumers."""
 
+import collections
+import dataclasses
+import time
 import typing
+import urllib.parse
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any, TypeVar
 
-from forgelaunch import wire
-from forgelaunch.diagnosis.evidence import Link
-from forgelaunch.diagnosis.fault import Fault
-from forgelaunch.runs.report import AttemptReport, Health, NodeReport, Performance, ProcessIdentity, Report, Status
+from forgelaunch.protocol import codec
+from forgelaunch.protocol.evidence import Link
+from forgelaunch.protocol.fault import Fault, FaultKind, internal_error
+from forgelaunch.protocol.report import AttemptReport, Health, NodeReport, Performance, ProcessIdentity, Report, Status
+from forgelaunch.text import MASK, masked, masked_arguments, without_credentials
 
 SCHEMA = 1
+
+_MOST_WARNINGS_ALIKE, _ALIKE_S = 3, 3600.0
+
+
+T = TypeVar("T")
+_SHORTEST = 6
+# A run is found by these, and a host is told from the others. A password may well be a word that is part of one.
+_NAMES = frozenset(("run_id", "run_dir", "name", "host", "hosts", "launcher", "logs", "slurm_job_id", "role", "start"))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,7 +73,7 @@ class LinksChecked:
 
 
 @dataclass(frozen=True)
-class GatePassed:
+class HealthCheckPassed:
     name = "gate-passed"
     health: Health
     ranks: int
@@ -98,7 +113,7 @@ class StacksTaken:
 
     name = "stacks"
     attempt: int
-    text: str = field(default="", metadata=wire.INTERNAL)
+    text: str = field(default="", metadata=codec.INTERNAL)
 
 
 @dataclass(frozen=True)
@@ -140,7 +155,7 @@ Event = (
     | Warned
     | NodesChanged
     | LinksChecked
-    | GatePassed
+    | HealthCheckPassed
     | ScriptStarted
     | Measured
     | Progressed
@@ -161,8 +176,8 @@ class Record:
 
     def to_line(self) -> str:
         head = {"schema": SCHEMA, "time": self.time, "run_id": self.run_id, "event": self.event.name}
-        fields = {name: value for name, value in wire.public(self.event).items() if name != "fault" or value}
-        return wire.dumps_public(head | fields) + "\n"
+        fields = {name: value for name, value in codec.public(self.event).items() if name != "fault" or value}
+        return codec.dumps_public(head | fields) + "\n"
 
 
 def report_after(report: Report, record: Record) -> Report:
@@ -175,10 +190,98 @@ def report_after(report: Report, record: Record) -> Report:
             return replace(report, warnings=(*report.warnings, fault))
         case NodesChanged() | LinksChecked() | Measured():
             return replace(report, **vars(event))
-        case GatePassed(health):
+        case HealthCheckPassed(health):
             return replace(report, health=health)
         case AttemptEnded():
             return replace(report, attempts=(*report.attempts, AttemptReport(**vars(event))))
         case Ended():
             return replace(report, ended=record.time, **vars(event))
     return report
+
+
+Consumer = Callable[[Record], None]
+"""It is called on the event loop, so it must hand anything slow to a thread."""
+
+
+class Secrets:
+    def __init__(self, variables: Mapping[str, str], arguments: Sequence[str] = ()) -> None:
+        sources = [(value, masked(name, value)) for name, value in variables.items()]
+        sources += zip(arguments, masked_arguments(arguments), strict=True)
+        found = {secret for whole, shown in sources for secret in _hidden_parts(whole, shown)}
+        values = (each for each in found if len(each) >= _SHORTEST and not each.startswith("/"))
+        self._values = sorted(values, key=len, reverse=True)  # one may hold another
+
+    def masked(self, value: T) -> T:
+        """An event or a report, or a copy of it if it holds a secret."""
+        result: T = self._masked(value)
+        return result
+
+    def _masked(self, value: Any) -> Any:
+        if type(value) is str:
+            for secret in self._values:
+                value = value.replace(secret, MASK)
+            return without_credentials(value)
+        if type(value) in (tuple, list):
+            return type(value)(map(self._masked, value))
+        if type(value) is dict:
+            return {key: self._masked(each) for key, each in value.items()}
+        if dataclasses.is_dataclass(value) and not isinstance(value, type):
+            fields = {name: self._masked(each) for name, each in vars(value).items() if each and name not in _NAMES}
+            if any(each != getattr(value, name) for name, each in fields.items()):
+                return dataclasses.replace(value, **fields)
+        return value
+
+
+class EventStream:
+    def __init__(self, run_id: str, secrets: Secrets) -> None:
+        self.run_id, self.secrets = run_id, secrets
+        self.report = Report(status=Status.RUNNING)
+        """As of the last event."""
+        self._consumers: list[Consumer] = []
+        self._warned: set[Fault] = set()
+        self._advised_at: dict[tuple[FaultKind, str], list[float]] = collections.defaultdict(list)
+
+    def subscribe(self, consumer: Consumer) -> None:
+        self._consumers.append(consumer)
+
+    def emit(self, event: Event) -> None:
+        record = Record(time.time(), self.run_id, self.secrets.masked(event))
+        self.report = report_after(self.report, record)
+        for consumer in self._consumers:
+            try:
+                consumer(record)
+            except Exception as error:
+                if not isinstance(event, Warned):
+                    self.warn_of_error(error)
+
+    def phase(self, text: str) -> None:
+        self.emit(Phase(text))
+
+    def note(self, text: str) -> None:
+        self.emit(Note(text))
+
+    def warn(self, warning: Fault) -> None:
+        """Each warning is given once, and the same advice for only a few hosts an hour. Each stall is a new one."""
+        if warning in self._warned and warning.kind != FaultKind.HANG:
+            return
+        now, advised_at = time.monotonic(), self._advised_at[warning.kind, warning.fix]
+        is_limited = bool(warning.hosts) or warning.kind == FaultKind.INTERNAL
+        if is_limited and sum(now - each < _ALIKE_S for each in advised_at) >= _MOST_WARNINGS_ALIKE:
+            return
+        self._warned.add(warning)
+        advised_at.append(now)
+        self.emit(Warned(warning))
+
+    def warn_of_error(self, error: BaseException) -> None:
+        """An error of our own costs a diagnosis, and never the job."""
+        self.warn(internal_error("in the launcher", error))
+
+
+def _hidden_parts(whole: str, shown: str) -> Iterator[str]:
+    """What the masks in `shown` stand for. Of `user:password` the password counts by itself too, also decoded."""
+    first, *pieces = shown.split(MASK)
+    rest = whole[len(first) :]
+    for piece in pieces if shown != whole else ():
+        hidden, _, rest = rest.partition(piece) if piece else (rest, "", "")
+        password = hidden.partition(":")[2] if piece.startswith("@") else ""
+        yield from (hidden, password, urllib.parse.unquote(password))

@@ -14,11 +14,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from forgelaunch import files, linux
-from forgelaunch.diagnosis.fault import Fault
 from forgelaunch.errors import BadInput
-from forgelaunch.runs import report
+from forgelaunch.protocol import report
+from forgelaunch.protocol.fault import Fault
+from forgelaunch.protocol.report import ProcessIdentity, Report, Status
 from forgelaunch.runs.paths import RunPaths
-from forgelaunch.runs.report import ProcessIdentity, Report, Status
 from forgelaunch.text import listed
 
 _RUN_ID = re.compile(r"[0-9]{8}-[0-9]{6}-[0-9a-f]{6}")

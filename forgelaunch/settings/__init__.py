@@ -1,1 +1,1 @@
-"""What can be set, and the layers that set it."""
+"""What can be set, the layers that set it, and the host files."""

@@ -4,6 +4,7 @@ import difflib
 import os
 import re
 import shlex
+import string
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -11,10 +12,8 @@ from typing import Any
 
 from forgelaunch.errors import BadInput
 from forgelaunch.files import user_folder
-from forgelaunch.settings import deepspeed_env
 from forgelaunch.settings.kinds import COMMAND, PROGRAM, PROGRAMS, SECONDS_OR_ZERO, URL, Kind
-from forgelaunch.settings.origin import Origin
-from forgelaunch.settings.schema import OPTIONS, Settings, flag
+from forgelaunch.settings.schema import OPTIONS, Origin, Settings, flag
 from forgelaunch.text import MASK, decode_file, listed, masked, parse_toml
 from forgelaunch.waiting import call_within
 
@@ -28,6 +27,9 @@ _RIVALS = {"hosts": "hostfile", "hostfile": "hosts"}
 _MOST_PARTS = 100
 _KEY_PART = r"""[ \t]*(?:[\w-]+|"(?:[^"\\\n]|\\.)*"|'[^'\n]*')[ \t]*"""
 _DEEP_KEY = re.compile(rf"(?:^[ \t]*\[{{0,2}}|[{{,])(?:{_KEY_PART}\.){{{_MOST_PARTS}}}", re.M)
+
+
+_VARIABLE_LINE = re.compile(r"(?:export\s+)?([A-Za-z_][A-Za-z0-9_]*)\s*=\s*([^\0]*)")
 
 
 @dataclass(frozen=True)
@@ -68,7 +70,7 @@ class Resolved:
 def resolve(flags: Mapping[str, Any], config: str | None, environ: Mapping[str, str]) -> Resolved:
     files, unread = _files(config, environ)
     notes = [f"The file system of {path} does not answer, so any settings there are not used." for path in unread]
-    layers = [_from_deepspeed(path, environ, notes) for path in deepspeed_env.paths(environ, with_home=not unread)]
+    layers = [_from_deepspeed(path, environ, notes) for path in deepspeed_env_paths(environ, with_home=not unread)]
     layers += [list(parse_file(_read(path), path)) for path in files]
     layers += [list(_from_environment(environ)), list(_from_flags(flags))]
     values: dict[str, Any] = {}
@@ -197,7 +199,7 @@ def _from_deepspeed(path: Path, environ: Mapping[str, str], notes: list[str]) ->
     try:
         if not call_within(lambda: os.path.isfile(path), _HOME_S):
             return []
-        found = deepspeed_env.parse(_read(path), environ)
+        found = parse_deepspeed_env(_read(path), environ)
     except (BadInput, OSError) as error:
         notes.append(f"{path} is not used: {str(error) or 'its file system does not answer'}.")
         return []
@@ -274,3 +276,35 @@ def _check_entry(table: str, key: str, where: str) -> None:
 
 def _shown(value: object) -> str:
     return "a list" if isinstance(value, list) else "a table" if isinstance(value, dict) else repr(value)[:80]
+
+
+@dataclass(frozen=True)
+class DeepspeedEnv:
+    variables: dict[str, str]
+    bad_lines: tuple[int, ...]
+
+
+def deepspeed_env_paths(environ: Mapping[str, str], *, with_home: bool) -> list[Path]:
+    """Where DeepSpeed looks. The last one wins."""
+    name = environ.get("DS_ENV_FILE") or ".deepspeed_env"
+    folders = [os.path.expanduser("~"), "."] if with_home else ["."]
+    return list(dict.fromkeys(Path(folder, name).absolute() for folder in folders))
+
+
+def parse_deepspeed_env(text: str, environ: Mapping[str, str]) -> DeepspeedEnv:
+    """DeepSpeed gives each line to a shell, so people write quotes and `$NAME` there."""
+    variables: dict[str, str] = {}
+    bad_lines = []
+    for number, line in enumerate(map(str.strip, text.split("\n")), 1):
+        if found := _VARIABLE_LINE.fullmatch(line):
+            variables[found[1]] = _expanded(found[2], {**environ, **variables})
+        elif line and not line.startswith("#"):
+            bad_lines.append(number)
+    return DeepspeedEnv(variables, tuple(bad_lines))
+
+
+def _expanded(text: str, known: Mapping[str, str]) -> str:
+    text = text if text.endswith(("'", '"')) else re.sub(r"\s+#.*", "", text)
+    quote = text[0] if len(text) > 1 and text[0] == text[-1] and text[0] in "'\"" else ""
+    text = text[1:-1] if quote else text
+    return text if quote == "'" else string.Template(text.replace("$$", "$$$$")).safe_substitute(known)

@@ -1,4 +1,4 @@
-"""Every setting, once. The flags, the variables, the keys in files and `forgelaunch config` all come from here."""
+"""Where a setting's value came from."""
 
 import os
 import shlex
@@ -18,6 +18,16 @@ CHECKS = (
     *("nvml", "gpu-handle", "gpu-count", "gpu-recovery", "row-remap", "ecc", "throttle", "gpu-holders"),
     *("nvlink", "pcie", "fabric", "xid"),
 )
+
+
+@dataclass(frozen=True)
+class Origin:
+    name: str
+    """A flag, `$VARIABLE`, or the path of a file."""
+    is_file: bool = False
+
+    def __str__(self) -> str:
+        return self.name
 
 
 @dataclass(frozen=True)

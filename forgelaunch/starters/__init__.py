@@ -1,1 +1,1 @@
-"""Ways to get a node process running on a host: locally, by ssh, or through a scheduler."""
+"""Ways to get a node running on each host: locally, by ssh, through SLURM, or by letting in those that call."""

@@ -11,17 +11,17 @@ from dataclasses import replace
 from functools import partial
 
 from forgelaunch import linux
-from forgelaunch.control.channel import Channel, ChannelClosed
-from forgelaunch.diagnosis.fault import Fault, FaultKind, host_fault, was_woken
-from forgelaunch.hosts.hostfile import Host
-from forgelaunch.network import interfaces
+from forgelaunch.host import interfaces
+from forgelaunch.protocol.channel import Channel, ChannelClosed
+from forgelaunch.protocol.fault import Fault, FaultKind, host_fault, was_woken
+from forgelaunch.protocol.local import Sponsor
+from forgelaunch.settings.hostfile import Host
 from forgelaunch.settings.schema import Settings
-from forgelaunch.starters import local, ssh, wrapping
-from forgelaunch.starters.process import Process
-from forgelaunch.starters.protocol import Address, Arrived, Closure, Configure, Failed, Tell, Warned, Way
+from forgelaunch.starters import ssh
+from forgelaunch.starters.process import IMAGE_FIX, Process, start_local_node
+from forgelaunch.starters.starter import Address, Arrived, Closure, Configure, Failed, StarterWarning, StartMethod, Tell
 from forgelaunch.text import ending_text
 from forgelaunch.waiting import Tasks, wait_for
-from forgelaunch.worker.protocol import Sponsor
 
 MOST_CONNECTING = 32
 _REDIAL_S, _LONGEST_REDIAL_S = 0.25, 2.0
@@ -107,14 +107,14 @@ class DirectStarter:
         if way == "ssh":
             config = replace(config, sponsor=Sponsor(port=self._sign_of_life()))
         try:
-            process, channel = await (ssh.start(host, settings) if way == "ssh" else local.start(settings))
+            process, channel = await (ssh.start(host, settings) if way == "ssh" else start_local_node(settings))
         except OSError as error:
             return Failed(place, host_fault(FaultKind.HOST, host.name, f"cannot be started: {error}"))
         self._processes[place] = process
         if way == "ssh":
             self._remote.add(place)
             process.wake_when_stopped(
-                lambda: self._tell(Warned(was_woken(socket.gethostname(), f"ssh to {host.name}")))
+                lambda: self._tell(StarterWarning(was_woken(socket.gethostname(), f"ssh to {host.name}")))
             )
         try:
             hello = await channel.receive_hello()
@@ -134,7 +134,7 @@ class DirectStarter:
             return None
         return news.channel if isinstance(news, Arrived) else None
 
-    async def _closure(self, place: int, way: Way, how: str) -> Closure:
+    async def _closure(self, place: int, way: StartMethod, how: str) -> Closure:
         process = self._processes[place]
         if code := await process.ends_within(0.2):
             how = f"{'ssh' if way == 'ssh' else 'its node process'} {ending_text(code)}"
@@ -148,7 +148,7 @@ class DirectStarter:
             asyncio.get_running_loop().add_reader(listener, _hang_up, listener)
         return int(self._listener.getsockname()[1])
 
-    async def _way_to(self, host: Host) -> Way:
+    async def _way_to(self, host: Host) -> StartMethod:
         same_user = not host.user or host.user == getpass.getuser()
         return "local" if self._local_only or (same_user and await interfaces.is_own_host(host.name)) else "ssh"
 
@@ -157,7 +157,7 @@ async def _start_failure(host: Host, process: Process, settings: Settings) -> Fa
     check_ssh = f"Check that `ssh {host.name} true` works without a prompt."
     may_be_ssh = await process.ends_within(1) == ssh.FAILED
     if settings.node_prefix:  # Apptainer fails with the same status as ssh
-        what, fix = "forgelaunch did not start", f"{check_ssh} {wrapping.FIX}" if may_be_ssh else wrapping.FIX
+        what, fix = "forgelaunch did not start", f"{check_ssh} {IMAGE_FIX}" if may_be_ssh else IMAGE_FIX
     elif may_be_ssh:
         what, fix = "ssh failed", check_ssh
     else:

@@ -11,8 +11,8 @@ import subprocess
 import sys
 
 NODE_MODULE = "forgelaunch.node"
-Node = tuple["subprocess.Popen[bytes]", socket.socket]
-_waiting: list[Node] = []
+NodeProcess = tuple["subprocess.Popen[bytes]", socket.socket]
+_waiting: list[NodeProcess] = []
 
 
 def node_folder() -> str:
@@ -28,7 +28,7 @@ def begin() -> None:
         return  # `take` tries again, where the error can be told
 
 
-def take() -> Node:
+def take() -> NodeProcess:
     return _waiting.pop() if _waiting else _spawn()
 
 
@@ -41,7 +41,7 @@ def discard() -> None:
         connection.close()
 
 
-def _spawn() -> Node:
+def _spawn() -> NodeProcess:
     ours, theirs = socket.socketpair()
     with theirs:
         process = subprocess.Popen(

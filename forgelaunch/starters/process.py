@@ -1,4 +1,4 @@
-"""A process that we start to get a node running: the node itself, ssh or srun."""
+"""The process that gets a node running, be it the node itself, ssh or srun, and the command for it inside an image."""
 
 import asyncio
 import contextlib
@@ -6,17 +6,35 @@ import os
 import signal
 import socket
 import subprocess
+import sys
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 
 from forgelaunch import linux
-from forgelaunch.control.channel import Channel
+from forgelaunch.protocol.channel import Channel
+from forgelaunch.settings.schema import Settings
+from forgelaunch.starters import headstart
+from forgelaunch.starters.headstart import NODE_MODULE, node_folder
 from forgelaunch.text import last_lines
 from forgelaunch.waiting import call_from_thread, wait_for
 
 _TAIL_BYTES = 8192
 _LOOK_S = 0.5
+
+
+NOT_FOUND = 127
+IMAGE_FIX = "Check --node-prefix and --srun-arg, and that the image has forgelaunch. --python names its interpreter."
+# The shell gets everything as arguments: a folder, the modules that are needed, the launcher's PATH and interpreter,
+# --python, and then the interpreter's own. An image brings a PATH of its own, and then its interpreter is preferred.
+# A prefix such as numactl does not.
+_FIND_INTERPRETER = (
+    'cd "$1" 2>/dev/null || cd /; modules=$2 ours=$4 named=$5 first=; [ "$PATH" = "$3" ] && first=$ours; shift 5; '
+    'for python in "$first" "$named" python3 python "$ours"; do '
+    '"$python" -c "import $modules" </dev/null >/dev/null 2>&1 && exec "$python" "$@"; '
+    "done; "
+    f'echo "none of these can import $modules there:" $named python3 python $ours >&2; exit {NOT_FOUND}'
+)
 
 
 class Process:
@@ -101,3 +119,28 @@ class Process:
             else:
                 asyncio.get_running_loop().remove_reader(self._errors)
                 self._errors.close()
+
+
+def node_command(settings: Settings, *arguments: str) -> list[str]:
+    modules = "forgelaunch, netifaces, psutil"
+    return _inside(settings, node_folder(), modules, sys.executable, ["-m", NODE_MODULE, *arguments])
+
+
+def python_with(module: str, settings: Settings, *arguments: str) -> list[str]:
+    """The workers' interpreter, as far as this host can tell."""
+    if not settings.node_prefix:
+        return [settings.interpreter(), *arguments]
+    return _inside(settings, os.getcwd(), module, settings.interpreter(), list(arguments))
+
+
+def _inside(settings: Settings, folder: str, modules: str, ours: str, arguments: list[str]) -> list[str]:
+    choices = [os.environ.get("PATH", ""), ours, settings.interpreter() if settings.python else ""]
+    return [*settings.prefix_words(), "sh", "-c", _FIND_INTERPRETER, "sh", folder, modules, *choices, *arguments]
+
+
+async def start_local_node(settings: Settings) -> tuple[Process, Channel]:
+    """It is a process of its own so that it can clean up even after the launcher is killed. Raises OSError."""
+    if settings.node_prefix:  # which may pass on no descriptor but the standard ones
+        return await Process.start_with_channel(node_command(settings))
+    process, connection = headstart.take()
+    return Process(process), await Channel.over(connection)

@@ -11,31 +11,30 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 from functools import partial
 
-from forgelaunch.control import tcp
-from forgelaunch.control.channel import Channel, ChannelClosed
-from forgelaunch.control.envelope import Envelope
-from forgelaunch.control.handshake import Dial, Hello
-from forgelaunch.control.orders import GpuGrant
-from forgelaunch.control.tokens import Tokens
-from forgelaunch.diagnosis.fault import Fault, Faulted, FaultKind, host_fault, refusal
-from forgelaunch.hosts.hostfile import Host
-from forgelaunch.network import interfaces
-from forgelaunch.schedulers.protocol import NodeStart, Scheduler, Sharing, StartCommand
+from forgelaunch.host import interfaces
+from forgelaunch.protocol import tcp
+from forgelaunch.protocol.channel import Channel, ChannelClosed, Envelope
+from forgelaunch.protocol.fault import Fault, Faulted, FaultKind, host_fault, refusal
+from forgelaunch.protocol.handshake import Dial, Hello
+from forgelaunch.protocol.orders import GpuGrant
+from forgelaunch.protocol.tcp import Tokens
+from forgelaunch.settings.hostfile import Host
 from forgelaunch.settings.schema import Settings
-from forgelaunch.starters import wrapping
+from forgelaunch.starters import process
 from forgelaunch.starters.headstart import NODE_MODULE, node_folder
 from forgelaunch.starters.process import Process
-from forgelaunch.starters.protocol import (
+from forgelaunch.starters.scheduler import NodeStart, Scheduler, Sharing, StartCommand
+from forgelaunch.starters.starter import (
     Address,
     Arrived,
     Closure,
     Configure,
     Failed,
     NoticeReceived,
+    StarterWarning,
     StartingAgain,
     StepCancelled,
     Tell,
-    Warned,
 )
 from forgelaunch.text import ending_text
 from forgelaunch.waiting import Tasks, wait_for
@@ -108,7 +107,7 @@ class ScheduledStarter:
             await asyncio.wait(self._ending)
         names, flags = [self._hosts[place].name for place in sorted(self._wanted)], self._settings.srun_arg
         if self._is_wrapped:  # a container takes the working folder along, so the step starts there
-            program = wrapping.node_command(self._settings, "dial")
+            program = process.node_command(self._settings, "dial")
         else:
             flags, program = (f"--chdir={node_folder()}",), [sys.executable, "-m", NODE_MODULE, "dial"]
         start = await self._scheduler.node_start(names, flags, program, self._sharing)
@@ -120,7 +119,7 @@ class ScheduledStarter:
             self._tell(Failed(None, error.faults[0]))
             return
         if start.warning:
-            self._tell(Warned(start.warning))
+            self._tell(StarterWarning(start.warning))
 
     async def _listen(self, start: NodeStart) -> Dial:
         """Raises Faulted."""
@@ -168,7 +167,7 @@ class ScheduledStarter:
             self._tell(StepCancelled(tuple(self._places[host] for host in hosts)))
         said = step.errors(1) or f"it {ending_text(ended.result())}"
         summary = f"{self._scheduler.start_program} did not start the nodes: {said}"
-        fault = Fault(FaultKind.LAUNCHER, summary, wrapping.FIX if self._is_wrapped else "", step.errors())
+        fault = Fault(FaultKind.LAUNCHER, summary, process.IMAGE_FIX if self._is_wrapped else "", step.errors())
         for place in sorted(self._wanted.intersection(map(self._places.get, hosts)) - self._arrived):
             self._tell(Failed(place, fault))
 
@@ -187,7 +186,7 @@ class ScheduledStarter:
             if name in errors.unlaunched or name in errors.exited:
                 why = errors.unlaunched.get(name, "forgelaunch did not start")
                 said = f"cannot be started: {self._scheduler.start_program} failed there: {why}"
-                advice = wrapping.FIX if self._is_wrapped and name in errors.exited else fix
+                advice = process.IMAGE_FIX if self._is_wrapped and name in errors.exited else fix
                 self._wanted.remove(place)
                 self._tell(Failed(place, host_fault(FaultKind.HOST, name, said, advice, step.errors())))
         return bool(errors.unlaunched and self._wanted)

@@ -1,1 +1,1 @@
-"""What runs in the job's own interpreter. It needs only torch and the standard library."""
+"""What shares a process with the user's script. It needs only torch and the standard library."""

@@ -18,12 +18,12 @@ from datetime import timedelta
 from types import CodeType, FrameType
 from typing import Any
 
-from forgelaunch.diagnosis.evidence import Doing, Frame, Stacks, StoreCall
-from forgelaunch.diagnosis.folding import library_of, users_library
+from forgelaunch.diagnosis.stacks import library_of, users_library
 from forgelaunch.files import is_standard
-from forgelaunch.pace.evidence import Site
+from forgelaunch.protocol.evidence import Doing, Frame, Stacks, StoreCall
+from forgelaunch.protocol.local import PACKAGE
+from forgelaunch.protocol.pace import Site
 from forgelaunch.worker import private
-from forgelaunch.worker.protocol import PACKAGE
 from forgelaunch.worker.recorder import Transfer
 
 _C10D = ("torch/distributed/distributed_c10d.py", "torch/distributed/rendezvous.py")

@@ -1,4 +1,7 @@
-"""Becoming the user's script, as `python -u SCRIPT` or `python -u -m MODULE` would run it."""
+"""Becoming the user's script, as `python -u SCRIPT` or `python -u -m MODULE` would run it, with the watch beside it.
+
+Where a wrapper starts the script, forgelaunch has only the environment to start the watch by.
+"""
 
 import atexit
 import builtins
@@ -6,25 +9,33 @@ import functools
 import importlib
 import importlib.machinery
 import os
+import re
 import runpy
 import stat
 import sys
 import threading
 import traceback
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, MutableMapping
 from dataclasses import replace
 from typing import Any
 
-from forgelaunch.diagnosis.evidence import ScriptEnded
-from forgelaunch.diagnosis.folding import folded
-from forgelaunch.warm import validity
-from forgelaunch.worker.protocol import PACKAGE, Assignment, Entry, tell_node
+from forgelaunch import linux
+from forgelaunch.diagnosis.stacks import fold_frames
+from forgelaunch.protocol import codec
+from forgelaunch.protocol.evidence import ScriptEnded
+from forgelaunch.protocol.local import PACKAGE, Assignment, Entry, WatchOrder, tell_node
 from forgelaunch.worker.watch import Watch
 
 _TELL_S = 3.0
 _PARSERS = ("argparse", "optparse", "click.core", "typer.core", "transformers.hf_argparser")
 _LONGEST_TRACEBACK = 10_000
+
+
+_WATCH_VARIABLE = "FORGELAUNCH_WATCH"
+_INJECTED = os.path.join(os.path.dirname(os.path.abspath(__file__)), "injected")
+_MOST_SCRIPT_BYTES = 1 << 20
+_DEFAULT_PATH = re.compile(r"""\{PYTHONPATH:?[-=][^}"']|-[znv] +"?\$?\{?PYTHONPATH|PYTHONPATH *\?=""")
 
 
 class Script:
@@ -39,7 +50,7 @@ class Script:
         self._watch.start()
         importlib.invalidate_caches()
         if folder := first_on_path(entry):
-            validity.forget_hidden(folder)
+            forget_hidden(folder)
             sys.path.insert(0, folder)
         allow_syncing_output()
         self._own_handlers = atexit._ncallbacks()
@@ -147,7 +158,7 @@ def _drop_our_frames(error: BaseException) -> None:
     for each in _chain(error):
         kept, step = [], each.__traceback__
         while step is not None:
-            if not step.tb_frame.f_code.co_filename.startswith((PACKAGE + "worker", PACKAGE + "warm")):
+            if not step.tb_frame.f_code.co_filename.startswith((PACKAGE + "worker", PACKAGE + "template")):
                 kept.append(step)
             step = step.tb_next
         for earlier, later in zip(kept, [*kept[1:], None], strict=False):
@@ -164,7 +175,7 @@ def _ending(rank: int, code: int, error: BaseException | None, watch: Watch) -> 
     messages = tuple(_clipped("".join(traceback.format_exception_only(each)), 1000) for each in chain[-4:])
     text = "".join(traceback.format_exception(error))
     if len(text) > _LONGEST_TRACEBACK:
-        text = _clipped(folded(text), _LONGEST_TRACEBACK)
+        text = _clipped(fold_frames(text), _LONGEST_TRACEBACK)
     return ScriptEnded(rank, code, messages, text, watch.last_progress(error), _seldom_passes(chain[-1]))
 
 
@@ -186,3 +197,48 @@ def _seldom_passes(error: BaseException) -> bool:
 def _clipped(text: str, most: int) -> str:
     """Short enough for one datagram, even if every character needs an escape."""
     return text if len(text) <= most else f"{text[: most // 2]} [...] {text[-most // 2 :]}"
+
+
+def inject_watch(order: WatchOrder, entry: Entry, environ: MutableMapping[str, str]) -> None:
+    """Before the wrapper is executed."""
+    if not environ.get("PYTHONPATH") and _gives_a_default_path(entry):
+        return
+    environ[_WATCH_VARIABLE] = codec.dumps(order)
+    environ["PYTHONPATH"] = os.pathsep.join(filter(None, [_INJECTED, environ.get("PYTHONPATH")]))
+
+
+def start_injected_watch() -> None:
+    """In each Python process that imports torch. The node works out which of them is the rank."""
+    is_helper = "--multiprocessing-fork" in sys.orig_argv  # such as a DataLoader's process
+    if not is_helper and threading.current_thread() is threading.main_thread():
+        order = codec.load(WatchOrder, codec.parse(os.environ[_WATCH_VARIABLE].encode()))
+        Watch(order, is_behind_wrapper=True).start()
+        allow_syncing_output()
+
+
+def _gives_a_default_path(entry: Entry) -> bool:
+    """Whether the wrapper sets PYTHONPATH only if it is empty. Ours would then cost the script its modules."""
+    words = [entry.target, *entry.arguments]
+    scripts = [word for word in words[:3] if os.path.isfile(word) and os.path.getsize(word) < _MOST_SCRIPT_BYTES]
+    return any(map(_DEFAULT_PATH.search, [*words, *map(linux.read, scripts)]))
+
+
+def loaded_since_our_start() -> set[str]:
+    """The top-level modules that a fresh interpreter would have yet to look for on its search path."""
+    names = list(sys.modules)
+    later = (name for name in names[names.index("forgelaunch") + 1 :] if "." not in name)
+    return {name for name in later if getattr(getattr(sys.modules[name], "__spec__", None), "has_location", False)}
+
+
+def hidden_by(folder: str, names: Iterable[str]) -> dict[str, str]:
+    """Of these loaded modules, those in whose place a script in `folder` would get a file of the user's."""
+    found = {name: importlib.machinery.PathFinder.find_spec(name, [folder]) for name in names if folder}
+    paths = {name: spec.origin for name, spec in found.items() if spec and spec.origin}
+    return {name: path for name, path in paths.items() if path != sys.modules[name].__file__}
+
+
+def forget_hidden(folder: str) -> None:
+    """So that the script gets its own secrets.py, say, though we have imported Python's."""
+    hidden = hidden_by(folder, loaded_since_our_start())
+    for name in [name for name in sys.modules if name.partition(".")[0] in hidden] if hidden else ():
+        del sys.modules[name]

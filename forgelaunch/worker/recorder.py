@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from forgelaunch.diagnosis.evidence import History, Operation, OperationState
+from forgelaunch.protocol.evidence import History, Operation, OperationState
 from forgelaunch.worker import private
 from forgelaunch.worker.private import Dump, Group
 

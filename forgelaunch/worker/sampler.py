@@ -1,17 +1,21 @@
 """Sampling what the script's main thread does, from the watch's thread, once the script takes steps."""
 
+import _thread
+import contextlib
+import functools
 import gc
 import random
-from collections.abc import Sequence
-from time import monotonic, thread_time  # the script may patch `time`
+import sys
+from collections.abc import Callable, Sequence
+from time import monotonic, thread_time
+from typing import Any
 
 from forgelaunch import linux
-from forgelaunch.pace.evidence import Sample, State, Steps, Timings
+from forgelaunch.protocol.local import is_raised
+from forgelaunch.protocol.pace import Sample, SampleState, Steps, Timings
 from forgelaunch.worker import activity, frames, private, recorder
-from forgelaunch.worker.loaders import Loaders
+from forgelaunch.worker.periods import RecentCollectives
 from forgelaunch.worker.private import Group
-from forgelaunch.worker.protocol import is_raised
-from forgelaunch.worker.recent_collectives import RecentCollectives
 from forgelaunch.worker.steps import OptimizerSteps
 
 _PAUSE_S, _LONGEST_PAUSE_S = 0.04, 0.25
@@ -19,6 +23,52 @@ _CPU_SHARE = 0.0045  # where a sample costs more, they become rarer
 _HELD_UP_S = 0.01
 _LONGEST_SAMPLE_S = 2.0
 _BATCH_S, _BATCH_BY_COLLECTIVES_S = 0.05, 0.5  # the collectives' steps are timed only as finely as the samples
+
+
+class Loaders:
+    def __init__(self, reporting_errors: Callable[[], contextlib.AbstractContextManager[None]]) -> None:
+        self._reporting_errors = reporting_errors
+        self.is_waiting = False
+        """Whether the main thread is. A thread that fetches ahead holds nothing up."""
+        self._main = _thread.get_ident()
+        self._is_installed = False
+        self._stream: Any = None
+
+    def is_hidden(self) -> bool:
+        """Whether the script's GPU still has work, so that a wait costs nothing. For the watch's thread."""
+        if self._stream is None:
+            return False
+        activity.spare_graph_captures()
+        return not self._stream.query()
+
+    def install(self) -> None:
+        """Does nothing until the script has imported torch."""
+        if self._is_installed or (kind := private.loader_iterator()) is None:
+            return
+        self._is_installed, fetch = True, kind.__next__
+        is_compiling = sys.modules["torch.compiler"].is_compiling
+
+        @functools.wraps(fetch)
+        def noted(iterator: Any) -> Any:
+            if is_compiling() or _thread.get_ident() != self._main:
+                return fetch(iterator)
+            if activity.cuda_is_initialized():
+                self._find_stream()
+            was_waiting, self.is_waiting = self.is_waiting, True
+            try:
+                return fetch(iterator)
+            finally:
+                self.is_waiting = was_waiting
+
+        kind.__next__ = noted
+
+    def _find_stream(self) -> None:
+        """Only the script's thread knows its device. The default stream is the one that no graph can capture."""
+        with self._reporting_errors():
+            cuda = sys.modules["torch.cuda"]
+            device = cuda.current_device()
+            if (self._stream is None or self._stream.device_index != device) and private.has_context(device):
+                self._stream = cuda.default_stream(device)
 
 
 class Sampler:
@@ -82,7 +132,7 @@ class Sampler:
             gpu_wait=collectives.gpu_wait,
         )
 
-    def _state(self, *, was_held_up: bool, now: float) -> State:
+    def _state(self, *, was_held_up: bool, now: float) -> SampleState:
         collections, before = gc.get_stats()[-1]["collections"], self._collections
         self._collections = collections
         if was_held_up and collections != before:  # the collector holds the GIL, which this thread needs to wake

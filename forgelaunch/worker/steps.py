@@ -7,7 +7,7 @@ import functools
 import sys
 import weakref
 from collections.abc import Callable
-from time import monotonic  # the script may patch `time`
+from time import monotonic
 from typing import Any
 
 from forgelaunch.worker import private

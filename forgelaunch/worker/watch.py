@@ -8,21 +8,17 @@ import _thread
 import atexit
 import contextlib
 import faulthandler
+import math
 import os
 import signal
 from collections.abc import Iterator
 from dataclasses import replace
-from time import monotonic, sleep  # the script may patch `time`
+from time import monotonic, sleep
 
 from forgelaunch import linux
-from forgelaunch.diagnosis.evidence import Doing, Progress, Stacks, StoreCall, WatchdogState
-from forgelaunch.diagnosis.fault import Fault, FaultKind, internal_error
-from forgelaunch.worker import activity, frames, private, recorder
-from forgelaunch.worker.frames import Position
-from forgelaunch.worker.loaders import Loaders
-from forgelaunch.worker.milestones import Milestones
-from forgelaunch.worker.private import Group
-from forgelaunch.worker.protocol import (
+from forgelaunch.protocol.evidence import Doing, Progress, Stacks, StoreCall, WatchdogState
+from forgelaunch.protocol.fault import Fault, FaultKind, internal_error
+from forgelaunch.protocol.local import (
     ABORTING_MODES,
     ASYNC_ERRORS,
     STACK_SIGNAL,
@@ -35,12 +31,18 @@ from forgelaunch.worker.protocol import (
     is_raised,
     tell_node,
 )
-from forgelaunch.worker.sampler import Sampler
+from forgelaunch.worker import activity, frames, private, recorder
+from forgelaunch.worker.frames import Position
+from forgelaunch.worker.private import Group
+from forgelaunch.worker.sampler import Loaders, Sampler
 from forgelaunch.worker.steps import OptimizerSteps
 
 _LOCK_S = 5.0
 _CLOSE_LOOK_S = 0.1
 _TELL_S = 0.5
+
+
+_CLOSE_WATCH_S = 300.0
 
 
 class Watch:
@@ -282,3 +284,27 @@ def _watchdog(groups: list[Group]) -> WatchdogState:
     if errors & {"local", "remote"}:
         return "failed"
     return "unknown" if "unknown" in errors and aborts else "ok"
+
+
+class Milestones:
+    def __init__(self, steps: OptimizerSteps) -> None:
+        self._began = monotonic()
+        self._steps = steps
+        self.joining_s: float | None = None
+        self.group_s: float | None = None
+
+    @property
+    def first_step_s(self) -> float | None:
+        return None if self._steps.first_at is None else self._steps.first_at - self._began
+
+    @property
+    def wants_close_watch(self) -> bool:
+        return self.group_s is None and self.first_step_s is None and monotonic() - self._began < _CLOSE_WATCH_S
+
+    def look(self, *, is_joining: bool = False) -> None:
+        if self.group_s is not None:
+            return
+        if private.has_had_group():
+            self.group_s = min(monotonic() - self._began, self.first_step_s or math.inf)
+        if is_joining and self.joining_s is None:
+            self.joining_s = monotonic() - self._began

@@ -9,7 +9,7 @@ QUICK = ["--health-timeout=3"]
     ("function", "action", "flags", "words"),
     [
         pytest.param(
-            "all_reduce", "time.sleep(999)", [], "never entered the health all-reduce", marks=pytest.mark.core
+            "all_reduce", "time.sleep(999)", [], "never entered the health check's all-reduce", marks=pytest.mark.core
         ),
         ("all_reduce", "os.kill(os.getpid(), signal.SIGSTOP)", [], "was stopped"),
         ("all_reduce", "os.kill(os.getpid(), signal.SIGKILL)", [], "killed by SIGKILL"),

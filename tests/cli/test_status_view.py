@@ -2,8 +2,8 @@ import os
 from unittest import mock
 
 from forgelaunch.cli import drawing, status_view
-from forgelaunch.diagnosis.evidence import Progress, Snapshot
-from forgelaunch.runs.report import Performance, RankPerformance, Report, Status
+from forgelaunch.protocol.evidence import Progress, Snapshot
+from forgelaunch.protocol.report import Performance, RankPerformance, Report, Status
 
 
 def test_a_thousand_ranks_fit_one_screen_with_the_slow_one_on_it():

@@ -1,6 +1,6 @@
 """Replies that come late, with scripted nodes."""
 
-from forgelaunch.control import orders
+from forgelaunch.protocol import orders
 
 
 def test_answers_that_keep_coming_are_awaited_past_the_deadline_and_a_straggler_is_not(world):

@@ -4,7 +4,7 @@ import signal
 
 import pytest
 
-from forgelaunch.control import updates
+from forgelaunch.protocol import updates
 
 
 def warned(job):

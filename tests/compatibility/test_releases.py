@@ -7,8 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from forgelaunch import wire
-from forgelaunch.runs import report
+from forgelaunch.protocol import codec, report
 
 HERE = Path(__file__).parent
 each_release = pytest.mark.parametrize(
@@ -59,7 +58,7 @@ def test_its_run_folders_open_whole_and_outlast_a_new_run(work, release):
 @each_release
 def test_its_probes_report_loads_and_a_new_one_has_the_same_fields(work, release):
     old = json.loads((release / "probe.json").read_text())
-    assert_holds(json.loads(report.to_json(wire.load(report.Report, old))), old)
+    assert_holds(json.loads(report.to_json(codec.load(report.Report, old))), old)
     new = json.loads(work.forgelaunch("probe", "--json").ends(0).out)
     for part in (lambda each: each, lambda each: each["nodes"][0], lambda each: each["health"]["speeds"][0]):
         assert part(old).keys() <= part(new).keys()

@@ -2,10 +2,10 @@
 
 import pytest
 
-from forgelaunch.coordinator import restart_budget
-from forgelaunch.coordinator.hang_limit import HangLimit
+from forgelaunch.coordinator import policy
+from forgelaunch.coordinator.hang_watch import HangLimit
 from forgelaunch.coordinator.policy import Budget
-from forgelaunch.pace.goodput import Stretch
+from forgelaunch.diagnosis.goodput import Stretch
 from forgelaunch.settings.schema import Settings
 
 
@@ -39,14 +39,14 @@ def stretch(steps, resumed_from=None, seconds=10):
 def test_attempts_that_get_no_further_are_counted_in_a_row(attempts, futile):
     budget = Budget()
     for each in attempts:
-        budget = restart_budget.after_attempt(budget, each, None)
+        budget = policy.budget_after(budget, each, None)
     assert budget.futile_attempts == futile
 
 
 @pytest.mark.parametrize(("seconds", "renew_after", "used"), [(3600, None, 3), (3599, 3600, 3), (3600, 3600, 0)])
 def test_a_healthy_stretch_renews_the_budget_only_on_request(seconds, renew_after, used):
     budget = Budget(max_restarts=3, restarts=3)
-    assert restart_budget.after_attempt(budget, stretch(9, seconds=seconds), renew_after).restarts == used
+    assert policy.budget_after(budget, stretch(9, seconds=seconds), renew_after).restarts == used
 
 
 def test_the_automatic_limit_grows_with_the_pauses_that_have_ended():

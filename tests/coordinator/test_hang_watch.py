@@ -3,8 +3,8 @@
 import pytest
 from scripted import attempts
 
-from forgelaunch.control import orders
-from forgelaunch.coordinator import stalls
+from forgelaunch.coordinator import hang_watch
+from forgelaunch.protocol import orders
 
 
 def test_a_node_that_is_slow_to_answer_is_not_lost_and_the_hang_is_restarted(world):
@@ -17,7 +17,7 @@ def test_a_node_that_is_slow_to_answer_is_not_lost_and_the_hang_is_restarted(wor
 
 @pytest.mark.parametrize(("pause_s", "status"), [(24, "ok"), (29, "ok"), (37, "hung")])
 def test_a_very_large_job_is_examined_early_but_ended_only_at_its_limit(world, monkeypatch, pause_s, status):
-    monkeypatch.setattr(stalls, "_RANKS_A_LOOK", 1)
+    monkeypatch.setattr(hang_watch, "_EXAMINED_A_SECOND", 0.5)
     job = world(8, hang_timeout=30).launch().trains()
     job.nodes[5].stalled = True
     assert orders.Inspect(thorough=True) in job.wait(23).nodes[0].orders
@@ -29,7 +29,7 @@ def test_a_very_large_job_is_examined_early_but_ended_only_at_its_limit(world, m
 def test_what_a_rank_does_between_an_early_examination_and_the_limit_counts_out_of_turn(
     world, monkeypatch, change, status
 ):
-    monkeypatch.setattr(stalls, "_RANKS_A_LOOK", 1)
+    monkeypatch.setattr(hang_watch, "_EXAMINED_A_SECOND", 0.5)
     job = world(8, hang_timeout=30).launch().trains()
     job.nodes[5].stalled = True
     vars(job.wait(23).nodes[5]).update(change, has_turn=False)

@@ -5,7 +5,7 @@ import signal
 import pytest
 from scripted import NEVER, SCHEDULER, attempts, no_script
 
-from forgelaunch.control import orders
+from forgelaunch.protocol import orders
 
 
 def test_a_notice_and_then_a_newcomer_do_not_end_an_unfinished_job_with_0(world):
@@ -31,7 +31,7 @@ def test_a_bad_newcomer_neither_stops_an_elastic_job_nor_keeps_a_good_one_out(wo
     job = world(1, least=1, most=3, elastic=True).launch().trains()
     bad = job.newcomer(**script)
     assert job.wait(30).report.attempts == ()
-    assert any(isinstance(order, orders.Finish) for order in bad.orders) == ("prepare_s" not in script)
+    assert any(isinstance(order, orders.Leave) for order in bad.orders) == ("prepare_s" not in script)
     job.newcomer()
     job.trains().finishes()
     assert attempts(job) == [("interrupted", "n0"), ("ok", "n0 n2")]

@@ -5,7 +5,7 @@ import signal
 import pytest
 from scripted import attempts, blamed
 
-from forgelaunch.diagnosis.fault import FaultKind, about_host, has
+from forgelaunch.protocol.fault import FaultKind, about_host
 
 
 def test_measuring_is_no_attempt_of_its_own_and_an_early_notice_does_not_end_it(world):
@@ -44,6 +44,6 @@ def test_a_restart_whose_health_check_fails_uses_the_next_restart(world):
 
 def test_a_template_that_dies_before_a_restart_is_started_once_more(world):
     job = world(1, max_restarts=1).launch().trains()
-    job.nodes[0].refusal = about_host(FaultKind.TEMPLATE, "n0", has("no template."))
+    job.nodes[0].refusal = about_host(FaultKind.TEMPLATE, "n0", "has no template.")
     job.nodes[0].raises()
     assert job.trains().finishes().outcome.exit_code == 0

@@ -5,7 +5,7 @@ import itertools
 from forgelaunch.coordinator import policy
 from forgelaunch.coordinator.ending import Cause, Ending
 from forgelaunch.coordinator.policy import Budget, Finish, Members, Preemption, Replace, Requeue, Restart
-from forgelaunch.diagnosis.fault import Fault, FaultKind, host_fault, lost
+from forgelaunch.protocol.fault import Fault, FaultKind, host_fault, lost
 
 ERROR = Fault(FaultKind.ERROR, "Rank 1 on b raised ValueError", hosts=("b",), ranks=(1,))
 EXIT = Fault(FaultKind.EXIT, "Rank 1 on b exited with status 75.", hosts=("b",), ranks=(1,))

@@ -5,7 +5,7 @@ import signal
 import pytest
 from scripted import SCHEDULER, blamed
 
-from forgelaunch.control import updates
+from forgelaunch.protocol import updates
 
 
 @pytest.mark.parametrize("after_s", [0.01, 0.5, 5])

@@ -3,9 +3,9 @@
 import pytest
 from scripted import NEVER, SCHEDULER, attempts, no_script
 
-from forgelaunch.control import orders
 from forgelaunch.coordinator.policy import Requeue
-from forgelaunch.diagnosis.fault import FaultKind, about_host, has, host_fault
+from forgelaunch.protocol import orders
+from forgelaunch.protocol.fault import FaultKind, about_host, host_fault
 
 
 def test_a_spare_is_measured_and_asked_about_its_gpus_when_it_comes_in(world):
@@ -22,7 +22,7 @@ def test_a_spare_is_measured_and_asked_about_its_gpus_when_it_comes_in(world):
     [
         {"prepare_s": NEVER},
         {"refusal": no_script("n1")},
-        {"refusal": about_host(FaultKind.TEMPLATE, "n1", has("no template."))},
+        {"refusal": about_host(FaultKind.TEMPLATE, "n1", "has no template.")},
         {"link": "dropped"},
         {"down": True},
     ],
@@ -49,7 +49,7 @@ def test_a_spare_replaces_a_host_whose_links_are_really_cut(world):
 )
 def test_gpus_that_torch_cannot_see_are_held_against_a_host_once_the_script_misses_them(world, error, last):
     job = world(3, spares=1)
-    job.nodes[1].suspicion = host_fault(FaultKind.GPU, "n1", has("no GPU that torch sees."))
+    job.nodes[1].suspicion = host_fault(FaultKind.GPU, "n1", "has no GPU that torch sees.")
     job.launch().trains().nodes[1].raises(error)
     job.wait(20).finishes()
     assert (attempts(job)[-1][1], job.report.warnings[0].hosts) == (last, ("n1",))

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule
 from support import read_event
 
+from forgelaunch.protocol.report import Report, Status
 from forgelaunch.runs.events import report_after
-from forgelaunch.runs.report import Report, Status
 
 which = st.integers(0, 5)
 moments = st.sampled_from([0.01, 0.4, 3, 20])

@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 
 from forgelaunch.diagnosis import failures, machines, signatures
-from forgelaunch.diagnosis.evidence import (
+from forgelaunch.protocol.evidence import (
     Exited,
     Machine,
     Operation,

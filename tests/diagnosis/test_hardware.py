@@ -5,8 +5,8 @@ from dataclasses import replace
 import pytest
 
 from forgelaunch.diagnosis import hardware
-from forgelaunch.diagnosis.evidence import Gpu, HardwareEvent, HardwareReading, Xid
-from forgelaunch.node.hardware_reader import infiniband_errors
+from forgelaunch.host.hardware_reader import infiniband_errors
+from forgelaunch.protocol.evidence import Gpu, HardwareEvent, HardwareReading, Xid
 
 WORN = HardwareReading((Gpu(0, ecc_errors=2),), infiniband={"mlx5_0:1/link_downed": 3, "mlx5_0:1/symbol_error": 9})
 

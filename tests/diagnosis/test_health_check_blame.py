@@ -2,17 +2,17 @@
 
 import pytest
 
-from forgelaunch.diagnosis import gate, gpus, speed
-from forgelaunch.diagnosis.evidence import GateStep, Gpu, Machine, Nvml, Software
-from forgelaunch.health.gates import Deadlines, Patience
+from forgelaunch.checks.trials import Deadlines, Patience
+from forgelaunch.diagnosis import all_reduce, machines
+from forgelaunch.protocol.evidence import Gpu, HealthCheckStep, Machine, Nvml, Software
 from forgelaunch.settings.schema import CHECKS, Settings
 
 HOSTS = {0: "a", 1: "b", 2: "c"}
 
 
 def blamed(backend, *steps):
-    steps = {rank: GateStep("g", rank, **step) for rank, step in enumerate(steps)}
-    return [fault.ranks for fault in gate.blame(steps, HOSTS, backend, "2.30.7", 9)]
+    steps = {rank: HealthCheckStep("g", rank, **step) for rank, step in enumerate(steps)}
+    return [fault.ranks for fault in all_reduce.blame(steps, HOSTS, backend, "2.30.7", 9)]
 
 
 @pytest.mark.parametrize(
@@ -55,11 +55,11 @@ def test_sockets_are_warned_of_only_beside_a_working_rdma_port():
     machines = {"up": Machine(infiniband={"mlx5_0:1": "ACTIVE"}), "down": Machine(infiniband={"mlx5_0:1": "DOWN"})}
     machines["fine"] = machines["up"]
     used = {"up": ("NET/Socket", "P2P"), "down": ("NET/Socket",), "fine": ("NET/IB/GDRDMA",)}
-    assert [each.hosts for each in gate.socket_fallbacks(used, machines)] == [("up",)]
+    assert [each.hosts for each in all_reduce.socket_fallbacks(used, machines)] == [("up",)]
 
 
 def findings(**hosts):
-    found = list(gpus.findings({host: Software(nvml=Nvml(gpus=tuple(each))) for host, each in hosts.items()}))
+    found = list(machines.gpu_findings({host: Software(nvml=Nvml(gpus=tuple(each))) for host, each in hosts.items()}))
     assert all(each.check in CHECKS and each.fix for each in found)
     return [(each.host, each.check, each.fatal) for each in found]
 
@@ -88,11 +88,11 @@ def test_links_are_compared_with_peers_of_the_same_model():
 
 
 def test_a_quarter_less_is_slow_on_a_fast_fabric_and_noise_on_a_slow_one():
-    assert speed.suspects({"a": 360, "b": 355, "c": 260, "d": 330}, None) == ["c"]
-    assert speed.suspects({"a": 1.2, "b": 1.1, "c": 0.4}, None) == []
+    assert all_reduce.slow_hosts({"a": 360, "b": 355, "c": 260, "d": 330}, None) == ["c"]
+    assert all_reduce.slow_hosts({"a": 1.2, "b": 1.1, "c": 0.4}, None) == []
 
 
 def test_a_host_with_no_sample_does_not_pass_a_minimum():
-    best = speed.scores([(("a", "b"), 9.0), (("a", "c"), 0), (("b", "c"), 0)])
-    assert [[each.hosts for each in found] for found in speed.blame(best, 5)] == [[("c",)], []]
-    assert [[each.hosts for each in found] for found in speed.blame(best, None)] == [[], [("c",)]]
+    best = all_reduce.best_bandwidths([(("a", "b"), 9.0), (("a", "c"), 0), (("b", "c"), 0)])
+    assert [[each.hosts for each in found] for found in all_reduce.blame_slow_hosts(best, 5)] == [[("c",)], []]
+    assert [[each.hosts for each in found] for found in all_reduce.blame_slow_hosts(best, None)] == [[], [("c",)]]

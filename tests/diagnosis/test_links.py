@@ -3,16 +3,16 @@ import itertools
 from hypothesis import given
 from hypothesis import strategies as st
 
-from forgelaunch.cli import probe_view
-from forgelaunch.diagnosis import links, speed
-from forgelaunch.diagnosis.evidence import Link
-from forgelaunch.diagnosis.fault import folded, host_fault
-from forgelaunch.network import pairs
-from forgelaunch.runs.report import NodeReport, Report
+from forgelaunch.checks import links, trials
+from forgelaunch.cli import verdict
+from forgelaunch.diagnosis import all_reduce, network
+from forgelaunch.protocol.evidence import Link
+from forgelaunch.protocol.fault import folded, host_fault
+from forgelaunch.protocol.report import NodeReport, Report
 
 
 def observe(hosts, broken, *, thorough=True):
-    offsets = pairs.link_offsets(len(hosts), thorough=thorough)
+    offsets = links.link_offsets(len(hosts), thorough=thorough)
     calls = [(host, hosts[(i + offset) % len(hosts)]) for i, host in enumerate(hosts) for offset in offsets]
     return [Link(a, b, "dropped" if broken(a, b) else "ok") for a, b in calls]
 
@@ -34,7 +34,7 @@ def test_a_host_that_works_with_any_other_is_never_the_sole_culprit(cluster, tho
     )
     failed = {frozenset((link.source, link.target)) for link in seen if link.outcome != "ok"}
     working = {host for link in seen if {link.source, link.target} not in failed for host in (link.source, link.target)}
-    faults = links.blame(seen, hosts, {})
+    faults = network.blame_links(seen, hosts, {})
     assert bool(faults) == bool(failed)
     assert not [fault for fault in faults if len(fault.hosts) == 1 and fault.hosts[0] in working]
     # Every failure is told, and following the advice leaves none.
@@ -46,7 +46,7 @@ def test_a_host_that_works_with_any_other_is_never_the_sole_culprit(cluster, tho
 @given(clusters(), st.booleans())
 def test_bad_hosts_are_named_exactly(cluster, thorough):
     hosts, bad, _, _ = cluster
-    faults = links.blame(observe(hosts, lambda a, b: {a, b} & bad, thorough=thorough), hosts, {})
+    faults = network.blame_links(observe(hosts, lambda a, b: {a, b} & bad, thorough=thorough), hosts, {})
     if len(hosts) - len(bad) >= 2:
         assert {(fault.kind, fault.hosts) for fault in faults} == {("host", (host,)) for host in bad}
     else:
@@ -54,7 +54,7 @@ def test_bad_hosts_are_named_exactly(cluster, thorough):
 
 
 def test_one_bad_link_among_three_hosts_names_both_ends():
-    (fault,) = links.blame(observe(["a", "b", "c"], lambda x, y: {x, y} == {"a", "b"}), ["a", "b", "c"], {})
+    (fault,) = network.blame_links(observe(["a", "b", "c"], lambda x, y: {x, y} == {"a", "b"}), ["a", "b", "c"], {})
     assert (fault.kind, fault.hosts, fault.exclude) == ("link", ("a", "b"), ("b",))
 
 
@@ -62,22 +62,24 @@ def test_one_bad_link_among_three_hosts_names_both_ends():
 def test_only_the_slow_host_is_slow_even_on_a_noisy_machine(size, data):
     hosts = [f"n{number}" for number in range(size)]
     slow = data.draw(st.sampled_from([None, *hosts]))
-    matches = list(itertools.chain(*pairs.rounds(hosts)[: 2 + size % 2]))
-    best = speed.scores((pair, 0.01 if slow in pair else data.draw(st.floats(0.3, 1))) for pair in matches)
-    faults, warnings = speed.blame(best, None)
+    matches = list(itertools.chain(*trials.rounds(hosts)[: 2 + size % 2]))
+    best = all_reduce.best_bandwidths(
+        (pair, 0.01 if slow in pair else data.draw(st.floats(0.3, 1))) for pair in matches
+    )
+    faults, warnings = all_reduce.blame_slow_hosts(best, None)
     assert (faults, [each.hosts for each in warnings]) == ([], [(slow,)] if slow else [])
-    assert [each.hosts for each in speed.blame(best, 0.1)[0]] == ([(slow,)] if slow else [])
+    assert [each.hosts for each in all_reduce.blame_slow_hosts(best, 0.1)[0]] == ([(slow,)] if slow else [])
 
 
 def test_the_matrix_of_64_hosts_fits_80_columns_without_colour():
     nodes = [NodeReport(f"a-long-name-{number:03}", address="10.0.0.1") for number in range(64)]
     report = Report(status="unhealthy", bad_links=(Link(nodes[1].host, nodes[63].host, "small-only"),))
-    lines = [line.plain for line in probe_view.matrix(nodes, report)]
+    lines = [line.plain for line in verdict.matrix(nodes, report)]
     assert max(map(len, lines)) <= 80
     assert lines[3].endswith("001 .\\" + "." * 61 + "M")
 
 
 def test_hosts_with_the_same_fault_share_one_sentence():
     faults = [host_fault("lost", host, "was lost.") for host in ("a", "b")]
-    assert [each.summary for each in folded(faults)] == ["a and b were lost."]
+    assert [each.summary for each in folded(faults)] == ["a, like b, was lost."]
     assert folded(faults[:1]) == faults[:1]

@@ -6,8 +6,8 @@ from dataclasses import replace
 import pytest
 from simulated_ranks import HOSTS, Job
 
-from forgelaunch.pace import data_wait, slowdown, straggler
-from forgelaunch.pace.evidence import PARTS
+from forgelaunch.diagnosis import slowdown, straggler
+from forgelaunch.protocol.pace import PARTS
 
 
 def only(*ranks, seconds=0.04):
@@ -103,12 +103,12 @@ def test_nccls_timing_names_a_gpu_whose_cpu_looks_like_all_others():
     ids=["all", "one", "in bursts", "a little", "once"],
 )
 def test_a_lasting_wait_for_data_is_told(extra, ranks):
-    found = data_wait.warning(Job().run(100, extra, state="input").paces, HOSTS)
+    found = slowdown.data_wait_warning(Job().run(100, extra, state="input").paces, HOSTS)
     assert (found and found.ranks) == ranks
 
 
 def slowdowns(*stages):
-    job, history, found = Job(), slowdown.History(), []
+    job, history, found = Job(), slowdown.PaceHistory(), []
     for seconds, options in stages:
         until = job.now + seconds
         while job.now < until:

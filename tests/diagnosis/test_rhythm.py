@@ -2,9 +2,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from forgelaunch.pace import goodput, rhythm
-from forgelaunch.pace.evidence import RankPace, Shares
-from forgelaunch.pace.rhythm import Collective, GroupUse
+from forgelaunch.diagnosis import goodput
+from forgelaunch.protocol.pace import RankPace, Shares
+from forgelaunch.worker import periods
+from forgelaunch.worker.periods import Collective, GroupUse
 
 
 def issued(kinds_of_step):
@@ -23,18 +24,18 @@ def issued(kinds_of_step):
     ids=["one", "three", "identical layers", "layers and a loss", "logging"],
 )
 def test_a_step_is_found_in_the_collectives(kinds_of_step, collectives):
-    assert rhythm.period(issued(kinds_of_step)).collectives == pytest.approx(collectives)
+    assert periods.find_period(issued(kinds_of_step)).collectives == pytest.approx(collectives)
 
 
 def test_collectives_that_never_repeat_have_no_period():
-    assert rhythm.period(issued(lambda step: [step])) is None
-    assert rhythm.period([]) is None
+    assert periods.find_period(issued(lambda step: [step])) is None
+    assert periods.find_period([]) is None
 
 
 def test_only_a_steps_longest_collective_counts_as_its_wait():
     timed = [Collective("a", step + at, seconds) for step in range(5) for at, seconds in ((0.5, 0.2), (0.7, 0.15))]
-    assert rhythm.gpu_wait(timed, range(6)) == 0.2
-    assert rhythm.gpu_wait(issued(lambda step: "a"), range(6)) is None
+    assert periods.gpu_wait_share(timed, range(6)) == 0.2
+    assert periods.gpu_wait_share(issued(lambda step: "a"), range(6)) is None
 
 
 WORLD, COPIES, STAGES = GroupUse("0", 8, 100, False), GroupUse("1/0+2", 2, 100, False), GroupUse("2/0+4", 4, 400, True)
@@ -51,7 +52,7 @@ WORLD, COPIES, STAGES = GroupUse("0", 8, 100, False), GroupUse("1/0+2", 2, 100, 
     ],
 )
 def test_a_pipelines_stages_have_different_roles(groups, on_gpu, role):
-    assert rhythm.role(groups, 100, 2, on_gpu=on_gpu) == role
+    assert periods.role_of(groups, 100, 2, on_gpu=on_gpu) == role
 
 
 def test_the_time_of_all_attempts_is_accounted_for():
@@ -69,7 +70,7 @@ def test_ranks_read_their_recorders_at_the_same_steps_however_their_costs_differ
         step = 4
         while step <= steps:
             reads[step] = max(reads.get(step, 0), cost_s)
-            step = rhythm.next_read(step, step_s, cost_s, is_timed=is_timed)
+            step = periods.next_read(step, step_s, cost_s, is_timed=is_timed)
     assert len(reads) > 1
     assert sum(reads.values()) / 7200 < 0.001 * max(costs) / min(costs) + 0.0001
 

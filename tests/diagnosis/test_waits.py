@@ -9,9 +9,9 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 from meshes import Mesh, Stall
 
-from forgelaunch.diagnosis import cycles, hangs
-from forgelaunch.diagnosis.evidence import History, Operation, Progress, Snapshot
+from forgelaunch.diagnosis import hangs, waits
 from forgelaunch.diagnosis.waits import Reason, WaitGraph
+from forgelaunch.protocol.evidence import History, Operation, Progress, Snapshot
 
 
 @st.composite
@@ -111,7 +111,7 @@ def test_a_large_mesh(fault):
 @given(st.dictionaries(st.integers(0, 7), st.lists(st.integers(0, 7), max_size=3, unique=True)))
 def test_the_nodes_on_every_cycle_are_those_whose_removal_leaves_none(edges):
     breakers = {node for node in edges if not has_cycle({k: v for k, v in edges.items() if k != node})}
-    found = cycles.on_every_cycle(edges)
+    found = waits.on_every_cycle(edges)
     if not has_cycle(edges):
         assert found == set()
     elif breakers:

@@ -1,10 +1,10 @@
 import pytest
 
-from forgelaunch.control.orders import NodeConfig
-from forgelaunch.diagnosis.fault import Faulted
-from forgelaunch.node import devices, environment, inventory
-from forgelaunch.settings.origin import Origin
-from forgelaunch.worker.protocol import Entry
+from forgelaunch.host import devices, environment, inventory
+from forgelaunch.protocol.fault import Faulted
+from forgelaunch.protocol.local import Entry
+from forgelaunch.protocol.orders import NodeConfig
+from forgelaunch.settings.schema import Origin
 
 SCRIPT = Entry("script", "train.py")
 

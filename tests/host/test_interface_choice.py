@@ -7,15 +7,17 @@ from pathlib import Path
 
 import pytest
 
-from forgelaunch import wire
-from forgelaunch.network import choice, grammar, pairs
-from forgelaunch.network.choice import Offer
-from forgelaunch.network.interfaces import Interface
+from forgelaunch.checks import links, trials
+from forgelaunch.host import choice
+from forgelaunch.host.interfaces import nccl_select
+from forgelaunch.protocol import codec
+from forgelaunch.protocol.network import Interface, Offer
 
 # NCCL picks its bootstrap interface here, and logs it. No GPU is needed.
 ASK_NCCL = "import ctypes, sys; ctypes.CDLL(sys.argv[1]).ncclGetUniqueId(ctypes.create_string_buffer(128))"
 READ = (
-    "from forgelaunch import wire; from forgelaunch.network.interfaces import *; print(wire.dumps(read_interfaces()))"
+    "from forgelaunch.protocol.codec import dumps; "
+    "from forgelaunch.host.interfaces import *; print(dumps(read_interfaces()))"
 )
 VALUES = [
     *("eth", "eth1", "=eth1", "=eth10,eth1", "ib,eth", "^lo", "^eth,lo", "^=lo,fab0", "^=lo,fab0,eth10", "^docker"),
@@ -65,20 +67,19 @@ def test_our_reading_of_the_grammar_is_nccls_own(work, make_lab):
             )
         elif name != "bare0":
             lab.run("node01", "ip", "address", "add", f"10.9{number}.0.1/24", "dev", name)
-    interfaces = [wire.load(Interface, each) for each in json.loads(lab.run("node01", sys.executable, "-c", READ))]
+    interfaces = [codec.load(Interface, each) for each in json.loads(lab.run("node01", sys.executable, "-c", READ))]
     for value in VALUES:
         environ = {**work.environ, "NCCL_SOCKET_IFNAME": value, "NCCL_DEBUG": "INFO"}
         said = lab.run("node01", sys.executable, "-c", ASK_NCCL, str(library), env=environ)
         theirs = re.findall(r"Bootstrap ?: Using (\w+)", said)
         assert theirs or "no socket interface found" in said, said
-        assert [each.name for each in grammar.nccl_select(value, interfaces)[:1]] == theirs, value
+        assert [each.name for each in nccl_select(value, interfaces)[:1]] == theirs, value
 
 
 def test_nccl_takes_every_match_in_the_kernels_order():
     interfaces = offer(lo="127.0.0.1/8", eth10="10.0.0.1/8", eth1="11.0.0.1/8").interfaces
     selected = {
-        value: [each.name for each in grammar.nccl_select(value, interfaces)]
-        for value in ("eth1", "=eth1,lo", "^eth10")
+        value: [each.name for each in nccl_select(value, interfaces)] for value in ("eth1", "=eth1,lo", "^eth10")
     }
     assert selected == {"eth1": ["eth10", "eth1"], "=eth1,lo": ["lo", "eth1"], "^eth10": ["lo", "eth1"]}
 
@@ -103,21 +104,21 @@ def test_one_family_serves_the_whole_job():
 
 @pytest.mark.parametrize("hosts", [2, 5, 32, 33, 1000])
 def test_the_link_sample_is_thorough_up_to_32_hosts_and_always_two_way(hosts):
-    offsets = pairs.link_offsets(hosts, thorough=False)
+    offsets = links.link_offsets(hosts, thorough=False)
     assert len(offsets) == (hosts - 1 if hosts <= 32 else 6)
     assert {-offset % hosts for offset in offsets} == set(offsets) - {0}
 
 
 @pytest.mark.parametrize("hosts", [128, 129, 1000, 100_000])
 def test_a_probe_checks_every_pair_up_to_128_hosts_and_then_about_64_partners(hosts):
-    offsets = pairs.link_offsets(hosts, thorough=True)
+    offsets = links.link_offsets(hosts, thorough=True)
     assert len(offsets) == 127 if hosts == 128 else 48 <= len(offsets) <= 66
     assert {-offset % hosts for offset in offsets} == set(offsets) - {0}
 
 
 @pytest.mark.parametrize("size", range(2, 9))
 def test_rounds_meet_thorough_once_and_use_nobody_twice(size):
-    rounds = pairs.rounds(range(size))
+    rounds = trials.rounds(range(size))
     assert sorted(itertools.chain(*rounds)) == list(itertools.combinations(range(size), 2))
     assert all(len(set(itertools.chain(*each))) == 2 * len(each) for each in rounds)
 

@@ -34,5 +34,5 @@ def test_a_wedged_driver_is_named_at_its_deadline(work, probe):
 def test_a_driver_without_the_list_of_processes_loses_only_that_check(work):
     flags = ["-shared", "-fPIC", "-DnvmlDeviceGetComputeRunningProcesses_v3=absent", "-o", "libnvidia-ml.so.1"]
     work.spawn("cc", *flags, Path(__file__).with_name("nvml_mock.c")).ends(0)
-    query = work.spawn(sys.executable, "-m", "forgelaunch.node.nvml", "GPU-ecc", env={"LD_LIBRARY_PATH": "."})
+    query = work.spawn(sys.executable, "-m", "forgelaunch.host.nvml", "GPU-ecc", env={"LD_LIBRARY_PATH": "."})
     assert json.loads(query.ends(0).out)["gpus"][0]["ecc_errors"] == 2

@@ -6,16 +6,15 @@ import pytest
 
 from forgelaunch.cli import arguments
 from forgelaunch.errors import BadInput
-from forgelaunch.hosts import selection
-from forgelaunch.hosts.hostfile import Host
-from forgelaunch.launcher import accelerate, plan, stock_torchrun
-from forgelaunch.schedulers import detection
-from forgelaunch.settings import layers
-from forgelaunch.worker.protocol import Entry
+from forgelaunch.launcher import accelerate, launch, plan
+from forgelaunch.protocol.local import Entry
+from forgelaunch.settings import hostfile, layers
+from forgelaunch.settings.hostfile import Host
+from forgelaunch.starters import surroundings
 
 ALLOCATION = {"SLURM_JOB_ID": "7", "SLURM_JOB_NODELIST": "n[1-2]", "SLURMD_NODENAME": "n1"}
 ONE_NODE = ALLOCATION | {"SLURM_JOB_NODELIST": "n1"}
-TWO_MACHINES = accelerate.Config({"A": "1"}, 8, 2, 1, "first", 1234, "static", None, False)
+TWO_MACHINES = accelerate.AccelerateConfig({"A": "1"}, 8, 2, 1, "first", 1234, "static", None, False)
 
 
 def step(tasks, hosts="n[1-2]"):
@@ -29,7 +28,7 @@ def mpi(size, local_size):
 
 
 def make(flags, environ, config=None):
-    around = detection.detect(environ)
+    around = surroundings.detect(environ)
     resolved = layers.resolve(arguments.split(flags.split()).flags, None, environ)
     resolved = accelerate.with_config(resolved, config, around)
     resolved, chosen = accelerate.with_workers(resolved, config, plan.make(resolved.settings, around, environ))
@@ -113,7 +112,7 @@ def test_nodes_are_waited_for_as_long_as_by_torchrun(flags, seconds):
 
 
 def test_localhost_names_the_one_host_of_a_local_job():
-    (host,) = selection.select([Host("Node01")], "localhost:0,1", None, is_local=True)
+    (host,) = hostfile.select([Host("Node01")], "localhost:0,1", None, is_local=True)
     assert (host.name, host.devices) == ("Node01", (0, 1))
 
 
@@ -138,7 +137,7 @@ def test_accelerates_machines_count_only_where_nothing_else_places_the_job():
 def test_stock_torchrun_gets_the_flags_that_were_given_and_no_job_that_needs_more(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3,4")
     resolved = layers.resolve({"nnodes": "2:3", "rdzv_backend": "etcd"}, None, {})
-    words = stock_torchrun.command(resolved, Entry("script", "train.py", ("--lr", "1")))
+    words = launch._torchrun_command(resolved, Entry("script", "train.py", ("--lr", "1")))
     assert words[3:] == ["--nnodes=2:3", "--rdzv-backend=etcd", "--nproc-per-node=2", "train.py", "--lr", "1"]
-    assert stock_torchrun.can_run(resolved.settings)
-    assert not stock_torchrun.can_run(layers.resolve({"mixed_precision": "bf16"}, None, {}).settings)
+    assert launch.can_hand_over(resolved.settings)
+    assert not launch.can_hand_over(layers.resolve({"mixed_precision": "bf16"}, None, {}).settings)

@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 
 from forgelaunch import files
-from forgelaunch.node import cache_archive
+from forgelaunch.node import compile_cache
 
 COMPILES = """
 import pathlib
@@ -24,12 +24,12 @@ def on_a_fresh_node(work, name):
 
 def test_a_fresh_node_starts_with_what_others_compiled_and_a_damaged_cache_costs_a_warning(work):
     work.script(COMPILES)
-    work.write(f"shared/{cache_archive.NAME}", "not an archive")
+    work.write(f"shared/{compile_cache._ARCHIVE}", "not an archive")
     assert "is passed over: it cannot be read" in on_a_fresh_node(work, "first").ends(0).err
     assert on_a_fresh_node(work, "second").ends(0).report["warnings"] == []
     assert work.notes("found") == {0: ["inductor first", "triton first"]}
-    assert os.listdir(work.path / "shared") == [cache_archive.NAME]
-    assert len(cache_archive.unpack(work.path / "shared" / cache_archive.NAME, work.path / "third")) == 4
+    assert os.listdir(work.path / "shared") == [compile_cache._ARCHIVE]
+    assert len(compile_cache.unpack(work.path / "shared" / compile_cache._ARCHIVE, work.path / "third")) == 4
 
 
 def test_a_file_that_may_be_half_written_is_not_saved(tmp_path):
@@ -43,17 +43,17 @@ def test_a_file_that_may_be_half_written_is_not_saved(tmp_path):
     for name, (data, written) in contents.items():
         (tmp_path / name).write_bytes(data)
         os.utime(tmp_path / name, (written, written))
-    assert cache_archive.settled_files(tmp_path, before=150) == {"old.so"}
+    assert compile_cache.settled_files(tmp_path, before=150) == {"old.so"}
 
 
 def test_machine_code_reaches_only_the_kind_of_cpu_that_built_it(tmp_path, monkeypatch):
     def visit(cpu, node):
-        monkeypatch.setattr(cache_archive, "_folder_of_cpu", lambda: f"cpu-{cpu}/")
-        names, kernel = cache_archive.unpack(tmp_path / "all.tar", tmp_path / node), tmp_path / node / "inductor/k.so"
+        monkeypatch.setattr(compile_cache, "_folder_of_cpu", lambda: f"cpu-{cpu}/")
+        names, kernel = compile_cache.unpack(tmp_path / "all.tar", tmp_path / node), tmp_path / node / "inductor/k.so"
         kernel.parent.mkdir(parents=True, exist_ok=True)
         if not kernel.exists():
             kernel.write_text(node)
-        cache_archive.pack(names | {"inductor/k.so"}, tmp_path / node, tmp_path / "all.tar")
+        compile_cache.pack(names | {"inductor/k.so"}, tmp_path / node, tmp_path / "all.tar")
         return kernel.read_text()
 
     assert [visit(cpu, node) for cpu, node in zip("xyxy", "abcd", strict=True)] == list("abab")

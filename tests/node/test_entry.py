@@ -3,10 +3,10 @@ import sys
 
 import pytest
 
-from forgelaunch.control.orders import NodeConfig
-from forgelaunch.diagnosis.fault import Faulted
-from forgelaunch.node import entry
-from forgelaunch.worker.protocol import Entry
+from forgelaunch.node import script
+from forgelaunch.protocol.fault import Faulted
+from forgelaunch.protocol.local import Entry
+from forgelaunch.protocol.orders import NodeConfig
 
 SHELL = '#!/bin/sh\nexec python "$@"\n'
 FILES = {
@@ -36,7 +36,7 @@ def resolve(tmp_path):
         config = NodeConfig(
             host="a", folder=str(tmp_path), python=sys.executable, entry=Entry(kind, target, (*arguments,))
         )
-        found = entry.settle(config, {"PATH": f"{tmp_path}/bin:{os.path.dirname(sys.executable)}"}).entry
+        found = script.settle_entry(config, {"PATH": f"{tmp_path}/bin:{os.path.dirname(sys.executable)}"}).entry
         return found.kind, " ".join([os.path.basename(found.target), *found.arguments])
 
     return resolve

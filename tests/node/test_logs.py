@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from forgelaunch.diagnosis import signatures
-from forgelaunch.node.logs import GateLog, NcclErrors, Tail
+from forgelaunch.node.scanning import HealthCheckLog, NcclErrors, Tail
 
 TIMEOUT = (
     b"[rank0]:[E1225 20:20:09.503657157 ProcessGroupNCCL.cpp:741] [PG GUID 0(default_pg) Rank 0] Watchdog caught "
@@ -71,6 +71,6 @@ def test_a_dump_of_many_threads_does_not_push_out_what_came_before_it(size):
     ],
 )
 def test_the_transports_are_read_from_the_health_checks_log(routes, transports):
-    log, lines = GateLog(), ["Using network IB", *(f"Channel 00/0 : {route}" for route in routes)]
+    log, lines = HealthCheckLog(), ["Using network IB", *(f"Channel 00/0 : {route}" for route in routes)]
     assert not log.feed("".join(f"n1:1:1 [0] NCCL INFO {line}\n" for line in lines).encode())
     assert log.transports() == transports

@@ -14,12 +14,12 @@ import typing
 import pytest
 from support import ROOT
 
-from forgelaunch.diagnosis.fault import FaultKind
-from forgelaunch.hosts import hostfile
-from forgelaunch.runs import events, report
-from forgelaunch.settings import layers
+from forgelaunch.protocol import evidence, fault, report
+from forgelaunch.protocol.fault import FaultKind
+from forgelaunch.runs import events
+from forgelaunch.settings import hostfile, layers
 from forgelaunch.settings.schema import CHECKS, OPTIONS, Settings, flag
-from forgelaunch.starters import ssh_variables
+from forgelaunch.starters import ssh
 
 PAGES = {path: path.read_text() for path in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])}
 
@@ -101,7 +101,7 @@ def test_every_limit_is_listed_with_its_default():
 
 
 def test_every_field_kind_and_event_is_listed():
-    shapes = (report.Report, report.NodeReport, report.Health, report.AttemptReport, report.Fault, report.Snapshot)
+    shapes = (report.Report, report.NodeReport, report.Health, report.AttemptReport, fault.Fault, evidence.Snapshot)
     fields = [field.name for shape in shapes for field in dataclasses.fields(shape) if not field.metadata]
     event_names = [kind.name for kind in typing.get_args(events.Event)]
     assert missing({*FaultKind, *fields, *event_names}, "formats.md") == []
@@ -112,5 +112,5 @@ def test_every_check_is_listed():
 
 
 def test_every_pattern_of_variables_for_ssh_is_listed():
-    patterns = (*ssh_variables.LISTED, *ssh_variables.DEVICES_OWN, *ssh_variables.HOSTS_OWN, *ssh_variables.LOGINS_OWN)
+    patterns = (*ssh.LISTED, *ssh.DEVICES_OWN, *ssh.HOSTS_OWN, *ssh.LOGINS_OWN)
     assert missing(patterns, "security.md") == []

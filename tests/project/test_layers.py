@@ -1,6 +1,8 @@
 """Imports point one way, as docs/architecture.md says."""
 
 import ast
+import collections
+import graphlib
 import re
 import sys
 
@@ -35,8 +37,28 @@ def test_the_modules_beside_the_folders_import_none_of_them():
     assert {name[1] for name in imports("") if name[0] == "forgelaunch"}.intersection(LAYERS) == {"cli"}  # __main__'s
 
 
+def test_no_module_imports_another_that_imports_it_back():
+    modules = {".".join(path.relative_to(ROOT).with_suffix("").parts): path for path in PACKAGE.glob("*/*.py")}
+    needs = {name: set() for name in modules}
+    for name, path in modules.items():
+        for node in (each for each in ast.parse(path.read_text()).body if isinstance(each, ast.ImportFrom)):
+            needs[name] |= modules.keys() & {node.module, *(f"{node.module}.{alias.name}" for alias in node.names)}
+    assert len(list(graphlib.TopologicalSorter(needs).static_order())) == len(modules)
+
+
+def test_no_class_name_means_two_things():
+    trees = (ast.parse(path.read_text()) for path in PACKAGE.rglob("*.py"))
+    names = collections.Counter(node.name for tree in trees for node in tree.body if isinstance(node, ast.ClassDef))
+    assert [name for name, times in names.items() if times > 1] == []
+
+
+def test_what_runs_in_the_jobs_interpreter_needs_only_the_standard_library(work):
+    code = "import sys, forgelaunch.template.server; print('asyncio' in sys.modules)"
+    assert work.spawn(sys.executable, "-S", "-c", code, cwd=ROOT).ends(0).out == "False\n"
+
+
 def test_the_launcher_and_the_node_never_import_torch(work):
-    ours = [path for path in PACKAGE.glob("*/*.py") if path.parent.name not in ("worker", "dist")]
+    ours = [path for path in PACKAGE.glob("*/*.py") if path.parent.name not in ("template", "worker", "dist")]
     modules = ", ".join(f"forgelaunch.{path.parent.name}.{path.stem}" for path in ours)
     assert (
         work.spawn(sys.executable, "-c", f"import sys, {modules}; print('torch' in sys.modules)").ends(0).out

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from forgelaunch.control.heartbeat import CounterSchedule, counters_every
+from forgelaunch.protocol.channel import CounterSchedule, counters_every
 
 POSITIONS = st.lists(st.integers(0, 2), max_size=60)
 

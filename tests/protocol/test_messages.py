@@ -8,16 +8,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from forgelaunch.control import orders, tcp
-from forgelaunch.control.channel import MAX_MESSAGE_BYTES, Channel, ChannelClosed
-from forgelaunch.control.envelope import KINDS, Envelope, decode
-from forgelaunch.control.handshake import Hello
-from forgelaunch.control.tokens import Tokens
-from forgelaunch.control.updates import Output, Snapshots
-from forgelaunch.diagnosis.evidence import Frame, Snapshot, Stacks
+from forgelaunch.protocol import orders, tcp
+from forgelaunch.protocol.channel import MAX_MESSAGE_BYTES, MESSAGE_KINDS, Channel, ChannelClosed, Envelope, decode
+from forgelaunch.protocol.codec import WireError
+from forgelaunch.protocol.evidence import Frame, Snapshot, Stacks
+from forgelaunch.protocol.handshake import Hello
+from forgelaunch.protocol.local import Entry
+from forgelaunch.protocol.tcp import Tokens
+from forgelaunch.protocol.updates import Output, Snapshots
 from forgelaunch.waiting import Tasks
-from forgelaunch.wire import WireError
-from forgelaunch.worker.protocol import Entry
 
 anything = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text(),
@@ -28,7 +27,7 @@ anything = st.recursive(
 
 @st.composite
 def near_misses(draw):
-    kind = draw(st.sampled_from(list(KINDS.values())))
+    kind = draw(st.sampled_from(list(MESSAGE_KINDS.values())))
     body = {field.name: draw(anything) for field in dataclasses.fields(kind) if draw(st.integers(0, 4))}
     return json.dumps([kind.__name__, body]).encode()
 

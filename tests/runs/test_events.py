@@ -8,12 +8,10 @@ from pathlib import Path
 import pytest
 from support import read_event
 
-from forgelaunch.diagnosis.fault import Fault, FaultKind, folded, host_fault
-from forgelaunch.runs import report
-from forgelaunch.runs.events import report_after
-from forgelaunch.runs.report import Report, Status
-from forgelaunch.runs.secrets import Secrets
-from forgelaunch.runs.stream import EventStream
+from forgelaunch.protocol import report
+from forgelaunch.protocol.fault import Fault, FaultKind, folded, host_fault
+from forgelaunch.protocol.report import Report, Status
+from forgelaunch.runs.events import EventStream, Secrets, report_after
 
 
 @pytest.mark.quick
@@ -48,7 +46,7 @@ def test_a_consumer_that_fails_costs_one_warning_and_the_others_nothing():
 def test_faults_are_said_once_for_many_hosts_unless_one_was_added_to():
     a, b, c = (host_fault(FaultKind.GPU, host, "has no GPU.") for host in "abc")
     c = Fault(**vars(c) | {"summary": f"{c.summary} It had one."})
-    assert [each.summary for each in folded([a, b, c])] == ["a and b have no GPU.", "c has no GPU. It had one."]
+    assert [each.summary for each in folded([a, b, c])] == ["a, like b, has no GPU.", "c has no GPU. It had one."]
 
 
 def test_the_same_advice_is_given_for_three_hosts_an_hour_and_each_stall_is_told(monkeypatch):

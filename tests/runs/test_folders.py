@@ -10,9 +10,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from forgelaunch.runs import folder, report
+from forgelaunch.protocol import report
+from forgelaunch.protocol.report import AttemptReport, Report, Status
+from forgelaunch.runs import folder
 from forgelaunch.runs.logs import RankLogs
-from forgelaunch.runs.report import AttemptReport, Report, Status
+from forgelaunch.runs.paths import RunPaths
 
 DAY = 24 * 3600
 
@@ -27,8 +29,8 @@ def store(tmp_path, monkeypatch):
         if ended_ago is not None:
             attempts = (AttemptReport(0, Status.FAILED, 1, ("a",), script_started=trained),)
             stored = replace(stored, status=Status.FAILED, ended=time.time() - ended_ago, attempts=attempts)
-        report.write_text(path / folder.REPORT, report.to_json(stored))
-        for each in (path / folder.REPORT, path):
+        report.write_text(RunPaths(path).report, report.to_json(stored))
+        for each in (RunPaths(path).report, path):
             os.utime(each, (time.time() - written_ago,) * 2)
 
     return make
@@ -89,7 +91,7 @@ def test_a_live_runs_folder_is_not_taken_over(store, tmp_path):
     (shared := tmp_path / "shared").mkdir()
     elsewhere = replace(folder.this_process(), namespace="elsewhere")
     stored = Report(status=Status.RUNNING, run_id=ids[0], launcher=elsewhere)
-    report.write_text(shared / folder.REPORT, report.to_json(stored))
+    report.write_text(RunPaths(shared).report, report.to_json(stored))
     assert folder.create(ids[2], str(shared)) == shared / ids[2] == (folder.runs_root() / ids[2]).resolve()
 
 
@@ -107,7 +109,7 @@ def test_a_live_run_is_never_pruned_or_hidden(store):
 @given(st.lists(st.tuples(st.booleans(), st.integers(0, 5), st.integers(1, 400)), max_size=120))
 def test_logs_stay_within_both_limits_and_each_keeps_its_end(tmp_path_factory, writes):
     run = tmp_path_factory.mktemp("run")
-    logs, attempt, written = RankLogs(run, 1000, 3000), 0, {}
+    logs, attempt, written = RankLogs(RunPaths(run), 1000, 3000), 0, {}
     for number, (restart, rank, size) in enumerate(writes):
         attempt += restart and number % 5 == 0
         logs.write(attempt, rank, data := bytes([number]) * size)

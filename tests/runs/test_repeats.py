@@ -1,9 +1,9 @@
 """Holding back the events that would flood a channel."""
 
-from forgelaunch.diagnosis.fault import Fault, FaultKind
-from forgelaunch.notifications.messages import Repeats
+from forgelaunch.protocol.fault import Fault, FaultKind
+from forgelaunch.protocol.report import Status
 from forgelaunch.runs import events
-from forgelaunch.runs.report import Status
+from forgelaunch.runs.hooks import Repeats
 
 
 def passed(repeats, event, at):

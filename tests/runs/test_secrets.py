@@ -2,8 +2,8 @@
 
 import pytest
 
-from forgelaunch.diagnosis.fault import Fault, FaultKind
-from forgelaunch.runs.secrets import Secrets
+from forgelaunch.protocol.fault import Fault, FaultKind
+from forgelaunch.runs.events import Secrets
 from forgelaunch.text import masked
 
 

@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from forgelaunch.errors import BadInput
-from forgelaunch.hosts import hostfile, selection
-from forgelaunch.hosts.hostfile import Host
+from forgelaunch.settings import hostfile
+from forgelaunch.settings.hostfile import Host
 from forgelaunch.text import decode_file
 
 
@@ -103,13 +103,13 @@ def test_any_file_is_refused_or_survives_being_written_again(data):
     ],
 )
 def test_include_and_exclude(include, exclude, expected):
-    assert list(selection.select(hostfile.parse_flag("n[1-2]:4,n3").hosts, include, exclude)) == expected
+    assert list(hostfile.select(hostfile.parse_flag("n[1-2]:4,n3").hosts, include, exclude)) == expected
 
 
 @pytest.mark.parametrize(("include", "exclude"), [("n9", None), ("n1:4", None), (None, "n1")])
 def test_a_selection_that_does_not_fit_is_refused(include, exclude):
     with pytest.raises(BadInput):
-        selection.select([Host("n1", 4)], include, exclude)
+        hostfile.select([Host("n1", 4)], include, exclude)
 
 
 def test_another_launchers_keys_and_a_count_like_a_port_bring_notes():

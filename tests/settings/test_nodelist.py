@@ -8,9 +8,9 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from forgelaunch.errors import BadInput
-from forgelaunch.hosts import nodelist
-from forgelaunch.schedulers import slurm_environment as slurm
-from forgelaunch.schedulers import slurm_gpus
+from forgelaunch.host import devices
+from forgelaunch.settings import nodelist
+from forgelaunch.starters import slurm, slurm_environment
 
 spans = st.builds(
     lambda first, more, width: f"{first:0{width}}" + (f"-{first + more}" if more else ""),
@@ -68,9 +68,9 @@ def test_any_text_expands_within_the_limit_or_is_refused(text):
 
 
 def test_slurms_counts():
-    assert slurm.counts({"N": "2(x3),1"}, "N", 4) == (2, 2, 2, 1)
-    assert [slurm.gpu_count(text) for text in ("4", "a100:4", "a100:2,v100:1", "")] == [4, 4, 3, 0]
+    assert slurm_environment.counts({"N": "2(x3),1"}, "N", 4) == (2, 2, 2, 1)
+    assert [devices.slurm_gpu_count(text) for text in ("4", "a100:4", "a100:2,v100:1", "")] == [4, 4, 3, 0]
     shown = "  Nodes=g[1-2] CPU_IDs=0 Mem=0 GRES=gpu:a100:2(IDX:0,3),shard:9\n  Nodes=g3 CPU_IDs=0 Mem=0 GRES="
-    assert slurm_gpus.read_grant(shown).gpus == {"g1": 2, "g2": 2, "g3": 0}
+    assert slurm.read_grant(shown).gpus == {"g1": 2, "g2": 2, "g3": 0}
     with pytest.raises(BadInput, match="N='2'"):
-        slurm.counts({"N": "2"}, "N", 4)
+        slurm_environment.counts({"N": "2"}, "N", 4)

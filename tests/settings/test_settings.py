@@ -77,7 +77,7 @@ def test_the_examples_load(path):
     ("text", "message"),
     [
         ("helth_timeout = 3", "unknown key 'helth_timeout'; did you mean 'health_timeout'"),
-        ('health_timeout = "3"', "health_timeout must be a number"),
+        ('health_timeout = "3 weeks"', "health_timeout must be a number"),
         ("max_restarts = true", "max_restarts must be a whole number"),
         ('backend = "mpi"', "one of auto, nccl, gloo"),
         ("preload = [1]", "preload must be"),

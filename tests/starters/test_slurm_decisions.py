@@ -1,8 +1,8 @@
 import pytest
 
-from forgelaunch.schedulers import slurm_gpus, slurm_place
-from forgelaunch.schedulers.slurm_gpus import Grant
-from forgelaunch.schedulers.slurm_place import Place, Task
+from forgelaunch.starters import slurm, slurm_environment
+from forgelaunch.starters.slurm import Grant
+from forgelaunch.starters.slurm_environment import Place, SlurmTask
 
 JOB = {"SLURM_JOB_ID": "7", "SLURM_JOB_NODELIST": "n[1-2]", "SLURM_TASKS_PER_NODE": "1(x2)"}
 BATCH = JOB | {"SLURMD_NODENAME": "n1", "SLURM_PROCID": "0"}
@@ -15,34 +15,34 @@ PTY = {"SLURM_PTY_PORT": "4000"}
     ("environ", "task", "place"),
     [
         (JOB, None, Place.OUTSIDE),
-        (BATCH, Task(), Place.BATCH_SCRIPT),
-        (BATCH | {"SLURM_STEP_ID": "-5"}, Task(), Place.BATCH_SCRIPT),
+        (BATCH, SlurmTask(), Place.BATCH_SCRIPT),
+        (BATCH | {"SLURM_STEP_ID": "-5"}, SlurmTask(), Place.BATCH_SCRIPT),
         (STEP, None, Place.TASK),
-        (STEP, Task(), Place.TASK),
-        (STEP, Task(job="7", step="0", has_job_control=True), Place.TASK),
-        (STEP | PTY, Task(job="7", step="0"), Place.TASK),
-        (STEP | PTY, Task(job="7", step="0", has_job_control=True), Place.PTY_SHELL),
-        (STEP | PTY, Task(has_job_control=True), Place.PTY_SHELL),
-        (STALE | PTY | {"SLURM_STEP_ID": "4294967290"}, Task(job="7", step="interactive"), Place.INTERACTIVE_STEP),
-        (STEP | PTY, Task(job="7", step="batch"), Place.BATCH_SCRIPT),
-        (STEP, Task(runs_batch_script=True), Place.BATCH_SCRIPT),
-        (STALE, Task(), Place.BATCH_SCRIPT),
-        (STEP | {"SLURM_STEP_NODELIST": "old[1-2]"}, Task(), Place.BATCH_SCRIPT),
-        (STALE, Task(job="7", step="0"), Place.TASK),
-        (STALE | {"SLURM_PROCID": "1"}, Task(), Place.TASK),
-        (STALE, Task(job="6", step="0"), Place.OUTSIDE),
+        (STEP, SlurmTask(), Place.TASK),
+        (STEP, SlurmTask(job="7", step="0", has_job_control=True), Place.TASK),
+        (STEP | PTY, SlurmTask(job="7", step="0"), Place.TASK),
+        (STEP | PTY, SlurmTask(job="7", step="0", has_job_control=True), Place.PTY_SHELL),
+        (STEP | PTY, SlurmTask(has_job_control=True), Place.PTY_SHELL),
+        (STALE | PTY | {"SLURM_STEP_ID": "4294967290"}, SlurmTask(job="7", step="interactive"), Place.INTERACTIVE_STEP),
+        (STEP | PTY, SlurmTask(job="7", step="batch"), Place.BATCH_SCRIPT),
+        (STEP, SlurmTask(runs_batch_script=True), Place.BATCH_SCRIPT),
+        (STALE, SlurmTask(), Place.BATCH_SCRIPT),
+        (STEP | {"SLURM_STEP_NODELIST": "old[1-2]"}, SlurmTask(), Place.BATCH_SCRIPT),
+        (STALE, SlurmTask(job="7", step="0"), Place.TASK),
+        (STALE | {"SLURM_PROCID": "1"}, SlurmTask(), Place.TASK),
+        (STALE, SlurmTask(job="6", step="0"), Place.OUTSIDE),
     ],
 )
 def test_the_kernel_overrules_inherited_variables(environ, task, place):
-    assert slurm_place.decide(environ, task) is place
+    assert slurm_environment.decide_place(environ, task) is place
 
 
 @pytest.mark.parametrize("spelling", ["gres/gpu:a100:2,gres/scratch:10G", "gres:gpu:a100:2,gres:scratch:10G"])
 def test_a_grant_is_read_in_each_versions_spelling(spelling):
     shown = f"  Nodes=n[1-2] CPU_IDs=0 Mem=0 GRES=gpu:a100:4(IDX:0,1-3),scratch(CNT:10)\n  TresPerNode={spelling}\n"
-    grant = slurm_gpus.read_grant(shown)
+    grant = slurm.read_grant(shown)
     assert grant == Grant({"n1": 4, "n2": 4}, ("gpu:a100:2", "scratch:10G"))
-    assert slurm_gpus.claim(grant, ["n1", "n2"]) == ["--gres=gpu:4,scratch:10G", "--overlap"]
+    assert slurm.claim_gpus(grant, ["n1", "n2"]) == ["--gres=gpu:4,scratch:10G", "--overlap"]
 
 
 @pytest.mark.parametrize(
@@ -56,7 +56,7 @@ def test_a_grant_is_read_in_each_versions_spelling(spelling):
     ],
 )
 def test_without_scontrol_the_variables_give_the_claim(environ, flag):
-    assert slurm_gpus.claim_by_variables(environ) == [flag]
+    assert slurm.claim_by_variables(environ) == [flag]
 
 
 def test_only_flags_that_choose_gpus_take_the_place_of_our_claim():
@@ -68,4 +68,4 @@ def test_only_flags_that_choose_gpus_take_the_place_of_our_claim():
         "--gres-flags=allow-task-sharing",
         "--gpu-bind=none",
     ]
-    assert [slurm_gpus.chooses_gpus([flag]) for flag in flags] == [True] * 4 + [False] * 2
+    assert [slurm.chooses_gpus([flag]) for flag in flags] == [True] * 4 + [False] * 2

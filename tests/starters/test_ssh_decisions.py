@@ -1,8 +1,8 @@
 import pytest
 
-from forgelaunch.hosts.hostfile import Host
+from forgelaunch.settings.hostfile import Host
 from forgelaunch.settings.schema import Settings
-from forgelaunch.starters import ssh, ssh_variables
+from forgelaunch.starters import ssh
 
 NAMES = "PATH HF_HOME HF_TOKEN SLURM_JOB_ID HOME TMPDIR SSH_AUTH_SOCK SLURM_PROCID CUDA_VISIBLE_DEVICES"
 
@@ -20,7 +20,7 @@ NAMES = "PATH HF_HOME HF_TOKEN SLURM_JOB_ID HOME TMPDIR SSH_AUTH_SOCK SLURM_PROC
 )
 def test_which_variables_are_sent(user, settings, sent):
     environ = dict.fromkeys(NAMES.split(), "x")
-    assert list(ssh_variables.sent(environ, Host("a", user=user), Settings(**settings))) == sent.split()
+    assert list(ssh.sent_variables(environ, Host("a", user=user), Settings(**settings))) == sent.split()
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ from pathlib import Path
 import pytest
 from support import BIN, Workspace
 
-from forgelaunch.warm import allowed
+from forgelaunch.template import allowed
 
 ONLY_IN_CUDA_BUILDS = {"triton", "cuda", "nvidia"}
 ASK_FOR_THE_RANK = {

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from forgelaunch import files
-from forgelaunch.warm import opening
+from forgelaunch.template import opening
 
 OPTIMIZER = "torch.optim.AdamW([])"
 UNDERSTOOD = [

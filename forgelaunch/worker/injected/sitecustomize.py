@@ -33,9 +33,10 @@ def _start_watch() -> None:
         import runpy
 
         if "forgelaunch" not in sys.modules:
-            runpy.run_path(os.path.join(_FOLDER, os.pardir, "boot.py"))["load_package"]()
-        importlib.import_module("forgelaunch.worker.wrapped").start_watch()
-        importlib.import_module("forgelaunch.warm.validity").forget_hidden(folder)
+            runpy.run_path(os.path.join(_FOLDER, os.pardir, os.pardir, "template", "boot.py"))["load_package"]()
+        handoff = importlib.import_module("forgelaunch.worker.handoff")
+        handoff.start_injected_watch()
+        handoff.forget_hidden(folder)
     finally:
         sys.path.insert(0, folder)
 

@@ -1,0 +1,1 @@
+"""The checks that come before the script. `checklist.py` lists them."""

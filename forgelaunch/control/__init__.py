@@ -1,1 +1,0 @@
-"""The messages between the coordinator and its nodes, and the channel that carries them."""

@@ -1,1 +1,0 @@
-"""The checks that come before the script. `checks.py` lists them."""

@@ -1,1 +1,0 @@
-"""What earlier runs and probes have found of each host."""

@@ -1,1 +1,0 @@
-"""Host files, node lists, and which of their hosts to use."""

@@ -1,1 +1,0 @@
-"""Interfaces, the choice between them, and the checks that prove it."""

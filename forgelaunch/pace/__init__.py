@@ -1,1 +1,0 @@
-"""How fast a job goes, and why it goes no faster. Pure."""

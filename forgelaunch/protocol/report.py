@@ -1,0 +1,158 @@
+"""The one report that `run`, `probe`, `status` and `--dry-run` give. docs/reference/formats.md describes it."""
+
+import enum
+import os
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from forgelaunch.files import replacing
+from forgelaunch.protocol import codec
+from forgelaunch.protocol.evidence import Link, Snapshot, Speed
+from forgelaunch.protocol.fault import Fault, FaultKind
+from forgelaunch.text import StrEnum
+
+BAD_INPUT, UNHEALTHY, PREEMPTED, HUNG = 2, 69, 75, 124
+
+
+class Status(StrEnum):
+    PLANNED = enum.auto()
+    RUNNING = enum.auto()
+    OK = enum.auto()
+    FAILED = enum.auto()
+    UNHEALTHY = enum.auto()
+    HUNG = enum.auto()
+    PREEMPTED = enum.auto()
+    INTERRUPTED = enum.auto()
+
+
+@dataclass(frozen=True)
+class NodeReport:
+    host: str
+    workers: int | None = None
+    interface: str | None = None
+    address: str | None = None
+    role: str = "active"
+    start: str | None = None
+    torch: str | None = None
+    nccl: str | None = None
+    driver: str | None = None
+    gpus: int | None = None
+    libraries: dict[str, str] = field(default_factory=dict)
+    busbw: float | None = None
+    transports: tuple[str, ...] = ()
+    imported_ahead: tuple[str, ...] = ()
+    imports_ended_at: str | None = None
+
+
+@dataclass(frozen=True)
+class Health:
+    backend: str
+    seconds: float
+    speeds: tuple[Speed, ...] = ()
+
+
+@dataclass(frozen=True)
+class RankPerformance:
+    """The last three are shares of its time."""
+
+    rank: int
+    host: str
+    steps: int
+    step_seconds: float | None
+    compute: float
+    waiting: float
+    input: float
+
+
+@dataclass(frozen=True)
+class Performance:
+    phases: dict[str, float] = field(default_factory=dict)
+    """The seconds that each part of the first start took."""
+    slowest_hosts: dict[str, str] = field(default_factory=dict)
+    steps: int = 0
+    step_seconds: float | None = None
+    goodput: float | None = None
+    lost_seconds: dict[str, float] = field(default_factory=dict)
+    recent_step_seconds: tuple[float, ...] = ()
+    ranks: tuple[RankPerformance, ...] = ()
+
+
+@dataclass(frozen=True)
+class AttemptReport:
+    attempt: int
+    status: Status
+    exit_code: int
+    hosts: tuple[str, ...]
+    fault: Fault | None = None
+    logs: str | None = None
+    script_started: bool = True
+
+
+@dataclass(frozen=True)
+class ProcessIdentity:
+    """The launcher, named so that a later process with its id is not mistaken for it."""
+
+    host: str
+    namespace: str
+    pid: int
+    start_ticks: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Report:
+    schema: int = 1
+    status: Status
+    exit_code: int | None = None
+    nodes: tuple[NodeReport, ...] = ()
+    health: Health | None = None
+    fault: Fault | None = None
+    warnings: tuple[Fault, ...] = ()
+    attempts: tuple[AttemptReport, ...] = ()
+    faults: tuple[Fault, ...] = ()
+    links_checked: int = 0
+    bad_links: tuple[Link, ...] = ()
+    ranks: tuple[Snapshot, ...] = ()
+    stalled_seconds: float | None = None
+    performance: Performance | None = None
+    run_id: str | None = None
+    name: str | None = None
+    run_dir: str | None = None
+    command: tuple[str, ...] = ()
+    slurm_job_id: str | None = None
+    slurm_task_job_id: str | None = None
+    """An array's task has an id of its own too."""
+    started: float | None = None
+    ended: float | None = None
+    launcher: ProcessIdentity | None = None
+
+    def ended_by(self, fault: Fault) -> "Report":
+        """For a node that is turned away, or cannot take part."""
+        status, code = (Status.FAILED, BAD_INPUT) if fault.kind == FaultKind.INPUT else (Status.UNHEALTHY, UNHEALTHY)
+        return replace(self, status=status, exit_code=code, fault=fault, faults=(fault,))
+
+
+def is_stream(path: Path) -> bool:
+    """Such as /dev/stdout or a pipe, which can be written to but must not be replaced."""
+    return path.is_fifo() or path.is_char_device() or path.parent in (Path("/dev"), Path("/dev/fd"))
+
+
+def write_text(path: Path, text: str, mode: int = 0o600) -> None:
+    """Replace `path` in one step, so that a reader never sees half of it."""
+    if is_stream(path):
+        with open(os.open(path, os.O_WRONLY | os.O_APPEND | os.O_NONBLOCK), "w") as stream:
+            os.set_blocking(stream.fileno(), True)
+            stream.write(text)
+        return
+    with replacing(path) as partial, open(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "w") as file:
+        file.write(text)
+
+
+def to_json(report: object) -> str:
+    return codec.dumps_public(report, indent=2) + "\n"
+
+
+def read(path: Path) -> Report | None:
+    try:
+        return codec.load(Report, codec.parse(path.read_bytes()))
+    except (OSError, codec.WireError):
+        return None

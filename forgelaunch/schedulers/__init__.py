@@ -1,1 +1,0 @@
-"""What started this process: a batch scheduler, and srun or mpirun."""
