@@ -88,6 +88,7 @@ def test_ipv6_only_hosts_without_a_shared_disk(work, make_lab):
         assert "sum 2 AF_INET6" in log.read()
 
 
+@pytest.mark.fresh("node")
 def test_what_one_host_lacks_is_named(work, make_lab):
     lab = make_lab(3)
     script = work.script("", "src/train.py")

@@ -60,6 +60,7 @@ def test_the_next_launch_gets_the_imports_and_all_else_afresh(work, launch):
     assert work.notes("seen")[0][:6] == [keeper.pid, None, 1, "edited", "new", ["an argument"]]
     assert (second.out, [each["kind"] for each in second.report["warnings"]]) == ("said 0\n", ["leftover"])
 
+    work.script(SCRIPT)
     for each in [launch(), launch()]:
         assert "not used" not in each.ends(0).err
     wait_for(lambda: work.processes() == [keeper])
