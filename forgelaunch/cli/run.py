@@ -36,7 +36,7 @@ _PROBE_S, _PROBE_ON_GPUS_S = 120.0, 600.0  # NCCL hangs where gloo raises, so it
 
 
 _QUIET_AFTER_S = 0.2  # by then the launcher only waits for its nodes
-_HELD_BACK_S = 15.0
+_HELD_BACK_S = 60.0
 
 
 _EARLY_FAILURE_S = 3.0  # a script that fails at once is a failed start too
@@ -148,7 +148,7 @@ def _dry_run(asked: Invocation, *, as_json: bool) -> int:
 class LiveView:
     def __init__(self, console: Console, *, for_probe: bool) -> None:
         self._console, self._for_probe = console, for_probe
-        self._held_back_text = ""  # held back until the script starts, so that the start takes one line
+        self._start_line: list[str] = []  # its parts are held back until the script starts, so that it is one line
         self._cold_reason = ""
         asyncio.get_running_loop().call_later(_QUIET_AFTER_S, importlib.import_module, "forgelaunch.cli.verdict")
 
@@ -156,6 +156,8 @@ class LiveView:
         match event := record.event:
             case events.Phase(text):
                 self._show_phase(text)
+            case events.Note(text) if self._start_line:
+                self._add_to_start_line(text)
             case events.Note(text):
                 self._say(text)
             case events.Warned(fault):
@@ -163,15 +165,14 @@ class LiveView:
             case events.HealthCheckPassed() if self._for_probe:  # whose verdict comes last
                 self._say(_health_text(event))
             case events.HealthCheckPassed():
-                self._held_back_text = f"healthy: {_health_text(event)}"
-                asyncio.get_running_loop().call_later(_HELD_BACK_S, self._tell_of_start)
+                self._add_to_start_line(f"healthy: {_health_text(event)}", within_s=_HELD_BACK_S)
             case events.NodesChanged(nodes):
                 reasons = (node.imports_ended_at for node in nodes if node.start == "cold" and node.role == "active")
                 self._cold_reason = next(filter(None, reasons), "")
             case events.ScriptStarted():
-                self._tell_of_start(self._cold_reason)
+                self._add_to_start_line(f"starting cold, because {self._cold_reason}" if self._cold_reason else "")
             case events.AttemptEnded():
-                self._tell_of_start()
+                self._say_start_line()
             case events.Restarted("failure", restarts, most, fault):
                 if fault:
                     self._warn(fault)
@@ -181,9 +182,13 @@ class LiveView:
             case events.Ended():
                 self._show_phase("")
 
-    def _tell_of_start(self, cold_reason: str = "") -> None:
-        parts = [self._held_back_text, f"starting cold, because {cold_reason}" if cold_reason else ""]
-        self._held_back_text = ""
+    def _add_to_start_line(self, text: str, *, within_s: float = 0) -> None:
+        """The line is shown `within_s`. Even at 0 it takes in the other events of this moment."""
+        self._start_line.append(text)
+        asyncio.get_running_loop().call_later(within_s, self._say_start_line)
+
+    def _say_start_line(self) -> None:
+        parts, self._start_line = self._start_line, []
         if text := "; ".join(filter(None, parts)):
             self._say(text)
 

@@ -51,6 +51,7 @@ class PerformanceReport:
         self._earlier_debugging_s, self._stalls = self._debugging_s(), stalls
         self._first = None if self._watch else attempt
         self._watch, self._is_measuring = PaceWatch(attempt), not self._cluster.settings.no_performance
+        self._publish(with_ranks=False)  # at once, so that a slow start is told in the start's one line
         tasks = [self._cluster.tasks.start(each) for each in (self._publish_now_and_then(), self._pulse(stalls))]
         if self._is_measuring:
             tasks.append(self._cluster.tasks.start(self._watch.follow()))

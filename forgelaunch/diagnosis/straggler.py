@@ -59,7 +59,7 @@ def warning(paces: Iterable[RankPace], profiles: Mapping[int, RankProfile], host
         slower = _slower(_largest_excess([each for peer in peers for each in peer.sites], len(peers), own.sites))
     if slower < _LEAST_DELAY:
         return None
-    ranks, (cause, fix) = [each.rank for each in found.suspects], _cause(found, own, peers, hosts[first.rank])
+    ranks, (cause, fix) = [each.rank for each in found.suspects], _cause(found, own, peers, hosts)
     holds, subject = ("holds", "it") if len(ranks) == 1 else ("hold", f"rank {first.rank}")
     where = "its GPU" if found.by_gpu_timing else "it"
     evidence = (
@@ -104,17 +104,21 @@ def _drift(slow: RankPace, peers: Sequence[RankPace]) -> float:
     return ratio - 1 if slow.on_gpu and ratio > _DRIFTING and peers[0].steps > slow.steps + 2 else 0
 
 
-def _cause(found: Suspicion, own: RankProfile, peers: Collection[RankProfile], host: str) -> tuple[str, str]:
+def _cause(
+    found: Suspicion, own: RankProfile, peers: Collection[RankProfile], hosts: Mapping[int, str]
+) -> tuple[str, str]:
     """What the slow rank does, and what to try."""
     first, lost = found.suspects[0], found.slower / (1 + found.slower)
-    elsewhere = f"If other hosts do the same work in less time, leave this one out: --exclude {host}"
+    host, elsewhere = hosts[first.rank], ""
+    if any(other != host for other in hosts.values()):
+        elsewhere = f" If other hosts do the same work in less time, leave this one out: --exclude {host}"
 
     def explains(share: Callable[[RankPace], float]) -> bool:
         return share(first) - statistics.median(map(share, found.peers)) >= lost / 2
 
     site, excess = _extra_site(own, peers)
     if own.throttled:
-        return f"has a GPU that is throttled ({listed(own.throttled)})", f"Check its cooling and power. {elsewhere}"
+        return f"has a GPU that is throttled ({listed(own.throttled)})", f"Check its cooling and power.{elsewhere}"
     if explains(lambda pace: pace.recent.starved):
         return "spends the extra time waiting for a free CPU", f"See what else runs on {host}, or ask for more CPUs."
     if explains(lambda pace: pace.recent.collecting):
@@ -123,10 +127,10 @@ def _cause(found: Suspicion, own: RankProfile, peers: Collection[RankProfile], h
         fix = "Look at the disk that it reads, and at the size of its samples. More loader workers may hide the wait."
         return "spends the extra time waiting for its DataLoader" + (f", {_place(site)}" if site else ""), fix
     if site and excess >= lost / 3 and not (found.by_gpu_timing and site.may_wait_for_gpu):
-        return f"spends the extra time {_place(site)}", f"Look at what only this rank does there. {elsewhere}"
+        return f"spends the extra time {_place(site)}", f"Look at what only this rank does there.{elsewhere}"
     if found.by_gpu_timing:
-        return "has a GPU that reaches the collectives last", f"Check that its batches are no larger. {elsewhere}"
-    return "is slower throughout the step", f"Check that its batches are no larger. {elsewhere}"
+        return "has a GPU that reaches the collectives last", f"Check that its batches are no larger.{elsewhere}"
+    return "is slower throughout the step", f"Check that its batches are no larger.{elsewhere}"
 
 
 def _extra_site(own: RankProfile, peers: Collection[RankProfile]) -> tuple[Site | None, float]:

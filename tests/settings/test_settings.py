@@ -137,3 +137,25 @@ def test_the_config_command_shows_values_and_origins(work):
 def test_a_key_of_very_many_parts_is_refused_before_it_is_parsed(tmp_path, text, part):
     with pytest.raises(BadInput, match="a key has more than 100 dotted parts"):
         list(layers.parse_file(text.format(part * 100_000), tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("text", "seconds"),
+    [("90", 90), ("90s", 90), ("10m", 600), ("10 min", 600), ("1.5h", 5400), ("1h30m", 5400), ("1d", 86400)],
+)
+def test_seconds_may_be_written_with_a_unit_in_a_flag_a_variable_or_a_file(tmp_path, text, seconds):
+    (tmp_path / "forgelaunch.toml").write_text(f'join_timeout = "{text}"')
+    found = layers.resolve({"hang_timeout": text}, None, {"FORGELAUNCH_KEEP_WARM": text}).settings
+    assert (found.hang_timeout, found.keep_warm, found.join_timeout) == (seconds,) * 3
+
+
+@pytest.mark.parametrize("text", ["m", "10x", "10ms", "-1m", "1h30", "0m", "nan", "99999999d"])
+def test_what_is_no_time_is_refused_with_an_example(text):
+    with pytest.raises(BadInput, match=r"--health-timeout must be .* such as 10m"):
+        layers.resolve({"health_timeout": text}, None, {})
+
+
+def test_a_number_in_a_file_may_stand_in_quotes(tmp_path):
+    (tmp_path / "forgelaunch.toml").write_text('max_restarts = "3"\nmin_bandwidth = "1.5"')
+    found = layers.resolve({}, None, {}).settings
+    assert (found.max_restarts, found.min_bandwidth) == (3, 1.5)
