@@ -8,7 +8,8 @@ import socket
 import subprocess
 import sys
 import textwrap
-from collections.abc import Callable, Collection, Mapping, Sequence
+import time
+from collections.abc import AsyncIterator, Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, cast
 
@@ -24,7 +25,7 @@ _DETACH = "import os, sys; os.fork() or (os.setsid(), os.execvp(sys.argv[1], sys
 _MOST_AT_ONCE = 1024  # more than the kernel queues, so that only a flood is cut short
 
 
-_POLL_S = 0.01  # they are not our children, so nothing tells us when they end
+_POLL_S, _LONGEST_POLL_S = 0.01, 0.2  # they are not our children, so nothing tells us when they end
 _OWN_END_S = 3.0  # torch's shared-memory manager outlives its script by two seconds
 
 
@@ -149,10 +150,19 @@ class Children:
 
 async def await_leftovers(children: Children, ignored: Collection[int]) -> None:
     """Helpers such as multiprocessing's resource tracker end by themselves, a moment after their script."""
-    for _ in range(int(_OWN_END_S / _POLL_S)):
+    async for _ in _polls(_OWN_END_S):
         if not children.descendants(ignored):
             return
-        await asyncio.sleep(_POLL_S)
+
+
+async def _polls(seconds: float) -> AsyncIterator[float]:
+    """The time so far, ever more rarely, since each look reads all of /proc. A pause of our own counts for little."""
+    waited = 0.0
+    while waited < seconds:
+        began = time.monotonic()
+        yield waited
+        await asyncio.sleep(min(max(_POLL_S, waited / 4), _LONGEST_POLL_S))
+        waited += min(time.monotonic() - began, 1)
 
 
 def outside_sessions(pids: Collection[int], leaders: Collection[int]) -> list[int]:
@@ -181,16 +191,15 @@ def _command(pid: int) -> str:
 async def end_leftovers(host: str, children: Children, ignored: Collection[int], polite_s: float) -> Fault | None:
     """SIGTERM, and SIGKILL after `polite_s`. Returns a warning of those that not even SIGKILL ends."""
     told: set[int] = set()
-    for poll in range(int((polite_s + KILL_S) / _POLL_S)):
+    async for waited in _polls(polite_s + KILL_S):
         if not (left := children.descendants(ignored)):
             return None
         for pid in left:
-            if poll * _POLL_S >= polite_s:
+            if waited >= polite_s:
                 linux.send(pid, signal.SIGKILL)
             elif pid not in told:
                 linux.send(pid, signal.SIGTERM)
         told.update(left)
-        await asyncio.sleep(_POLL_S)
     said = f"has processes that not even SIGKILL ends: {', '.join(map(str, left))}."
     fix = "They are stuck in the kernel, usually in a GPU or file system driver. The host may need a reboot."
     return about_host(FaultKind.HOST, host, said, fix)

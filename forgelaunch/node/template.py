@@ -207,6 +207,8 @@ class TemplateClient:
         self.discard()
 
     def take_loaded(self, process: _TemplateProcess, loaded: Loaded) -> None:
+        if loaded.warning:
+            self._warn(loaded.warning)
         if process is self._process:
             self._preload_error = self._preload_error or loaded.preload_error
             if loaded.spoils_torch:

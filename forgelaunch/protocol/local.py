@@ -176,6 +176,7 @@ class Loaded:
     preload_error: str = ""
     spoils_torch: bool = False
     """An import has ended halfway through something that torchrun needs, so this template is of no use."""
+    warning: Fault | None = None
 
 
 @dataclass(frozen=True)

@@ -62,6 +62,8 @@ class Opening:
     """What came after the last step. Empty if the script was understood to its end."""
     has_every_import: bool = False
     """Nothing after it imports anything but the standard library and the modules that have been read."""
+    own_error: Exception | None = field(default=None, compare=False)
+    """One of ours, which has kept the script from being read."""
 
 
 class _NotUnderstood(Exception):
@@ -285,9 +287,10 @@ def _sure_calls(body: list[ast.stmt], functions: dict[str, list[ast.stmt]], name
 
 
 def _calls_in(expression: ast.expr) -> Iterator[ast.Call]:
-    for part in getattr(expression, "elts", None) or getattr(expression, "args", ()):
-        if isinstance(expression, ast.Tuple | ast.List | ast.Call):
-            yield from _calls_in(part)
+    match expression:
+        case ast.Tuple(parts) | ast.List(parts) | ast.Call(args=parts):
+            for part in parts:
+                yield from _calls_in(part)
     if isinstance(expression, ast.Call):
         yield expression
 

@@ -151,8 +151,10 @@ class TemplateServer:
         self._is_intact = True  # whether a mere fork can be a health check
         folder = handoff.first_on_path(load.entry) if load.entry else ""
         preload = load.preload if load.entry else ()
+        found = _read(load)
+        self._warning = internal_error("in reading the script", found.own_error) if found.own_error else None
         self._ahead = ImportsAhead(
-            _read(load), folder, preload, after_torch=self._serve_health_checks, serve=self._serve
+            found, folder, preload, after_torch=self._serve_health_checks, serve=self._serve
         )
 
     def run(self) -> None:
@@ -186,6 +188,7 @@ class TemplateServer:
             seconds=time.monotonic() - self._began - self._waited_s,
             preload_error=imports.error if imports.has_preload_failed else "",
             spoils_torch=_spoils_torch(has_failed=bool(imports.error)),
+            warning=self._warning,
         )
         self._is_intact = _is_intact()
         if not is_warm:
@@ -300,7 +303,9 @@ def _read(load: Load) -> Opening:
         folder = handoff.first_on_path(entry)
         return opening.read(entry.target, folder, is_module=entry.kind == "module", vouched_for=load.preload)
     except Exception as error:
-        return Opening(end=f"something that forgelaunch could not read ({type(error).__name__})")
+        is_scripts = isinstance(error, OSError | ImportError | RecursionError | ValueError)
+        end = f"something that forgelaunch could not read ({type(error).__name__})"
+        return Opening(end=end, own_error=None if is_scripts else error)
 
 
 def _spoils_torch(*, has_failed: bool) -> bool:

@@ -124,3 +124,7 @@ def test_the_compiler_comes_early_only_if_it_is_sure_to_be_needed_and_cannot_be_
 def test_what_is_installed_is_what_site_says_and_not_what_a_folder_is_called():
     assert (files.is_installed(pytest.__file__), files.package_of(pytest.__file__)) == (True, "pytest")
     assert not any(map(files.is_installed, ["/home/me/robot-packages/model.py", "/home/me/site-packages/model.py"]))
+
+
+def test_a_lambda_among_a_calls_arguments_is_read_like_any_other(read):
+    assert "torch" in modules(read("import signal, torch\nsignal.signal(15, lambda *_: None)"))
