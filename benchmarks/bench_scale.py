@@ -1,7 +1,7 @@
 """The real coordinator, with thousands of simulated nodes on loopback.
 
-They join and train, a slow rank is warned of, a rank hangs, and the job starts again. With --gate a rank fails the
-health check instead.
+They join and train, a slow rank is warned of, a rank hangs, and the job starts again. With --health-check a rank
+fails that instead.
 """
 
 import argparse
@@ -28,7 +28,8 @@ from forgelaunch.protocol import tcp
 from forgelaunch.protocol.channel import Channel
 from forgelaunch.protocol.handshake import Welcome
 from forgelaunch.runs import events
-from forgelaunch.runs.events import EventStream, Secrets
+from forgelaunch.runs.events import EventStream
+from forgelaunch.runs.secrets import Secrets
 from forgelaunch.settings.hostfile import Host
 from forgelaunch.settings.schema import Settings
 from forgelaunch.starters.starter import Arrived, Tell
@@ -44,10 +45,10 @@ class EndedEarly(Exception):
 class Simulated:
     """The starter."""
 
-    def __init__(self, nodes: int, tasks: Tasks, *, fails_gate: bool, step_s: float) -> None:
+    def __init__(self, nodes: int, tasks: Tasks, *, fails_check: bool, step_s: float) -> None:
         processes = multiprocessing.get_context("spawn")
         self.listener = tcp.Listener("127.0.0.1", 0, TOKEN, self.admit, tasks)
-        self.scenario = Scenario(nodes, self.listener.port, processes.Event(), fails_gate, step_s)
+        self.scenario = Scenario(nodes, self.listener.port, processes.Event(), fails_check, step_s)
         self.nodes = processes.Process(target=simulated_nodes.run, args=(self.scenario,))
         self.first_join = 0.0
 
@@ -71,7 +72,7 @@ class Simulated:
 
 
 class Measurement:
-    def __init__(self, nodes: int, *, fails_gate: bool, step_s: float) -> None:
+    def __init__(self, nodes: int, *, fails_check: bool, step_s: float) -> None:
         self.cells: list[object] = [nodes]
         self._stream, self._events = EventStream("run", Secrets({})), asyncio.Queue()
         self._stream.subscribe(lambda record: self._events.put_nowait((time.monotonic(), record.event)))
@@ -79,13 +80,13 @@ class Measurement:
         cluster = Cluster(settings, self._stream, Tasks(self._stream.warn_of_error), print)
         for index in range(nodes):
             cluster.roster.expect(Host(f"node{index:05}"), Role.ACTIVE)
-        self.world = Simulated(nodes, cluster.tasks, fails_gate=fails_gate, step_s=step_s)
+        self.world = Simulated(nodes, cluster.tasks, fails_check=fails_check, step_s=step_s)
         starts = StartOrders(settings=settings, run_id="run", run_folder="")
         self._job = Job(cluster, self.world, Shape(least=nodes, most=nodes), starts, None, 1)
         self._running = asyncio.create_task(self._job.run())
         self._running.add_done_callback(lambda _: self._events.put_nowait((0, None)))
 
-    async def gate(self) -> None:
+    async def check(self) -> None:
         (fault,) = (await self._running).outcome.faults
         self._add_verdict(time.monotonic() - self.world.first_join, fault.ranks, self.world.scenario.bad_rank)
 
@@ -132,12 +133,12 @@ def _names_a_hang(event: events.Event) -> bool:
     return _is_an_end(event) or (isinstance(event, events.Note) and event.text.startswith("stopping: Rank"))
 
 
-def measure(nodes: int, fails_gate: bool, step_s: float) -> list[object]:
+def measure(nodes: int, fails_check: bool, step_s: float) -> list[object]:
     async def coordinate() -> list[object]:
         before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-        measurement = Measurement(nodes, fails_gate=fails_gate, step_s=step_s)
+        measurement = Measurement(nodes, fails_check=fails_check, step_s=step_s)
         try:
-            await (measurement.check() if fails_gate else measurement.training())
+            await (measurement.check() if fails_check else measurement.training())
         except asyncio.TimeoutError:
             measurement.cells.append(f"nothing in {PATIENCE_S} s")
         except EndedEarly as error:
@@ -152,7 +153,7 @@ def measure(nodes: int, fails_gate: bool, step_s: float) -> list[object]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("nodes", type=int, nargs="*", default=[1024, 4096])
-    parser.add_argument("--gate", action="store_true")
+    parser.add_argument("--health-check", dest="check", action="store_true")
     parser.add_argument("--step", type=float, default=0.5, help="the seconds that a step takes")
     options = parser.parse_args()
     linux.raise_limit(resource.RLIMIT_NOFILE)
@@ -164,7 +165,9 @@ def main() -> None:
         "workers gone, s",
         "to restart, s",
     )
-    heading(f"nodes of {WORKERS} ranks", *(["the gate's verdict, s"] if options.check else training), "memory, MiB")
+    heading(
+        f"nodes of {WORKERS} ranks", *(["the health check's verdict, s"] if options.check else training), "memory, MiB"
+    )
     for nodes in options.nodes:
         with ProcessPoolExecutor(1) as fresh:  # so that each size has its own peak
             row(*fresh.submit(measure, nodes, options.check, options.step).result())

@@ -136,7 +136,7 @@ def end_kept_template() -> None:
             process.kill()
 
 
-def gate(options: argparse.Namespace) -> None:
+def health_check(options: argparse.Namespace) -> None:
     """Under tests/lab/fakegpu/run, with each communicator taking 3 s to make."""
     os.environ["FAKEGPU_FAULT"] = "slow-init=3"
     flags = {"forgelaunch": [], "forgelaunch --no-health": ["--no-health"]}
@@ -220,7 +220,13 @@ def compare(what: str, results: dict[str, list[float]]) -> None:
 
 
 def main() -> None:
-    parts = {"start": one_node, "restart": restart, "hosts": three_hosts, "gate": gate, "compile": compile_cache}
+    parts = {
+        "start": one_node,
+        "restart": restart,
+        "hosts": three_hosts,
+        "health-check": health_check,
+        "compile": compile_cache,
+    }
     parts["programs"] = programs
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=parts, nargs="?", default="start", help="hosts needs root, for the lab")

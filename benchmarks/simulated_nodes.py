@@ -14,8 +14,8 @@ from multiprocessing.synchronize import Event
 
 from forgelaunch import __version__
 from forgelaunch.diagnosis.all_reduce import STAGES
-from forgelaunch.protocol import channel, codec, evidence, orders, tcp, updates
-from forgelaunch.protocol.channel import Channel, ChannelClosed, CounterSchedule, Envelope
+from forgelaunch.protocol import codec, evidence, orders, tcp, updates
+from forgelaunch.protocol.channel import BARE_BEAT, HEARTBEAT_S, Channel, ChannelClosed, CounterSchedule, Envelope
 from forgelaunch.protocol.evidence import Frame, History, Operation, Progress, Snapshot, Stacks
 from forgelaunch.protocol.handshake import PROTOCOL, Hello
 from forgelaunch.protocol.network import Interface, Offer
@@ -36,7 +36,7 @@ class Scenario:
     port: int
     hang: Event
     """Once it is set, the first attempt hangs."""
-    fails_gate: bool
+    fails_check: bool
     step_s: float
 
     @property
@@ -45,7 +45,7 @@ class Scenario:
 
     @property
     def bad_rank(self) -> int:
-        """It fails the gate, or hangs."""
+        """It fails the health check, or hangs."""
         return self.nodes * WORKERS - 3
 
 
@@ -138,7 +138,7 @@ class Node:
         if self._schedule and self._schedule.is_due((self._job.steps, self._job.is_hung)):
             self._channel.send_encoded(self._counters())
         else:
-            self._channel.send_encoded(channel.BARE_BEAT)
+            self._channel.send_encoded(BARE_BEAT)
 
     def _counters(self) -> bytes:
         """All nodes share one core here, so what has not changed is not made again."""
@@ -163,7 +163,7 @@ class Node:
             case orders.Trial(gate):
                 self._pass_gate(gate.name)
             case orders.Release(every):
-                self._schedule = channel.CounterSchedule(every, turn=self._index)
+                self._schedule = CounterSchedule(every, turn=self._index)
                 self._job.attempt, self._job.released_at = self._attempt, time.monotonic()
             case orders.TakeProfile(seconds):
                 reply = updates.Profiles(tuple(map(self._job.profile, self._ranks)))
@@ -182,7 +182,7 @@ class Node:
     def _pass_gate(self, name: str) -> None:
         scenario = self._job.scenario
         for rank, stage in itertools.product(self._ranks, (each for each in STAGES[1:] if each != "verified")):
-            is_wrong = scenario.fails_gate and (rank, stage) == (scenario.bad_rank, "passed")
+            is_wrong = scenario.fails_check and (rank, stage) == (scenario.bad_rank, "passed")
             self._tell(evidence.HealthCheckStep(name, rank, stage, "wrong-sum" if is_wrong else ""))
 
     def _answer(self, request: orders.Requests) -> updates.Reply:
@@ -224,13 +224,13 @@ def run(scenario: Scenario) -> None:
         for turn in itertools.count():
             for node in nodes[turn % 200 :: 200]:
                 node.beat()
-            await asyncio.sleep(max(0, began + turn / 200 * channel.HEARTBEAT_S - time.monotonic()))
+            await asyncio.sleep(max(0, began + turn / 200 * HEARTBEAT_S - time.monotonic()))
 
     async def prepare_evidence() -> None:
         while not job.is_hung:
-            await asyncio.sleep(channel.HEARTBEAT_S / 2)
+            await asyncio.sleep(HEARTBEAT_S / 2)
         # The beats that tell of the hang must not be held up.
-        await asyncio.sleep(scenario.step_s + 5 * channel.HEARTBEAT_S)
+        await asyncio.sleep(scenario.step_s + 5 * HEARTBEAT_S)
         for node in nodes:
             node.prepare_evidence()
             await asyncio.sleep(0)

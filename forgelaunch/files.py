@@ -1,4 +1,4 @@
-"""Where files are, and how one is replaced. Standard library only."""
+"""Where files are, and how one is written so that no reader sees half of it. Standard library only."""
 
 import contextlib
 import functools
@@ -69,3 +69,19 @@ def replacing(path: Path) -> Iterator[Path]:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def is_stream(path: Path) -> bool:
+    """Such as /dev/stdout or a pipe, which can be written to but must not be replaced."""
+    return path.is_fifo() or path.is_char_device() or path.parent in (Path("/dev"), Path("/dev/fd"))
+
+
+def write_text(path: Path, text: str, mode: int = 0o600) -> None:
+    """Replace `path` in one step, so that a reader never sees half of it."""
+    if is_stream(path):
+        with open(os.open(path, os.O_WRONLY | os.O_APPEND | os.O_NONBLOCK), "w") as stream:
+            os.set_blocking(stream.fileno(), True)
+            stream.write(text)
+        return
+    with replacing(path) as partial, open(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "w") as file:
+        file.write(text)

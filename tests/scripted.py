@@ -30,7 +30,8 @@ from forgelaunch.protocol.evidence import (
 from forgelaunch.protocol.fault import host_refusal
 from forgelaunch.protocol.handshake import PROTOCOL, Hello, Welcome
 from forgelaunch.protocol.network import Interface, Offer
-from forgelaunch.runs.events import EventStream, Secrets
+from forgelaunch.runs.events import EventStream
+from forgelaunch.runs.secrets import Secrets
 from forgelaunch.settings.hostfile import Host
 from forgelaunch.settings.schema import Settings
 from forgelaunch.starters.starter import Arrived

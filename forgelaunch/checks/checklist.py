@@ -46,8 +46,10 @@ _BANDWIDTH = Check("bandwidth", Subject.RANKS, Repeat.FOR_NEW_NODES, health_chec
 CHECKS = (
     Check("links", Subject.ALL_NODES, Repeat.FOR_NEW_NODES, links.check),
     Check("site", Subject.CHOSEN_NODES, Repeat.EACH_ATTEMPT, hosts.check_site),
-    Check("hosts", Subject.CHOSEN_NODES, Repeat.EACH_ATTEMPT, hosts.check, hosts.deadline_s, hosts.overdue),
-    Check("all-reduce", Subject.RANKS, Repeat.EACH_ATTEMPT, health_check.check, overdue=health_check.overdue),
+    Check("hosts", Subject.CHOSEN_NODES, Repeat.EACH_ATTEMPT, hosts.check_software, hosts.deadline_s, hosts.overdue),
+    Check(
+        "all-reduce", Subject.RANKS, Repeat.EACH_ATTEMPT, health_check.check_all_reduce, overdue=health_check.overdue
+    ),
     _BANDWIDTH,
 )
 

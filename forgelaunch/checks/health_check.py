@@ -29,12 +29,11 @@ _REMEDIES = {
     ("NCCL_NET", "Socket"): "the RDMA network or its plug-in is at fault (look at the fabric, or at EFA)",
 }
 
-
 _PARTNERS = 3  # so that each host meets a good one even if two are slow
 _SECOND_LOOKS = 2
 
 
-async def check(checkup: Checkup) -> list[Fault]:
+async def check_all_reduce(checkup: Checkup) -> list[Fault]:
     health_checks = checkup.health_checks
     if health_checks.first is None:
         return []
@@ -143,13 +142,13 @@ def _mean(speeds: tuple[Speed, ...]) -> Speed:
 class Isolation:
     def __init__(self, health_checks: HealthChecks, failed: RankSteps, publish: Callable[[list[Fault]], None]) -> None:
         """`publish` gets the best findings so far, whenever they improve."""
-        self._gates, self._failed, self._publish = health_checks, failed, publish
+        self._health_checks, self._failed, self._publish = health_checks, failed, publish
         self._hosts, self._events = health_checks.attempt.hosts, health_checks.attempt.cluster.events
         self._symptom, self._evidence = all_reduce.symptom(failed), all_reduce.best_evidence(failed)
         self._found: list[Fault] = []
 
     async def run(self) -> list[Fault]:
-        health_checks = self._gates
+        health_checks = self._health_checks
         self._events.phase(f"the all-reduce {self._symptom}; trying each rank alone")
         if alone := [
             steps for steps in await health_checks.trials([[rank] for rank in self._failed]) if not passed(steps)
@@ -179,7 +178,7 @@ class Isolation:
         if len(nodes) == 1 or not shared:
             return shared
         self._events.phase("trying each node alone")
-        results = await self._gates.trials(shared)
+        results = await self._health_checks.trials(shared)
         bad = [node for node, steps in zip(shared, results, strict=True) if not passed(steps)]
         if bad:
             self._publish([self._fault(node, "within the node") for node in bad])
@@ -194,7 +193,7 @@ class Isolation:
         good: list[Unit] = []
         failures: list[tuple[Unit, Unit]] = []
         for number, matches in enumerate(trials.rounds(units), 1):
-            for pair, steps in zip(matches, await self._gates.trials([a + b for a, b in matches]), strict=True):
+            for pair, steps in zip(matches, await self._health_checks.trials([a + b for a, b in matches]), strict=True):
                 if passed(steps):
                     good += [unit for unit in pair if unit not in good]
                 else:
@@ -227,7 +226,7 @@ class Isolation:
                     matches.append((suspect, partner))
             if not matches:
                 return guilty + waiting
-            results = await self._gates.trials([a + b for a, b in matches])
+            results = await self._health_checks.trials([a + b for a, b in matches])
             for (suspect, _), steps in zip(matches, results, strict=True):
                 waiting.remove(suspect)
                 if not passed(steps):
@@ -267,7 +266,7 @@ async def check_bandwidth(checkup: Checkup) -> list[Fault]:
     if not (health_checks.measure and health_checks.passed):
         return []
     checkup.announce("measuring bandwidth")
-    bandwidths = await _measure(health_checks, health_checks.passed, minimum)
+    bandwidths = await _measure_bandwidths(health_checks, health_checks.passed, minimum)
     checkup.measurements.bandwidths |= bandwidths
     faults, warnings = all_reduce.blame_slow_hosts(bandwidths, minimum)
     for warning in warnings:
@@ -275,7 +274,7 @@ async def check_bandwidth(checkup: Checkup) -> list[Fault]:
     return faults
 
 
-async def _measure(health_checks: HealthChecks, whole: RankSteps, minimum: float | None) -> dict[str, float]:
+async def _measure_bandwidths(health_checks: HealthChecks, whole: RankSteps, minimum: float | None) -> dict[str, float]:
     """Each host's best bus bandwidth in GB/s. `whole` is the health check that all ranks have just passed."""
     ranks = health_checks.ranks_by_host()
     hosts = list(ranks)
@@ -283,13 +282,16 @@ async def _measure(health_checks: HealthChecks, whole: RankSteps, minimum: float
     async def sample(groups: Sequence[tuple[str, ...]]) -> list[Measurement]:
         ranks_of_groups = [[rank for host in group for rank in ranks[host]] for group in groups]
         results = await health_checks.trials(ranks_of_groups, Patience.FULL, measure=True)
-        return [(group, _best(steps) if passed(steps) else 0) for group, steps in zip(groups, results, strict=True)]
+        return [
+            (group, _best_bandwidth(steps) if passed(steps) else 0)
+            for group, steps in zip(groups, results, strict=True)
+        ]
 
     if len(whole) == 1:  # a single rank moves no data
         return {}
     samples: list[Measurement] = []
     if len(hosts) < 3:
-        samples.append((tuple(hosts), _best(whole)))
+        samples.append((tuple(hosts), _best_bandwidth(whole)))
     else:
         for matches in trials.rounds(hosts)[:_PARTNERS]:
             samples += await sample(matches)
@@ -307,6 +309,6 @@ async def _measure(health_checks: HealthChecks, whole: RankSteps, minimum: float
     return all_reduce.best_bandwidths(samples)
 
 
-def _best(steps: RankSteps) -> float:
+def _best_bandwidth(steps: RankSteps) -> float:
     """The slowest rank sets the pace: the quickest may finish while its last bytes are still on the way."""
     return min(max((each.best_busbw for each in step.speeds), default=0) for step in steps.values())

@@ -8,14 +8,13 @@ from forgelaunch.checks.checkup import Checkup
 from forgelaunch.cluster.roster import Node, NodeState, Role
 from forgelaunch.diagnosis import machines
 from forgelaunch.host.devices import VISIBILITY
-from forgelaunch.node import preparation
 from forgelaunch.protocol import orders, updates
 from forgelaunch.protocol.fault import Fault, FaultKind, Finding, folded, host_fault
 from forgelaunch.protocol.updates import Ready
 from forgelaunch.settings.schema import Settings
 
 
-async def check(checkup: Checkup) -> list[Fault]:
+async def check_software(checkup: Checkup) -> list[Fault]:
     if not checkup.with_torch:
         return _judge(checkup, {})
     if _importing(checkup.nodes):
@@ -45,7 +44,9 @@ def _judge(checkup: Checkup, readies: dict[str, Ready]) -> list[Fault]:
 
     findings: list[Finding] = []
     for host, each in inventories.items():
-        findings += machines.findings(host, each.machine, readies.get(host, each).workers, several_hosts=several_hosts)
+        findings += machines.host_findings(
+            host, each.machine, readies.get(host, each).workers, several_hosts=several_hosts
+        )
     findings += machines.gpu_findings(software)
     faults, warnings = [], []
     for finding in (each for each in findings if each.check not in skipped):
@@ -55,7 +56,7 @@ def _judge(checkup: Checkup, readies: dict[str, Ready]) -> list[Fault]:
             warnings.append(finding.warning())
     warnings = folded(warnings)
     if "mismatch" not in skipped:
-        warnings += machines.odd_ones({host: each.machine for host, each in inventories.items()}, software)
+        warnings += machines.mismatch_warnings({host: each.machine for host, each in inventories.items()}, software)
         warnings += machines.other_code({host: each.code for host, each in readies.items()})
     suspected = suspicions(readies)
     if checkup.thorough:
@@ -95,7 +96,7 @@ async def check_site(checkup: Checkup) -> list[Fault]:
     due: dict[str, Node] = {node.name: node for node in idle if node.name not in done}
     if settings.check and due:
         checkup.announce("running the site's checks")
-    seconds = settings.join_timeout + preparation.LONGEST_FOLDER_CHECKS_S + len(settings.check) * settings.check_timeout
+    seconds = settings.join_timeout + orders.LONGEST_FOLDER_CHECKS_S + len(settings.check) * settings.check_timeout
     requests = dict.fromkeys(due.values(), orders.CheckHost())
     answers = await checkup.cluster.connections.ask(requests, seconds, wait_for_silent=True)
     faults = []

@@ -15,14 +15,12 @@ from forgelaunch.host.link_check import MOST_IN_FLIGHT
 from forgelaunch.protocol import orders, updates
 from forgelaunch.protocol.evidence import Link, LinkOutcome
 from forgelaunch.protocol.fault import Fault, folded
-from forgelaunch.protocol.network import Target
+from forgelaunch.protocol.network import FULL_MESH_HOSTS, PROBES_FULL_MESH_HOSTS, Target
 from forgelaunch.runs.events import LinksChecked
 
 Pair = tuple[str, str]
 _QUICK_S = 1.5
 _MOST_WARNINGS = 5
-
-FULL_MESH_HOSTS, PROBES_FULL_MESH_HOSTS = 32, 128
 _PROBES_SPREAD = 24
 
 

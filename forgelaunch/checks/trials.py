@@ -1,4 +1,4 @@
-"""The health check's deadlines, and further health checks among chosen ranks: trials."""
+"""The health check's deadlines, and trials: repeats of it among chosen ranks."""
 
 import asyncio
 import enum
@@ -25,7 +25,6 @@ _FIRST_CALL_FACTOR = {"nccl": 6, "gloo": 2}
 _SUSPICIOUS_FACTOR = {"nccl": 3, "gloo": 0.4}
 _RANKS_A_SECOND = 50
 _MARGIN = 3  # how many times longer than another trial a stage may take
-
 
 T = TypeVar("T")
 

@@ -20,7 +20,6 @@ _COMMON = (
 )
 _SHOWS_ALL = "forgelaunch.shows_all_help"
 
-
 PROBE_SETTINGS = [
     name
     for name, option in OPTIONS.items()

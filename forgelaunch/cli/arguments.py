@@ -50,7 +50,6 @@ _ADVICE = {
     r"|zero3?|offload|gradient)_\w+)": "put it in accelerate's YAML, and name that with --config_file",
 }
 
-
 _SHORT = {option.short: name for name, option in OPTIONS.items() if option.short} | SHORT_ALIASES
 _RUN_SWITCHES = {"dry_run", *(name for name, option in OPTIONS.items() if option.kind is SWITCH)}
 _RUN_VALUES = {"config", *OPTIONS} - _RUN_SWITCHES

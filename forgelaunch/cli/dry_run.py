@@ -8,6 +8,7 @@ from pathlib import Path
 
 from rich.console import RenderableType
 
+from forgelaunch import files
 from forgelaunch.cli import drawing, listings, streams
 from forgelaunch.diagnosis import network
 from forgelaunch.host import choice, devices, environment, interfaces, inventory
@@ -34,7 +35,7 @@ def show(asked: Invocation, *, as_json: bool) -> int:
     planned = asked.secrets().masked(found.report)
     if asked.settings.report:
         try:
-            report.write_text(Path(asked.settings.report), report.to_json(planned))
+            files.write_text(Path(asked.settings.report), report.to_json(planned))
         except OSError as error:
             drawing.refuse(f"cannot write {asked.settings.report}: {error.strerror}")
     drawing.show(2, *(part for each in planned.warnings for part in drawing.warning(each)))

@@ -1,10 +1,9 @@
-"""`forgelaunch run` and `forgelaunch probe`, and a running job's events on the console.
+"""`forgelaunch run`, which may detach, and `forgelaunch probe`.
 
 Nothing on the way to importing torch waits for rich to load.
 """
 
 import asyncio
-import importlib
 import math
 import os
 import signal
@@ -13,16 +12,15 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
-from forgelaunch import linux
+from forgelaunch import files, linux
 from forgelaunch.cli import streams
+from forgelaunch.cli.live import LiveView
 from forgelaunch.coordinator.probe import Bound
-from forgelaunch.diagnosis.all_reduce import transports_text
 from forgelaunch.errors import BadInput
 from forgelaunch.launcher import invocation, launch, records
 from forgelaunch.launcher.console import Console
 from forgelaunch.launcher.invocation import Invocation
 from forgelaunch.protocol import report
-from forgelaunch.protocol.fault import Fault
 from forgelaunch.protocol.report import BAD_INPUT, Report, Status
 from forgelaunch.runs import events
 from forgelaunch.runs.events import Consumer
@@ -30,14 +28,8 @@ from forgelaunch.settings import hostfile, kinds, layers, nodelist
 from forgelaunch.settings.hostfile import Host
 from forgelaunch.starters import headstart
 from forgelaunch.starters.meeting import OnlyTorchrunCanMeet
-from forgelaunch.text import count, printable
 
 _PROBE_S, _PROBE_ON_GPUS_S = 120.0, 600.0  # NCCL hangs where gloo raises, so its trials run to their deadlines
-
-
-_QUIET_AFTER_S = 0.2  # by then the launcher only waits for its nodes
-_HELD_BACK_S = 60.0
-
 
 _EARLY_FAILURE_S = 3.0  # a script that fails at once is a failed start too
 _LONGEST_WAIT_S = 30.0  # from the script's first start, for one that keeps failing and restarting
@@ -87,7 +79,7 @@ def probe(
         from forgelaunch.cli import drawing, verdict
 
         if write_hostfile and ended.status in (Status.OK, Status.UNHEALTHY):
-            report.write_text(Path(write_hostfile).absolute(), _healthy_hosts(ended, asked), 0o644)
+            files.write_text(Path(write_hostfile).absolute(), _healthy_hosts(ended, asked), 0o644)
         if as_json:
             streams.write(1, report.to_json(ended).encode())
         brief = as_json or ended.exit_code == BAD_INPUT
@@ -145,79 +137,6 @@ def _dry_run(asked: Invocation, *, as_json: bool) -> int:
     return dry_run.show(asked, as_json=as_json)
 
 
-class LiveView:
-    def __init__(self, console: Console, *, for_probe: bool) -> None:
-        self._console, self._for_probe = console, for_probe
-        self._start_line: list[str] = []  # its parts are held back until the script starts, so that it is one line
-        self._cold_reason = ""
-        asyncio.get_running_loop().call_later(_QUIET_AFTER_S, importlib.import_module, "forgelaunch.cli.verdict")
-
-    def take(self, record: events.Record) -> None:
-        match event := record.event:
-            case events.Phase(text):
-                self._show_phase(text)
-            case events.Note(text) if self._start_line:
-                self._add_to_start_line(text)
-            case events.Note(text):
-                self._say(text)
-            case events.Warned(fault):
-                self._warn(fault)
-            case events.HealthCheckPassed() if self._for_probe:  # whose verdict comes last
-                self._say(_health_text(event))
-            case events.HealthCheckPassed():
-                self._add_to_start_line(f"healthy: {_health_text(event)}", within_s=_HELD_BACK_S)
-            case events.NodesChanged(nodes):
-                reasons = (node.imports_ended_at for node in nodes if node.start == "cold" and node.role == "active")
-                self._cold_reason = next(filter(None, reasons), "")
-            case events.ScriptStarted():
-                self._add_to_start_line(f"starting cold, because {self._cold_reason}" if self._cold_reason else "")
-            case events.AttemptEnded():
-                self._say_start_line()
-            case events.Restarted("failure", restarts, most, fault):
-                if fault:
-                    self._warn(fault)
-                self._say(f"restarting (restart {restarts} of {most})")
-            case events.Restarted("new-node"):
-                self._say("a node has joined: starting again with it")
-            case events.Ended():
-                self._show_phase("")
-
-    def _add_to_start_line(self, text: str, *, within_s: float = 0) -> None:
-        """The line is shown `within_s`. Even at 0 it takes in the other events of this moment."""
-        self._start_line.append(text)
-        asyncio.get_running_loop().call_later(within_s, self._say_start_line)
-
-    def _say_start_line(self) -> None:
-        parts, self._start_line = self._start_line, []
-        if text := "; ".join(filter(None, parts)):
-            self._say(text)
-
-    def _say(self, text: str) -> None:
-        from forgelaunch.cli import drawing
-
-        self._console.own(drawing.render(2, drawing.line("", "", text)))
-
-    def _show_phase(self, text: str) -> None:
-        """Off a terminal, only a probe shows its phases."""
-        if streams.supports_color(2):
-            shown = printable(f"forgelaunch: {text} ...")[: streams.width(2) - 1]
-            self._console.transient(f"\x1b[2m{shown}\x1b[0m".encode() if text else b"")
-        elif text and self._for_probe:
-            self._say(text)
-
-    def _warn(self, warning: Fault) -> None:
-        from forgelaunch.cli import drawing
-
-        self._console.own(drawing.render(2, *drawing.warning(warning)))
-
-
-def _health_text(passed: events.HealthCheckPassed) -> str:
-    where = f"{count(passed.ranks, 'rank')} on {count(passed.nodes, 'node')}, {'/'.join(passed.interfaces[:3])}"
-    if passed.transports:
-        where += f", over {transports_text(passed.transports)}"
-    return f"{passed.health.backend} all-reduce in {passed.health.seconds * 1000:.1f} ms ({where})"
-
-
 def detach() -> "Detached":
     """Returns in the launcher. The process that the user started waits for its word, and exits with that."""
     headstart.discard()  # it would be the child of the wrong process
@@ -229,7 +148,7 @@ def detach() -> "Detached":
     os.setsid()
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
     detached = Detached(writing, os.dup(1))
-    _silence(0, 1)
+    _redirect_to_null(0, 1)
     return detached
 
 
@@ -265,7 +184,7 @@ class Detached:
     def _let_go(self, run_id: str) -> None:
         streams.write(self._output, f"{run_id}\n".encode())
         os.close(self._output)
-        _silence(2)
+        _redirect_to_null(2)
         streams.write(self._verdict_pipe, b"\0")
 
 
@@ -279,7 +198,7 @@ def _await_start(launcher: int, verdict_pipe: int) -> int:
     return code if code >= 0 else 128 - code
 
 
-def _silence(*descriptors: int) -> None:
+def _redirect_to_null(*descriptors: int) -> None:
     with open(os.devnull, "r+b") as nowhere:
         for descriptor in descriptors:
             os.dup2(nowhere.fileno(), descriptor)

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from rich.console import RenderableType
 from rich.text import Text
 
-from forgelaunch.checks.links import PROBES_FULL_MESH_HOSTS
 from forgelaunch.cli import drawing
 from forgelaunch.diagnosis.all_reduce import transports_text
+from forgelaunch.protocol.network import PROBES_FULL_MESH_HOSTS
 from forgelaunch.protocol.report import BAD_INPUT, NodeReport, Report, Status
 from forgelaunch.text import count, duration_text, signal_name
 
@@ -22,7 +22,6 @@ _LOSSES = {
     "debugger": "at breakpoints",
     "end": "after the last step",
 }
-
 
 MOST_HOSTS = 64
 _MARKS = {"refused": "R", "dropped": "D", "unreachable": "U", "small-only": "M", "mute": "S", "impostor": "I"}

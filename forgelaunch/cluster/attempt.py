@@ -15,11 +15,12 @@ from forgelaunch.cluster.roster import Node
 from forgelaunch.cluster.start_orders import StartOrders
 from forgelaunch.diagnosis import all_reduce
 from forgelaunch.diagnosis.goodput import StartTimes
-from forgelaunch.node.children import KILL_S
-from forgelaunch.protocol import channel, orders, updates
+from forgelaunch.protocol import orders, updates
+from forgelaunch.protocol.channel import counters_every
 from forgelaunch.protocol.evidence import Exited, HealthCheckStep, Logged, Progress, RankResult, ScriptEnded, Snapshot
 from forgelaunch.protocol.fault import Fault, FaultKind, host_fault, own_process, unique
 from forgelaunch.protocol.local import HealthCheck
+from forgelaunch.protocol.orders import KILL_S
 from forgelaunch.text import listed
 
 _CLEAN_UP_S = 2 * KILL_S + 40  # more than a node's own bounds on killing, sweeping and moving logs
@@ -47,7 +48,7 @@ class Attempt:
         self.state = AttemptState.CHECKING
         self.script_started = False
         self.owners = dict(enumerate(node for node in nodes for _ in range(node.ready.workers)))
-        self.counters_every = channel.counters_every(len(self.owners))
+        self.counters_every = counters_every(len(self.owners))
         self.steps: dict[str, dict[int, HealthCheckStep]] = {}
         self.check_logs: dict[str, dict[int, str]] = {}
         self.results = {rank: RankResult(rank, node.name, order=0) for rank, node in self.owners.items()}

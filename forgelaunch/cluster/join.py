@@ -1,4 +1,4 @@
-"""Waiting for the nodes to arrive, and finding out why one does not."""
+"""Waiting for the nodes to arrive, finding out why one does not, and settling who they have turned out to be."""
 
 import asyncio
 from collections.abc import Callable
@@ -19,7 +19,6 @@ _FIRST_LOOK_S = 2.5
 _LONGEST_PAUSE_S = 30.0
 _STRAGGLERS_S = 7.0  # for the others to be checked too, in a job that cannot start anyway
 _OTHER_REFUSALS_S = 1.0
-
 
 _MOST_EXAMINED = 64
 _WITNESSES = 2
@@ -129,7 +128,7 @@ def _absent(node: Node, seconds: float, detail: str) -> Fault:
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Evidence:
+class _AbsenteeEvidence:
     outcome: LinkOutcome
     """Of the launcher's own try."""
     reached_by: list[str]
@@ -159,13 +158,13 @@ async def examine_absentees(cluster: Cluster, starter: Starter, absent: list[Nod
     reached_by = await _ask_witnesses(cluster, witnesses, {node: addresses[node] for node in broken})
     everyone = len(broken) >= min(_MOST_EXAMINED, len(cluster.roster.nodes) - 1)
     for node in broken:
-        evidence = _Evidence(
+        evidence = _AbsenteeEvidence(
             outcome=outcomes[node],
             reached_by=reached_by[node],
             has_witnesses=bool(witnesses),
             all_fail_alike=not witnesses and len(broken) > 1 and (everyone or outcomes[node] == "small-only"),
         )
-        _mark(cluster, node, _blame(node.name, here, evidence))
+        _mark_absentee(cluster, node, _absentee_fault(node.name, here, evidence))
     return broken
 
 
@@ -187,7 +186,7 @@ async def _ask_witnesses(cluster: Cluster, witnesses: list[Node], broken: dict[N
     return reached_by
 
 
-def _mark(cluster: Cluster, node: Node, fault: Fault) -> None:
+def _mark_absentee(cluster: Cluster, node: Node, fault: Fault) -> None:
     if node.fault is None:
         cluster.lose(node, fault)
         return
@@ -196,7 +195,7 @@ def _mark(cluster: Cluster, node: Node, fault: Fault) -> None:
     cluster.roster.revise_fault(node, fault)
 
 
-def _blame(name: str, here: Node | None, evidence: _Evidence) -> Fault:
+def _absentee_fault(name: str, here: Node | None, evidence: _AbsenteeEvidence) -> Fault:
     what, fix = MEANINGS[evidence.outcome]
     reached_by = listed(evidence.reached_by)
     if here and evidence.all_fail_alike:

@@ -1,4 +1,4 @@
-"""Who is in the job. Only the roster changes a node's state or its role."""
+"""Who is in the job, and which nodes get an attempt's ranks. Only the roster changes a node's state or its role."""
 
 import enum
 import time

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from forgelaunch import linux
 from forgelaunch.cluster.connections import Connections
 from forgelaunch.cluster.roster import Node, Roster
-from forgelaunch.protocol import channel, orders, updates
+from forgelaunch.protocol import orders, updates
+from forgelaunch.protocol.channel import HEARTBEAT_S, SILENCE_WARNING_S, SILENT_S, beats
 from forgelaunch.protocol.fault import Fault, FaultKind, Scope, launcher_was_silent, lost, unique
 from forgelaunch.runs.events import EventStream
 from forgelaunch.settings.schema import Settings
@@ -31,7 +32,7 @@ class Standstill:
     """For how long it has shown no progress, though it may have made some."""
 
     def one_beat_later(self) -> "Standstill":
-        return Standstill(self.stalled_s + channel.HEARTBEAT_S, self.quiet_s + channel.HEARTBEAT_S)
+        return Standstill(self.stalled_s + HEARTBEAT_S, self.quiet_s + HEARTBEAT_S)
 
 
 class Judgement(enum.Enum):
@@ -67,13 +68,13 @@ class SilenceWatch:
     async def run(self, standstill: Callable[[], Standstill | None]) -> None:
         """`standstill` gives None while no script trains. The job then waits for its nodes, which is a stall too."""
         job = Standstill(0, 0)
-        async for _ in channel.beats():
+        async for _ in beats():
             self._connections.beat()
             try:
                 self._note_own_pause()
                 training = standstill()
                 job = training or job.one_beat_later()
-                self.job_moves = training is not None and training.quiet_s < channel.SILENT_S
+                self.job_moves = training is not None and training.quiet_s < SILENT_S
                 self._unreachable &= self._connections.silent
                 self._outlived &= self._connections.silent
                 if self._connections.silent:
@@ -106,16 +107,16 @@ class SilenceWatch:
         if time.monotonic() < self._paused_too_long_until:
             return launcher_was_silent(self._settings.orphan_timeout)
         silent_s = self._connections.silent_s(node)
-        if silent_s >= channel.SILENCE_WARNING_S and not self._anybody_heard() and not _is_here(node):
+        if silent_s >= SILENCE_WARNING_S and not self._anybody_heard() and not _is_here(node):
             return _cut_off(silent_s)
         return None
 
     def _note_own_pause(self) -> None:
         now = time.monotonic()
         paused_s, self._beat_at = now - self._beat_at, now
-        if paused_s >= self._settings.orphan_timeout - channel.HEARTBEAT_S:
+        if paused_s >= self._settings.orphan_timeout - HEARTBEAT_S:
             self._paused_too_long_until = now + _RECENT_S
-        if paused_s >= channel.SILENCE_WARNING_S:
+        if paused_s >= SILENCE_WARNING_S:
             self._events.note(f"the launcher was stopped for {paused_s:.0f} s")
 
     def _anybody_heard(self) -> bool:
@@ -130,7 +131,7 @@ class SilenceWatch:
         unexplained = connections.silent - connections.suspended
         silent = [node for node in self._roster.nodes if node in unexplained]
         self._outlived.update(node for node in silent if connections.silent_s(node) > job.quiet_s + _LAG_S)
-        if any(connections.silent_s(node) == channel.SILENCE_WARNING_S for node in silent):
+        if any(connections.silent_s(node) == SILENCE_WARNING_S for node in silent):
             self._events.warn(self._warning(silent, others_heard=heard))
         judgements = {node: judge(connections.silent_s(node), heard, job, self._settings) for node in silent}
         if Judgement.CUT_OFF in judgements.values():
@@ -167,7 +168,7 @@ class SilenceWatch:
 
     def _warning(self, silent: list[Node], *, others_heard: bool) -> Fault:
         names, settings = unique(node.name for node in silent), self._settings
-        summary = f"There has been no word from {listed(names)} for {channel.SILENCE_WARNING_S:g} s."
+        summary = f"There has been no word from {listed(names)} for {SILENCE_WARNING_S:g} s."
         if others_heard:
             fix = f"The job goes on, unless it stands still for {settings.heartbeat_timeout:g} s (--heartbeat-timeout)."
             return Fault(FaultKind.SILENT, summary, fix, hosts=names)

@@ -1,4 +1,4 @@
-"""Watching a job whose ranks all still run, for a wait that will not end."""
+"""Watching a job for a wait that will not end, and examining its ranks for a verdict or for `status`."""
 
 import asyncio
 import math
@@ -32,12 +32,9 @@ _LONGER = 2
 _COMPILING_FACTOR = 10  # a compiler can hang too
 _JOINING_S = 8.0  # longer than it takes a node to open a store that the script waits for, and torch to call again
 
-
 _MARGIN = 5
 
-
 _STALL_S = 2.0
-
 
 T = TypeVar("T")
 _REASONING_S = 60.0
@@ -126,11 +123,14 @@ class HangWatch:
         snapshots, seconds = found.snapshots, self.stalls.seconds
         if among:
             still = {rank: since for rank in among if (since := self.stalls.of_rank(rank))}
-            snapshots = await reason(lambda: hangs.stalled_part(found.snapshots, still))
+            snapshots = await diagnose_in_thread(lambda: hangs.stalled_part(found.snapshots, still))
             seconds = min(still.values(), default=0) if snapshots else 0
         if not seconds:
             return found, None
-        hang, outside = await reason(lambda: hangs.blame(snapshots, seconds)), merged(found.outside_faults())
+        hang, outside = (
+            await diagnose_in_thread(lambda: hangs.blame(snapshots, seconds)),
+            merged(found.outside_faults()),
+        )
         return found, hangs.with_stacks(outside, hang) if outside else hang
 
     async def _look(self) -> Discovery | None:
@@ -247,8 +247,8 @@ class HangWatch:
         self._state_checked_for_exits = stalls.state
         snapshots = (await self._attempt.inspect(thorough=True)).snapshots
         counted = {result.rank for result in gone if result.script_ended}
-        ranks = await reason(lambda: hangs.early_exits(snapshots, counted))
-        if not ranks and (warning := await reason(lambda: hangs.suspected_early_exit(snapshots))):
+        ranks = await diagnose_in_thread(lambda: hangs.early_exits(snapshots, counted))
+        if not ranks and (warning := await diagnose_in_thread(lambda: hangs.suspected_early_exit(snapshots))):
             self._cluster.events.warn(warning)
         return ranks
 
@@ -311,12 +311,12 @@ async def examine(attempt: Attempt) -> Examination:
     # A rank that waits for nobody explains the stall already, so a bad link must fail twice to overrule that.
     if bad_links and any(each.state == "running" and not each.progress.waiting for each in found.snapshots):
         bad_links = await links.recheck(attempt.cluster, attempt.nodes)
-    if text := await reason(lambda: stacks.whole(found.snapshots)):
+    if text := await diagnose_in_thread(lambda: stacks.whole(found.snapshots)):
         attempt.cluster.events.emit(StacksTaken(attempt.number, text))
     silence = attempt.cluster.silence.blame(found.unheard, "it has stopped answering")
     return Examination(found.snapshots, bad_links, found.unheard, silence)
 
 
-async def reason(diagnosis: Callable[[], T]) -> T:
+async def diagnose_in_thread(diagnosis: Callable[[], T]) -> T:
     """Over many ranks that takes seconds, for which the heartbeat must not stop. Raises TimeoutError."""
     return await in_thread(diagnosis, _REASONING_S)

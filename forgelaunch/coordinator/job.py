@@ -47,8 +47,8 @@ class Job:
         self._cluster, self._shape, self._starts = cluster, shape, starts
         self._scheduler, self._hang_grace_s = scheduler, hang_grace_s
         self._settings = settings = cluster.settings
-        self._health = Checklist(cluster, thorough=False)
-        self._phases = Phases(cluster, starter, shape, self._health)
+        self._checklist = Checklist(cluster, thorough=False)
+        self._phases = Phases(cluster, starter, shape, self._checklist)
         self._training: Training | None = None
         self._performance = PerformanceReport(cluster)
         self._hang_limit = HangLimit(settings)
@@ -101,7 +101,7 @@ class Job:
             if not incidents:
                 incidents = await self._train()
         except CutShort:
-            for finding in self._health.unfinished_findings():
+            for finding in self._checklist.unfinished_findings():
                 self._cluster.events.warn(finding)
             incidents = [] if self.interruption.number else [Incident(time.monotonic(), Cause.NOTICE)]
         except Exception as error:
@@ -148,7 +148,7 @@ class Job:
         events.phase("")
         self._phases.publish_nodes()
         events.emit(ScriptStarted(attempt.number))
-        newcomers = Newcomers(attempt, self._phases, self._health, self._shape, self._preemption)
+        newcomers = Newcomers(attempt, self._phases, self._checklist, self._shape, self._preemption)
         training = self._training = Training(
             attempt, self.interruption, newcomers, self._preemption, self._hang_grace_s, self._hang_limit
         )

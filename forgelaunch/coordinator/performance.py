@@ -20,7 +20,6 @@ from forgelaunch.runs.events import Measured, Progressed
 _LOOK_S, _LONGEST_LOOK_S = 1.0, 60.0
 _PULSE_S = 2.0
 
-
 _MEASURE_S, _RANKS_A_SECOND = 2.0, 1000
 _ANSWER_S, _PROFILE_ANSWER_S = 2.0, 10.0
 _PROFILE_S = (PARTS - straggler.EARLY_PARTS) * PART_S - 2 * _MEASURE_S
@@ -223,7 +222,7 @@ class PaceWatch:
             profiles, paces = await self._profile(self._attempt.owners, 0), self.paces.values()
             suspicion = straggler.suspect(paces, straggler.EARLY_PARTS)
             explains = suspicion and 2 * suspicion.slower >= found.now.step_s / found.before.step_s - 1
-            warning = slowdown.warning(
+            warning = slowdown.slowdown_warning(
                 found, paces, profiles.values(), suspicion if explains else None, self._attempt.hosts
             )
             self._cluster.events.warn(warning)

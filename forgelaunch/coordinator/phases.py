@@ -27,7 +27,6 @@ from forgelaunch.text import listed
 _LAST_CALL_S = 30.0  # torchrun's default
 _SPARES_S = 10.0
 
-
 _ROLES = {Role.ACTIVE: "active", Role.SPARE: "spare", Role.CANDIDATE: "spare"}
 
 
@@ -46,8 +45,8 @@ class Shape:
 
 
 class Phases:
-    def __init__(self, cluster: Cluster, starter: Starter, shape: Shape, health: Checklist) -> None:
-        self._cluster, self._starter, self._shape, self._health = cluster, starter, shape, health
+    def __init__(self, cluster: Cluster, starter: Starter, shape: Shape, checklist: Checklist) -> None:
+        self._cluster, self._starter, self._shape, self._checklist = cluster, starter, shape, checklist
         self._roster, self._settings = cluster.roster, cluster.settings
         self._attempts = 0
         self._newcomers: list[str] = []  # among the nodes that were last chosen
@@ -101,8 +100,8 @@ class Phases:
         self.attempt = Attempt(self._cluster, self._roster.active, self._attempts)
         self._attempts += 1
         self.publish_nodes()
-        faults = await self._health.check_ranks(self.attempt, starts, then_train=then_train)
-        if faults and faults[0] in self._health.measurements.suspicions:
+        faults = await self._checklist.check_ranks(self.attempt, starts, then_train=then_train)
+        if faults and faults[0] in self._checklist.measurements.suspicions:
             return self._put_down_to(self._newcomers, faults, self.attempt.nodes)
         return faults
 
@@ -143,7 +142,7 @@ class Phases:
             self.publish_nodes()
 
     def publish_nodes(self) -> None:
-        nodes = node_reports(self._roster, self._health.measurements, by_rank=not self._health.thorough)
+        nodes = node_reports(self._roster, self._checklist.measurements, by_rank=not self._checklist.thorough)
         if nodes != self._cluster.events.report.nodes:
             self._cluster.events.emit(NodesChanged(nodes))
 
@@ -158,13 +157,13 @@ class Phases:
         return all(fault.scope is Scope.NODE for fault in self._roster.unresolved)
 
     async def _pass(self, subject: Subject, nodes: Sequence[Node]) -> bool:
-        faults = await self._health.check_nodes(subject, nodes)
+        faults = await self._checklist.check_nodes(subject, nodes)
         self._roster.record(faults)
         return not faults and all(node.is_usable for node in nodes)
 
     async def _pass_links(self) -> bool:
         nodes = self._roster.usable()
-        faults = await self._health.check_nodes(Subject.ALL_NODES, nodes)
+        faults = await self._checklist.check_nodes(Subject.ALL_NODES, nodes)
         self._roster.record(self._put_down_to(_extras(nodes), faults, nodes))
         return not faults and all(node.is_usable for node in nodes)
 
@@ -206,7 +205,7 @@ class Phases:
         if self._attempts and len(tried) >= self._shape.least:
             nodes = tried
         silent = self._cluster.connections.silent
-        suspected = {host for fault in self._health.measurements.suspicions for host in fault.exclude}
+        suspected = {host for fault in self._checklist.measurements.suspicions for host in fault.exclude}
 
         def is_doubtful(node: Node) -> bool:
             return node in silent or not node.last_ready or node.name in suspected

@@ -29,8 +29,8 @@ class Bound:
 class Probe:
     def __init__(self, cluster: Cluster, starter: Starter, shape: Shape, starts: StartOrders, bound: Bound) -> None:
         self._cluster, self._starts, self._bound = cluster, starts, bound
-        self._health = Checklist(cluster, thorough=True)
-        self._phases = Phases(cluster, starter, shape, self._health)
+        self._checklist = Checklist(cluster, thorough=True)
+        self._phases = Phases(cluster, starter, shape, self._checklist)
         self._overdue: list[Fault] = []
         self.interruption = Interruption(cluster)
 
@@ -89,4 +89,4 @@ class Probe:
             hosts = tuple(node.name for node in absent)
             fault = Fault(FaultKind.ABSENT, f"{summary} There is no word from {listed(hosts)}.", fix, hosts=hosts)
             return [fault.avoided_without([node.name for node in absent if node.is_named])]
-        return self._health.found_so_far(seconds) or [Fault(FaultKind.TIMEOUT, summary, fix)]
+        return self._checklist.found_so_far(seconds) or [Fault(FaultKind.TIMEOUT, summary, fix)]

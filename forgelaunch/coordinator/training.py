@@ -15,13 +15,12 @@ from forgelaunch.cluster.roster import Node, NodeState, Role
 from forgelaunch.cluster.silence import Standstill
 from forgelaunch.coordinator import ending
 from forgelaunch.coordinator.ending import Cause, Incident
-from forgelaunch.coordinator.hang_watch import Discovery, Examination, HangLimit, HangWatch, examine, reason
+from forgelaunch.coordinator.hang_watch import Discovery, Examination, HangLimit, HangWatch, diagnose_in_thread, examine
 from forgelaunch.coordinator.phases import Phases, Shape
 from forgelaunch.coordinator.policy import Preemption
 from forgelaunch.coordinator.signals import Interruption
 from forgelaunch.diagnosis import exits, failures, hangs, hardware
 from forgelaunch.diagnosis.failures import Failure
-from forgelaunch.node import hardware_watch
 from forgelaunch.protocol import orders, updates
 from forgelaunch.protocol.evidence import Progress, Snapshot
 from forgelaunch.protocol.fault import Fault, FaultKind, merged
@@ -30,18 +29,16 @@ from forgelaunch.protocol.report import PREEMPTED
 _OTHERS_S = 1.0  # for the other ranks to raise the same error, before they are stopped
 _SLOW_STOP_S, _SLOW_TO_STOP_NODES = 2.5, 1000
 
-
 _STUCK_LOOK_S = 0.3
-
 
 _RETRY_S = 60.0
 
 
 class Newcomers:
     def __init__(
-        self, attempt: Attempt, phases: Phases, health: Checklist, shape: Shape, preemption: Callable[[], Preemption]
+        self, attempt: Attempt, phases: Phases, checklist: Checklist, shape: Shape, preemption: Callable[[], Preemption]
     ) -> None:
-        self._attempt, self._phases, self._health, self._preemption = attempt, phases, health, preemption
+        self._attempt, self._phases, self._checklist, self._preemption = attempt, phases, checklist, preemption
         self._cluster, self._roster = attempt.cluster, attempt.cluster.roster
         self._has_room = shape.ranks_on_arrival and len(attempt.nodes) < shape.most
         self.one_is_fit = False
@@ -68,7 +65,7 @@ class Newcomers:
         return [fault for fault in self._roster.unresolved if fault not in own]
 
     async def _is_fit(self, node: Node) -> bool:
-        faults = await self._health.dry_run([*self._attempt.nodes, node])
+        faults = await self._checklist.dry_run([*self._attempt.nodes, node])
         if own := merged([fault for fault in faults if node.name in fault.hosts]):
             self._roster.mark_failed(node, replace(own, exclude=(node.name,)))
         elif faults:  # they are the running nodes', and would keep the job from starting again
@@ -110,7 +107,7 @@ class Training:
             return incident
         attempt, connections = self._attempt, self._cluster.connections
         heard = dict.fromkeys((node for node in attempt.nodes if node not in connections.silent), orders.AskHardware())
-        answers = await connections.ask(heard, hardware_watch.ANSWER_S + 1, wait_for_silent=False)
+        answers = await connections.ask(heard, orders.HARDWARE_S + 1, wait_for_silent=False)
         events = {node.name: each.events for node, each in answers.items() if isinstance(each, updates.HardwareEvents)}
         is_sudden = incident.cause is Cause.FAILED and self._has_own_failure()
         began = incident.at if is_sudden else min(incident.at, self.hang_watch.stalls.progressed_at or incident.at)
@@ -251,7 +248,7 @@ class Training:
         if not any(map(exits.code_of, results)):
             return None
         try:
-            return await reason(lambda: failures.blame(results, examination.snapshots, version))
+            return await diagnose_in_thread(lambda: failures.blame(results, examination.snapshots, version))
         except Exception as error:
             self._cluster.events.warn_of_error(error)
             return failures.undiagnosed(results)
@@ -304,4 +301,4 @@ async def _stuck_ranks(attempt: Attempt, hung: Sequence[Snapshot]) -> set[int]:
     snapshots = [*(await attempt.inspect(thorough=True)).snapshots, *map(attempt.last_known, lost)]
     # A culprit that has moved is acting on the signal.
     stuck = {each.rank for each in snapshots if hung_at.get(each.rank) == each.stacks.main}
-    return (stuck | await reason(lambda: hangs.stranded(snapshots, dead | stuck))) & running
+    return (stuck | await diagnose_in_thread(lambda: hangs.stranded(snapshots, dead | stuck))) & running

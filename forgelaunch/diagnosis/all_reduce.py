@@ -25,7 +25,6 @@ _BEHIND = {
 # At any other stage, a rank that is behind may only be waiting for a peer. NCCL connects inside its calls.
 _OWN_STAGES = {"nccl": ("absent", "arrived"), "gloo": ("absent", "arrived", "device-ready", "formed")}
 
-
 FAR_BELOW = 5  # times slower than its peers
 # RDMA and NVLink are steady enough to show a dead rail or a narrow PCIe link. Only they reach such speeds.
 _STEADY_FROM_GB_S = 10.0

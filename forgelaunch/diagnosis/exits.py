@@ -3,9 +3,10 @@
 import re
 import signal
 
-from forgelaunch.diagnosis import hangs, signatures
+from forgelaunch.diagnosis import signatures
 from forgelaunch.diagnosis.stacks import fold_frames, library_of
 from forgelaunch.linux import NOTICE_SIGNALS, STOP_SIGNALS
+from forgelaunch.protocol import fault
 from forgelaunch.protocol.evidence import RankResult
 from forgelaunch.protocol.fault import FaultKind
 from forgelaunch.text import ending_text, last_lines
@@ -147,7 +148,7 @@ def describe_exit(result: RankResult, nccl_version: str) -> tuple[FaultKind, str
     errors = result.script_ended.errors if result.script_ended else ()
     if errors and not errors[-1].startswith("SystemExit"):
         if errors[-1].startswith("bdb.BdbQuit"):
-            fix = hangs.DEBUGGER_FIX.format(rank=result.rank)
+            fix = fault.DEBUGGER_FIX.format(rank=result.rank)
             return FaultKind.ERROR, "left a breakpoint, by `quit` or for lack of input.", fix, detail
         return FaultKind.ERROR, _raised(errors[-1]), fix, detail
     if len(errors) < 2:  # a plain exit: the reason, if any, was printed

@@ -1,4 +1,4 @@
-"""From how each rank ended to the first cause."""
+"""From how all ranks have ended to the first cause. `exits.py` reads each rank's own end."""
 
 import collections
 import re
@@ -25,7 +25,6 @@ from forgelaunch.text import last_lines, listed, ranks_text
 
 _BUGS = (FaultKind.ERROR, FaultKind.CRASH, FaultKind.NCCL, FaultKind.OOM, FaultKind.INPUT)
 _NVLINK_ERROR = re.compile("uncorrectable NVLink error|over nvlink or a hardware error", re.I)
-
 
 _SHAPE = re.compile(r"(params\[\d+\]) in this process with (.*?) appears not to match")
 _COUNT = re.compile(r"Rank (\d+) has (\d+) params, while rank (\d+) has inconsistent (\d+) params")

@@ -15,7 +15,6 @@ from forgelaunch.text import ranks_text
 
 _MOST_SIDES = 4
 
-
 SLOW_START_S = 15.0
 _START_WORDS = {
     "join": "for the nodes to join",

@@ -1,4 +1,4 @@
-"""The verdict on a stalled job: the wait-for graph's suspects in words, with the stacks."""
+"""The verdict on a stalled job: the wait-for graph's suspects in words, and ranks that cannot meet at their store."""
 
 import collections
 import ipaddress
@@ -9,12 +9,11 @@ from dataclasses import replace
 from forgelaunch.diagnosis import signatures, stacks
 from forgelaunch.diagnosis.waits import Parties, Reason, Suspects, WaitGraph, is_waiting
 from forgelaunch.protocol.evidence import Doing, Operation, Progress, Snapshot
-from forgelaunch.protocol.fault import Fault, FaultKind, rank_fault
+from forgelaunch.protocol.fault import DEBUGGER_FIX, Fault, FaultKind, rank_fault
 from forgelaunch.text import count, listed, ranks_text
 
 _SAME_ORDER = "Every rank of a group must issue the same collectives, with the same sizes and in the same order."
 EARLY_FIX = "Every rank must take part in every collective. Look for a return or an exit that only some ranks reach."
-DEBUGGER_FIX = "To type there, launch from a terminal, or with --debug-rank {rank}."
 _EVERY_GROUP = "Every rank must make every call of new_group, in the same order, whether or not it is a member."
 _CHECK_GPU = "Look for a kernel that never ends, and for Xid errors in the host's kernel log."
 _TIMING = (
@@ -36,7 +35,6 @@ _DOINGS: dict[Doing, tuple[str, str]] = {
 }
 EXPLAINED: tuple[Doing, ...] = ("compiling", "debugger", "output")
 """A job that waits for one of these is not hung."""
-
 
 SECOND_INIT = (
     "The script calls init_process_group a second time, and so may read stale keys of the first from the store."

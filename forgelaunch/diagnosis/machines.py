@@ -13,7 +13,6 @@ _FEW_FILES = 4096
 _LITTLE_MEMLOCK = 4 << 30  # NCCL registers some hundreds of MiB in each process
 _PER_HOST = ("NCCL_SOCKET_IFNAME", "NCCL_HOSTID", "NCCL_DEBUG_FILE", "NCCL_TOPO_DUMP_FILE", "NCCL_CONF_FILE")
 
-
 _RESET = "Have the GPU reset."
 _RECOVERY_ACTIONS = {
     1: "a reset",
@@ -26,7 +25,7 @@ _RECOVERY_ACTIONS = {
 }
 
 
-def findings(host: str, machine: Machine, workers: int, *, several_hosts: bool) -> Iterator[Finding]:
+def host_findings(host: str, machine: Machine, workers: int, *, several_hosts: bool) -> Iterator[Finding]:
     """RDMA matters only to a job on `several_hosts`."""
     if several_hosts and machine.infiniband and not machine.active_ports():
         said = f"has no active InfiniBand port ({listed(f'{p} is {s}' for p, s in machine.infiniband.items())})."
@@ -47,7 +46,7 @@ def findings(host: str, machine: Machine, workers: int, *, several_hosts: bool) 
         yield Finding("cpus", FaultKind.CPUS, host, said, fix)
 
 
-def odd_ones(machines: Mapping[str, Machine], software: Mapping[str, Software]) -> Iterator[Fault]:
+def mismatch_warnings(machines: Mapping[str, Machine], software: Mapping[str, Software]) -> Iterator[Fault]:
     facts = {
         "torch": {host: each.torch for host, each in software.items()},
         "NCCL": {host: each.nccl for host, each in software.items()},
@@ -60,20 +59,20 @@ def odd_ones(machines: Mapping[str, Machine], software: Mapping[str, Software]) 
     for name in sorted({name for each in machines.values() for name in each.nccl_settings} - set(_PER_HOST)):
         facts[name] = {host: each.nccl_settings.get(name, "unset") for host, each in machines.items()}
     for what, values in facts.items():
-        if fault := odd_one(what, values):
+        if fault := mismatch_in(what, values):
             yield fault
 
 
 def other_code(digests: Mapping[str, Mapping[str, str]]) -> Iterator[Fault]:
     """`digests` are by host, and then by path. Where each node has a launcher, the hosts may run other scripts."""
     for path in dict.fromkeys(path for each in digests.values() for path in each):
-        if fault := odd_one(
+        if fault := mismatch_in(
             f"the text of {path}", {host: each[path] for host, each in digests.items() if path in each}
         ):
             yield replace(fault, fix="The ranks may train differently. Copy the same file to every host.")
 
 
-def odd_one(what: str, values: Mapping[str, str]) -> Fault | None:
+def mismatch_in(what: str, values: Mapping[str, str]) -> Fault | None:
     """The hosts that differ from the most; all of them if there is no most."""
     counts = collections.Counter(values.values()).most_common()
     if len(counts) < 2:

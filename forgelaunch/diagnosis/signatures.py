@@ -18,7 +18,6 @@ _VERSION = re.compile(r"[NR]CCL version ([0-9.]*[0-9])")
 _LOG_PREFIX = re.compile(r"^(\[[^]]*\]:? ?)+|^.*NCCL WARN ")
 _OPERATION = re.compile(r'distributed_c10d\.py", line \d+,? in (\w+)|OpType=(\w+)')
 
-
 _RECENT_S = 120.0
 _PLACE = re.compile(r'", line \d+, in .*')
 

@@ -17,7 +17,6 @@ _FEWEST_STEPS = 10
 _MOST_EARLIER = 300
 _MOST_RANKS_IN_STEP = 64  # among more, a few stray samples make it seem that some rank is always at work
 
-
 _SHARE = 0.2
 _FIX = (
     "Give the DataLoader more num_workers, and the job the CPUs for them. Otherwise move the data to a faster disk, or "
@@ -84,7 +83,7 @@ class PaceHistory:
         return Slowdown(before, now, slow[0])
 
 
-def warning(
+def slowdown_warning(
     found: Slowdown,
     paces: Collection[RankPace],
     profiles: Collection[RankProfile],

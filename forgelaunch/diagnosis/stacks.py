@@ -11,7 +11,6 @@ from forgelaunch.text import listed, ranks_text
 _MOST_STACKS = 4
 _MOST_THREADS = 3
 
-
 _INSTALLED = re.compile(r".*/(?:site|dist)-packages/(([^/.]+).*)")
 _STANDARD = re.compile(r".*/lib(?:64)?/python3\.\d+t?/(.*)|(<frozen .*)")
 _SHORTENED = re.compile(r"\.\.\./(([^/.]+).*)")

@@ -20,7 +20,6 @@ _ON_GPU = ("scheduled", "started")
 # A rank can get through the others, such as a broadcast that it sends, before all its peers have arrived.
 _NEEDS_EVERY_MEMBER = ("all_reduce", "all_gather", "reduce_scatter", "barrier")
 
-
 Vertex = TypeVar("Vertex", bound=Hashable)
 
 

@@ -18,7 +18,6 @@ from forgelaunch.worker import private
 
 _UNPICKLABLE = -1
 
-
 _LONGEST_PAUSE_S = 0.1
 # The least time for the all-reduce that follows the roll call. On a GPU it queues behind kernels and may have to
 # connect, and running out of time would abort the communicator of ranks that had all arrived.

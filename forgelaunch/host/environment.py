@@ -1,4 +1,4 @@
-"""The workers' environment. What the user or nccl.conf set is kept, or overridden with a warning."""
+"""The variables that the workers get from the user, nccl.conf and this host. An override brings a warning."""
 
 import os
 from collections.abc import Collection, Mapping

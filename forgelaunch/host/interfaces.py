@@ -18,7 +18,6 @@ from forgelaunch.waiting import in_thread
 _SIOCGIFFLAGS, _IFF_RUNNING = 0x8913, 0x40
 _FLAGS_REQUEST = struct.Struct("16sH22x")
 
-
 NCCL_LIMIT = 16
 NCCL_NAME_LIMIT = 63
 

@@ -16,7 +16,6 @@ MOST_IN_FLIGHT = 32
 _KEY_BYTES = 16
 _GONE = (OSError, asyncio.IncompleteReadError)
 
-
 _CLOSED_PORT = 33434  # traceroute's
 _WAIT_S = 0.6
 _IP_MTU, _IPV6_MTU = 14, 24

@@ -12,8 +12,8 @@ from forgelaunch.protocol import codec
 from forgelaunch.protocol.fault import Fault, FaultKind
 from forgelaunch.settings.layers import Resolved
 from forgelaunch.settings.schema import Origin, Settings
-from forgelaunch.starters import process
 from forgelaunch.starters.meeting import MASTER_PORT
+from forgelaunch.starters.process import NOT_FOUND, python_with
 from forgelaunch.starters.surroundings import Surroundings
 from forgelaunch.text import count, last_lines
 
@@ -45,14 +45,14 @@ def read(settings: Settings) -> AccelerateConfig | None:
     if not os.path.isfile(path):
         raise BadInput(f"--config_file: there is no file {path}")
     given = {"config_file": path, "mixed_precision": settings.mixed_precision, "num_processes": settings.num_processes}
-    command = process.python_with("accelerate", settings, "-", *(f"--{k}={v}" for k, v in given.items() if v))
+    command = python_with("accelerate", settings, "-", *(f"--{k}={v}" for k, v in given.items() if v))
     try:
         done = subprocess.run(command, input=_QUERY.read_bytes(), capture_output=True, timeout=_QUERY_S)
     except (OSError, subprocess.TimeoutExpired) as error:
         raise BadInput(f"accelerate cannot be asked about {path}: {error}") from None
     if done.returncode:
         errors = done.stderr.decode(errors="replace")
-        if "No module named 'accelerate'" in errors or done.returncode == process.NOT_FOUND:
+        if "No module named 'accelerate'" in errors or done.returncode == NOT_FOUND:
             raise BadInput("--config_file needs accelerate, which the workers' interpreter does not have")
         raise BadInput(f"accelerate refuses {path}: {_message(errors)}")
     try:

@@ -14,7 +14,7 @@ from forgelaunch.protocol.fault import Fault, FaultKind
 from forgelaunch.protocol.local import Entry, Sponsor
 from forgelaunch.protocol.orders import NodeConfig, Terminal
 from forgelaunch.protocol.updates import Stream
-from forgelaunch.runs.events import Secrets
+from forgelaunch.runs.secrets import Secrets
 from forgelaunch.settings import nodelist
 from forgelaunch.settings.hostfile import Host
 from forgelaunch.settings.layers import Resolved

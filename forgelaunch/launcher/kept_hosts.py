@@ -13,7 +13,7 @@ from urllib.parse import quote
 from forgelaunch import files, linux
 from forgelaunch.host import interfaces
 from forgelaunch.node import template
-from forgelaunch.protocol import codec, orders, report, updates
+from forgelaunch.protocol import codec, orders, updates
 from forgelaunch.protocol.channel import ChannelClosed
 from forgelaunch.protocol.local import Description
 from forgelaunch.runs import events
@@ -41,7 +41,7 @@ class _Entry:
     """The time by which its template has ended, unless it was used again. None while the launch runs."""
 
 
-class Recorder:
+class KeptHostsRecorder:
     """Notes the job's hosts when its script starts, and again at its end."""
 
     def __init__(self, settings: Settings, hosts: Iterable[Host], stream: EventStream) -> None:
@@ -108,4 +108,4 @@ def _save(entry: _Entry) -> None:
     folder = files.user_folder("STATE") / _FOLDER
     for each in (folder.parent, folder):
         each.mkdir(mode=0o700, parents=True, exist_ok=True)
-    report.write_text(folder / f"{quote(f'{entry.user}@{entry.host}', safe='')}.json", codec.dumps(entry))
+    files.write_text(folder / f"{quote(f'{entry.user}@{entry.host}', safe='')}.json", codec.dumps(entry))

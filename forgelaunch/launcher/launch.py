@@ -22,11 +22,12 @@ from forgelaunch.runs import folder, hooks
 from forgelaunch.runs.events import Consumer, Ended, EventStream
 from forgelaunch.settings.layers import Resolved
 from forgelaunch.settings.schema import OPTIONS, Settings, flag
-from forgelaunch.starters import headstart, process
+from forgelaunch.starters import headstart
 from forgelaunch.starters.direct import DirectStarter
 from forgelaunch.starters.follower import Follower, TakeLead
 from forgelaunch.starters.leader import RendezvousLeader
 from forgelaunch.starters.meeting import Meeting
+from forgelaunch.starters.process import start_local_node
 from forgelaunch.starters.scheduled import ScheduledStarter
 from forgelaunch.starters.starter import Starter
 from forgelaunch.waiting import Tasks
@@ -75,7 +76,7 @@ async def _lead_or_follow(context: Context, meeting: Meeting) -> Report:
     asked = context.asked
     leader = RendezvousLeader(meeting, asked.node_config, asked.settings, context.events.run_id, context.tasks)
     leads = await leader.become_coordinator(meeting)
-    if not leads and (verdict := await follow(context, meeting, leader.become_coordinator)):
+    if not leads and (verdict := await _follow_leader(context, meeting, leader.become_coordinator)):
         return verdict
     return await leading.lead(context, leader, leader.hosts)
 
@@ -87,16 +88,16 @@ def _starter(context: Context) -> Starter:
     return DirectStarter(plan.hosts, asked.node_config, asked.settings, context.tasks, local_only=plan.way == "local")
 
 
-async def follow(context: Context, meeting: Meeting, take_lead: TakeLead) -> Report | None:
+async def _follow_leader(context: Context, meeting: Meeting, take_lead: TakeLead) -> Report | None:
     """None if this launcher is to lead after all."""
     asked, records = context.asked, context.records
     context.announce_start(None)
     follower = Follower(
         meeting,
-        await process.start_local_node(asked.settings),
+        await start_local_node(asked.settings),
         asked.node_config(asked.plan.hosts[0], "local"),
         context.events,
-        start_node=partial(process.start_local_node, asked.settings),
+        start_node=partial(start_local_node, asked.settings),
         open_folder=partial(records.open, leads=False),
         show=partial(context.show_output, meeting.host),
     )

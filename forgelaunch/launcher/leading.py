@@ -204,7 +204,7 @@ class Listeners:
         if context.asked.entry:
             self._all += hooks.subscribe(settings, stream, context.tasks)
         if context.asked.entry and settings.keep_warm:
-            self._all.append(kept_hosts.Recorder(settings, context.asked.plan.hosts, stream))
+            self._all.append(kept_hosts.KeptHostsRecorder(settings, context.asked.plan.hosts, stream))
         if context.asked.entry and settings.metrics_file:
             from forgelaunch.runs.metrics import MetricsFile  # its library takes a while to load
 

@@ -14,8 +14,7 @@ from forgelaunch.runs import history
 from forgelaunch.settings import hostfile
 from forgelaunch.settings.hostfile import Host, HostList
 from forgelaunch.settings.schema import Settings
-from forgelaunch.starters import meeting
-from forgelaunch.starters.meeting import Meeting, meeting_by_flags, meeting_endpoint
+from forgelaunch.starters.meeting import Meeting, meeting_by_flags, meeting_endpoint, meeting_of_step
 from forgelaunch.starters.scheduler import JobStep, Scheduler
 from forgelaunch.starters.surroundings import Allocation, Surroundings
 from forgelaunch.text import count, listed
@@ -191,7 +190,7 @@ def _as_torchrun(settings: Settings, around: Surroundings, environ: Mapping[str,
 
 def _as_task(settings: Settings, step: JobStep, around: Surroundings, environ: Mapping[str, str]) -> Plan:
     _check_task_layout(settings, step, environ)
-    plan = _self_started(settings, meeting.meeting_of_step(settings, step, around, environ), settings.master_port or 0)
+    plan = _self_started(settings, meeting_of_step(settings, step, around, environ), settings.master_port or 0)
     plan = plan.noting(*_task_notes(step, environ))
     if shares_hosts(step):
         return replace(plan, one_worker=True, task_variables=_task_variables(step, environ))

@@ -9,6 +9,7 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 from pathlib import Path
 
+from forgelaunch import files
 from forgelaunch.errors import BadInput
 from forgelaunch.protocol import report
 from forgelaunch.protocol.fault import Fault, FaultKind
@@ -141,7 +142,7 @@ class Records:
 
     def _write_unless_outdated(self, path: Path, now: Report) -> None:
         """A stream gets only the last report."""
-        if now is self._stored and (now.status != Status.RUNNING or not report.is_stream(path)):
+        if now is self._stored and (now.status != Status.RUNNING or not files.is_stream(path)):
             _write(path, now)
 
     def _complain(self, error: Exception) -> None:
@@ -153,7 +154,7 @@ class Records:
 
 def check_writable(path: str | None, flag: str) -> None:
     """Refuse now what could not be written at the end."""
-    if path is None or report.is_stream(Path(path)):
+    if path is None or files.is_stream(Path(path)):
         return
     try:
         Path(path).parent.mkdir(parents=True, exist_ok=True)
@@ -181,7 +182,7 @@ def check_room_for_run(chosen: str | None) -> None:
 
 
 def _write(path: Path, now: Report) -> None:
-    report.write_text(path, report.to_json(now))
+    files.write_text(path, report.to_json(now))
 
 
 def _append(path: Path, record: Record) -> None:

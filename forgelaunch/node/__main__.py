@@ -19,8 +19,8 @@ from dataclasses import replace
 from forgelaunch import __version__, linux
 from forgelaunch.node import template
 from forgelaunch.node.supervisor import Supervisor
-from forgelaunch.protocol import channel, tcp
-from forgelaunch.protocol.channel import MAX_MESSAGE_BYTES, Channel, ChannelClosed
+from forgelaunch.protocol import tcp
+from forgelaunch.protocol.channel import MAX_MESSAGE_BYTES, Channel, ChannelClosed, decode
 from forgelaunch.protocol.handshake import PROTOCOL, Dial, Hello
 from forgelaunch.protocol.local import Sponsor
 from forgelaunch.protocol.orders import DescribeKept, NodeConfig
@@ -31,7 +31,6 @@ from forgelaunch.waiting import wait_for
 
 _PASSED_ON = (*linux.STOP_SIGNALS, *linux.NOTICE_SIGNALS, signal.SIGTSTP, signal.SIGCONT)
 _MOST_NODES = 100
-
 
 _SUCCESSORS_DIAL_S = 10.0
 
@@ -111,7 +110,7 @@ def _pass_on(node: socket.socket, number: int, _: object) -> None:
 
 def main() -> None:
     way, slurm_name = sys.argv[1] if len(sys.argv) > 1 else "", os.environ.get("SLURMD_NODENAME", "")
-    ticket = channel.decode(sys.stdin.buffer.readline()).message if way == "dial" else None
+    ticket = decode(sys.stdin.buffer.readline()).message if way == "dial" else None
     pipe = daemonize(replaces_node=bool(ticket)) if slurm_name else None
     if isinstance(ticket, Dial):
         connecting = _dial(replace(ticket, seconds=_SUCCESSORS_DIAL_S) if pipe and pipe.is_successor else ticket)

@@ -11,25 +11,18 @@ from typing import Any
 
 from forgelaunch import linux
 from forgelaunch.host import inventory
-from forgelaunch.node import attempt_setup, children, inspection, torchrun
+from forgelaunch.node import attempt_setup, custody, inspection
 from forgelaunch.node.attempt_setup import AttemptSetup
 from forgelaunch.node.children import await_leftovers, end_leftovers, leftovers_warning, outside_sessions
 from forgelaunch.node.context import NodeContext
+from forgelaunch.node.custody import AttemptRecord, Custody, RankRecord, UnconfirmedOutput
 from forgelaunch.node.hardware_watch import HardwareWatch
 from forgelaunch.node.health_check import HealthCheckProcesses
 from forgelaunch.node.pace import Window
 from forgelaunch.node.rank import Rank
 from forgelaunch.node.sockets import Connection
 from forgelaunch.node.streams import AttemptStreams
-from forgelaunch.node.torchrun import (
-    AttemptRecord,
-    Custody,
-    OwnStores,
-    RankRecord,
-    Torchrun,
-    UnconfirmedOutput,
-    WorkerCalls,
-)
+from forgelaunch.node.torchrun import OwnStores, Torchrun, WorkerCalls
 from forgelaunch.protocol import codec, updates
 from forgelaunch.protocol.evidence import Exited, HealthCheckStep, Logged, Progress, ScriptEnded, Snapshot
 from forgelaunch.protocol.fault import Faulted, FaultKind, own_process
@@ -140,7 +133,7 @@ class LocalAttempt:
         setup, locks = self._setup, self._context.scratch.locks
         record = AttemptRecord(self.number, setup.start, setup.ready, setup.files, tuple(locks))
         self._torchrun.send(
-            Hold(torchrun.ATTEMPT, codec.dumps(record)), [self._context.children.inbox.fileno(), *locks.values()]
+            Hold(custody.ATTEMPT, codec.dumps(record)), [self._context.children.inbox.fileno(), *locks.values()]
         )
         self.streams.entrust(self._torchrun, self.ranks, setup.files.paths)
         for connection in self._waiting:
@@ -152,7 +145,7 @@ class LocalAttempt:
         """False if there is no torchrun to look after the workers until then."""
         first, pieces = self._context.relay.unconfirmed()
         self.hardware.stop()
-        return self._torchrun.send(Hold(torchrun.UNCONFIRMED, codec.dumps(UnconfirmedOutput(first, tuple(pieces)))))
+        return self._torchrun.send(Hold(custody.UNCONFIRMED, codec.dumps(UnconfirmedOutput(first, tuple(pieces)))))
 
     def _follow_script(self) -> None:
         if self._state is _State.STARTING:
@@ -201,7 +194,7 @@ class LocalAttempt:
         self.notify(signal.SIGWINCH)
 
     async def inspect(self, *, thorough: bool) -> tuple[Snapshot, ...]:
-        if not self.script_started:
+        if self._state is _State.STARTING or not self._ranks:
             return self.health_checks.snapshots()
         return await self._context.inspector.snapshots(self.ranks, thorough=thorough)
 
@@ -239,7 +232,7 @@ class LocalAttempt:
         if not spare_leftovers and self.script_started:
             await self._end_leftovers(ours, politely=politely)
         elif spare_leftovers:
-            await children.await_leftovers(self._context.children, ours)
+            await await_leftovers(self._context.children, ours)
         writers_remain = spare_leftovers and bool(self._context.children.descendants(ours))
         if politely:
             with contextlib.suppress(TimeoutError):
@@ -346,7 +339,7 @@ class LocalAttempt:
 
     def _take_over(self, held: Custody) -> None:
         self._torchrun.attach(held.connection, held.torchrun.torchrun)
-        self._torchrun.send(Hold(torchrun.UNCONFIRMED))
+        self._torchrun.send(Hold(custody.UNCONFIRMED))
         for output in held.output_after(self._config.outputs_received):
             self._context.relay.forward(output)
         for name, pid in held.workers().items():

@@ -20,7 +20,6 @@ _RUN_FOLDER_S = 2.0
 _MOVE_S = 20.0
 _TEMP_FOLDER_S = 60.0  # torchrun cannot start without one
 
-
 _LOGGING_FLAGS = ("--tee", "--redirects", "--logs-specs", "--event-log-handler")
 
 

@@ -18,12 +18,11 @@ from forgelaunch.node import sockets
 from forgelaunch.protocol.codec import WireError
 from forgelaunch.protocol.fault import Fault, FaultKind, about_host
 from forgelaunch.protocol.local import MAX_REPORT_BYTES, REPORTS, WatchEnded, WatchReport, WorkerReport
+from forgelaunch.protocol.orders import KILL_S
 from forgelaunch.text import count, listed, masked_arguments
 
-KILL_S = 20.0  # for SIGKILL to take effect: freeing a GPU's memory and pinned memory can be slow
 _DETACH = "import os, sys; os.fork() or (os.setsid(), os.execvp(sys.argv[1], sys.argv[1:]))"
 _MOST_AT_ONCE = 1024  # more than the kernel queues, so that only a flood is cut short
-
 
 _POLL_S, _LONGEST_POLL_S = 0.01, 0.2  # they are not our children, so nothing tells us when they end
 _OWN_END_S = 3.0  # torch's shared-memory manager outlives its script by two seconds

@@ -15,7 +15,6 @@ import os
 import re
 import shutil
 import struct
-import tarfile
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -35,7 +34,6 @@ _DEFAULTS = {"TORCHINDUCTOR_CPP_CACHE_PRECOMPILE_HEADERS": "0"}
 _SEED_S, _SAVE_S = 60.0, 15.0
 _SAVE_EVERY_S = 60.0
 _SETTLED_S = 10.0
-
 
 _ARCHIVE = "compile-cache-1.tar"
 _ELF_HEADER = struct.Struct("<4s36xQ10xHH")
@@ -111,6 +109,8 @@ class CompileCache:
         self._archived = unpack(Path(self._shared, _ARCHIVE), self._local)
 
     def _save(self, settled_s: float) -> None:
+        import tarfile  # it is not on the way to any other start
+
         assert self._shared and self._local
         names = settled_files(self._local, time.time() - settled_s)
         if names <= self._archived:
@@ -142,6 +142,8 @@ def _tritons_cache(variables: Mapping[str, str]) -> tuple[str, str]:
 def unpack(archive: Path, local: Path) -> set[str]:
     """Returns the names that the archive has. Raises OSError or Damaged."""
     names = set()
+    import tarfile
+
     with contextlib.suppress(FileNotFoundError), tarfile.open(archive, "r|") as tar:
         for member in tar:
             target = local / (name := member.name.removeprefix(_folder_of_cpu()))
@@ -169,6 +171,8 @@ def settled_files(local: Path, before: float) -> set[str]:
 def pack(names: set[str], local: Path, archive: Path) -> None:
     """Raises OSError."""
     archive.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    import tarfile
+
     with replacing(archive) as partial, tarfile.open(partial, "w", dereference=True) as tar:
         for name in sorted(names):
             with contextlib.suppress(FileNotFoundError):

@@ -17,11 +17,10 @@ from forgelaunch.node.scanning import Lines
 from forgelaunch.protocol import codec
 from forgelaunch.protocol.evidence import Gpu, HardwareEvent, HardwareReading, Nvml
 from forgelaunch.protocol.fault import Fault, FaultKind, about_host, own_process
-from forgelaunch.protocol.orders import NodeConfig
+from forgelaunch.protocol.orders import HARDWARE_S, NodeConfig
 from forgelaunch.text import ending_text
 from forgelaunch.waiting import Tasks, wait_event
 
-ANSWER_S = 5.0
 _READER = "forgelaunch.host.hardware_reader"
 _MOST_EVENTS = 50
 
@@ -50,11 +49,11 @@ class HardwareWatch:
         """After a fresh reading, if one comes in time."""
         if self._running and self._running[0].code is None:
             if not self._has_begun:  # until then the signal would end it
-                await wait_event(self._heard, ANSWER_S / 2)
+                await wait_event(self._heard, HARDWARE_S / 2)
             if self._has_begun:
                 self._answered.clear()
                 self._running[0].signal(signal.SIGUSR1, group=False)
-                await wait_event(self._answered, ANSWER_S / 2)
+                await wait_event(self._answered, HARDWARE_S / 2)
         return tuple(replace(event, age_s=time.monotonic() - at) for at, event in self._events.values())
 
     def stop(self) -> int:
@@ -78,7 +77,7 @@ class HardwareWatch:
             self._warn(own_process(FaultKind.WATCH, self._config.host, what, "The job goes on, with that unwatched."))
 
     async def _keep_deadline(self, reader: Child) -> None:
-        seconds = self._config.nvml_timeout + ANSWER_S
+        seconds = self._config.nvml_timeout + HARDWARE_S
         while await wait_event(self._heard, seconds):
             self._heard.clear()
         if reader.code is None:

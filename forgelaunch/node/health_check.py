@@ -1,4 +1,4 @@
-"""An attempt's health checks on this node: a short-lived process for each rank's part, and their store."""
+"""This node's part in an attempt's health check and trials: a short-lived process for each rank, and their store."""
 
 import asyncio
 import contextlib
@@ -9,13 +9,14 @@ from dataclasses import dataclass, replace
 
 from forgelaunch import linux
 from forgelaunch.node.attempt_setup import AttemptSetup
-from forgelaunch.node.children import KILL_S, Child
+from forgelaunch.node.children import Child
 from forgelaunch.node.context import NodeContext
 from forgelaunch.node.relay import OutputPipe
 from forgelaunch.node.scanning import HealthCheckLog
 from forgelaunch.protocol.evidence import HealthCheckStep, Logged, Progress, Snapshot
 from forgelaunch.protocol.fault import FaultKind, own_process
 from forgelaunch.protocol.local import ForkHealthCheck, ForkStore, HealthCheck
+from forgelaunch.protocol.orders import KILL_S
 from forgelaunch.protocol.updates import AttemptError, AttemptUpdate, StoreOpen
 from forgelaunch.text import ending_text, last_lines
 from forgelaunch.waiting import wait_event

@@ -1,4 +1,4 @@
-"""Looking at a node's ranks on request. Each step has a bound, and together they stay within `orders.INSPECT_S`."""
+"""Looking at a node's ranks: on request, within `orders.INSPECT_S`, and for those that the watch has not reached."""
 
 import asyncio
 import contextlib
@@ -25,7 +25,6 @@ _WATCH_S = 1.4 * WATCH_INTERVAL_S
 _USAGE_S, _DUMP_S, _SOURCES_S = 0.5, 0.25, 0.5
 _DUMPED_FRAME = re.compile(r'  File "(.*)", line (\d+),? in (.*)')
 _reading_sources = threading.Lock()
-
 
 _LOOK_S = 1.0
 PATIENCE_S, SHORT_PATIENCE_S = 5.0, 2.0  # for the wrapper to start Python; the second where the user counts on a watch

@@ -22,7 +22,7 @@ from forgelaunch.node.template import TemplateClient
 from forgelaunch.protocol.evidence import Gpu, Nvml, Software
 from forgelaunch.protocol.fault import Fault, Faulted, FaultKind, Finding, about_host, host_fault, host_refusal
 from forgelaunch.protocol.local import Surveyed
-from forgelaunch.protocol.orders import NodeConfig
+from forgelaunch.protocol.orders import FOLDER_S, NodeConfig
 from forgelaunch.protocol.updates import Ready
 from forgelaunch.text import ending_text, last_lines, masked_arguments
 from forgelaunch.waiting import in_thread, wait_event
@@ -30,13 +30,9 @@ from forgelaunch.waiting import in_thread, wait_event
 _QUICK_QUERY_S = 5.0
 _UNLISTED_GPUS_S = 10.0  # where no GPU is listed, a slow import of torch is the first hint of a wedged driver
 
-
 _LAST_LINES = 10
 
-
 Warn = Callable[[Fault], None]
-_ANSWER_S = 10.0
-LONGEST_FOLDER_CHECKS_S = 3 * _ANSWER_S
 _LITTLE_BYTES = 64 << 20
 
 
@@ -66,7 +62,7 @@ class Preparation:
         """Called before each attempt, so that each runs the code that is then on disk."""
         config = self._config = replace(self._config, workers=str(workers)) if workers else self._config
         await in_thread(lambda: script.check_present(config, self._environment.variables))
-        self.script, code = await in_thread(lambda: script.read(config, self._environment))
+        self.script, code = await in_thread(lambda: script.read_variables_and_digests(config, self._environment))
         if not self._is_first:
             await self._template.replace_if_outdated()
         self._is_first = False
@@ -173,7 +169,7 @@ async def check_working_folder(config: NodeConfig, warn: Warn) -> None:
     if "folder" in config.skipped_checks:
         return
     try:
-        await in_thread(partial(_look_into, config.folder), _ANSWER_S)
+        await in_thread(partial(_look_into, config.folder), FOLDER_S)
     except TimeoutError:
         _tell_of_stall(config, "folder", "working folder", config.folder, warn)
 
@@ -185,7 +181,7 @@ async def check_room(config: NodeConfig, warn: Warn) -> None:
     temp = os.environ.get("TMPDIR") or tempfile.gettempdir()
     for what, path in (("working folder", config.folder), ("temp folder", temp)):
         try:
-            lack = await in_thread(partial(_lack_of_room, path), _ANSWER_S)
+            lack = await in_thread(partial(_lack_of_room, path), FOLDER_S)
         except TimeoutError:
             _tell_of_stall(config, "space", what, path, warn)
             continue
@@ -194,7 +190,7 @@ async def check_room(config: NodeConfig, warn: Warn) -> None:
 
 
 def _tell_of_stall(config: NodeConfig, check: str, what: str, path: str, warn: Warn) -> None:
-    said = f"has a {what} that gives no answer in {_ANSWER_S:g} s: {path}."
+    said = f"has a {what} that gives no answer in {FOLDER_S:g} s: {path}."
     finding = Finding(check, FaultKind.HOST, config.host, said, "Check that file system there.")
     if config.entry is None:
         raise Faulted(finding.fault()) from None

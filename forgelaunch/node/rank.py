@@ -14,13 +14,13 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from forgelaunch import linux
-from forgelaunch.node.children import KILL_S, Child
+from forgelaunch.node.children import Child
 from forgelaunch.node.pace import Window
 from forgelaunch.node.relay import OutputPipe
 from forgelaunch.node.scanning import NcclErrors, PrintedErrors, Tail
 from forgelaunch.protocol.evidence import PrintedError, Progress, ScriptEnded, Stacks
 from forgelaunch.protocol.local import ABORTING_MODES, ASYNC_ERRORS, WATCH_INTERVAL_S, Entry, WatchEnded, WatchReport
-from forgelaunch.protocol.orders import Terminal
+from forgelaunch.protocol.orders import KILL_S, Terminal
 from forgelaunch.waiting import call_within, wait_event
 
 _SILENT_S = 2.2 * WATCH_INTERVAL_S

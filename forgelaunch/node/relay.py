@@ -19,7 +19,6 @@ WINDOW_BYTES = 192 * 1024
 BACKLOG_BYTES = 32 << 20
 _OVERHEAD_BYTES = 200  # of each piece in the backlog
 
-
 _CHUNK_BYTES = 64 * 1024
 _PIPE_BYTES = 1 << 20  # the most that Linux gives a user. A worker can print this much while its node is frozen.
 

@@ -23,7 +23,6 @@ _ROUTE = re.compile(r" via (P2P|SHM|NET/[^/]+|COLLNET/[^/]+)/")
 _NETWORK = re.compile(r"NCCL INFO Using network (.+)")
 _MOST_HEALTH_CHECK_LINES = 20
 
-
 _MOST_TRACEBACKS, _MOST_TRACEBACK_LINES, _LONGEST_PRINTED_LINE = 3, 200, 300
 _MOST_BYTES_AT_ONCE = 16 * 1024  # of a flood, only the end of each piece is looked at
 _TRACEBACK = "Traceback (most recent call last):"

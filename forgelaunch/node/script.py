@@ -36,7 +36,6 @@ _SHEBANG = re.compile(rb"""#! ?(/usr/bin/env +)?(\S+)\r?\n(?:'''exec' ["']?(.+?)
 _HAS_TORCH = "import importlib.util, sys; sys.exit(importlib.util.find_spec('torch') is None)"
 _MOST_BYTES = 4 << 20
 
-
 _MAX_SOURCE_BYTES = 4 << 20
 
 
@@ -157,7 +156,7 @@ def _head(path: str) -> bytes:
         return b""
 
 
-def read(config: NodeConfig, environment: Environment) -> tuple[ScriptVariables, dict[str, str]]:
+def read_variables_and_digests(config: NodeConfig, environment: Environment) -> tuple[ScriptVariables, dict[str, str]]:
     """The variables that the script sets, and a digest of each of its files."""
     if config.entry is None or config.entry.kind == "program":
         return ScriptVariables(), {}

@@ -84,7 +84,7 @@ def call(name: str) -> socket.socket | None:
 
 @contextlib.contextmanager
 def raising(flag: str) -> Iterator[None]:
-    """For the workers to see, with `protocol.is_raised`."""
+    """For the workers to see, with `local.is_raised`."""
     with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as raised:
         with contextlib.suppress(OSError):  # it is raised already
             raised.bind("\0" + flag)

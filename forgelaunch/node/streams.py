@@ -7,15 +7,15 @@ import os
 from collections.abc import Callable, Sequence
 
 from forgelaunch import linux
-from forgelaunch.diagnosis.hangs import DEBUGGER_FIX
-from forgelaunch.node import torchrun
+from forgelaunch.node import custody
 from forgelaunch.node.context import NodeContext
+from forgelaunch.node.custody import Custody, RankRecord
 from forgelaunch.node.rank import Rank
 from forgelaunch.node.relay import OutputPipe
-from forgelaunch.node.torchrun import CONSOLE, INPUT, Custody, RankRecord, Torchrun
+from forgelaunch.node.torchrun import Torchrun
 from forgelaunch.protocol import codec
 from forgelaunch.protocol.evidence import Logged
-from forgelaunch.protocol.fault import Fault, FaultKind
+from forgelaunch.protocol.fault import DEBUGGER_FIX, Fault, FaultKind
 from forgelaunch.protocol.local import Hold
 from forgelaunch.protocol.orders import Terminal
 from forgelaunch.protocol.updates import PROMPTS, TORCHRUN_RANK, Stream
@@ -36,10 +36,10 @@ class AttemptStreams:
     ) -> None:
         self._context, self._config, self._attempt, self._send = context, context.config, attempt, send
         self._console_rank = self._config.debug_rank or 0
-        self._input = next(iter(held.descriptors(torchrun.INPUT)), None) if held else None
+        self._input = next(iter(held.descriptors(custody.INPUT)), None) if held else None
         self._reading: int | None = None
         self._torchrun: Torchrun | None = None
-        ends = held.descriptors(torchrun.CONSOLE) if held else []
+        ends = held.descriptors(custody.CONSOLE) if held else []
         self.console = [
             OutputPipe(context.relay, (attempt, TORCHRUN_RANK, "out"), ends=ends[0:2]),
             OutputPipe(context.relay, (attempt, TORCHRUN_RANK, "err"), ends=ends[2:4]),
@@ -67,7 +67,7 @@ class AttemptStreams:
             os.close(self._input)
             self._input = None
             if self._torchrun:
-                self._torchrun.send(Hold(torchrun.INPUT))
+                self._torchrun.send(Hold(custody.INPUT))
 
     async def pipe_in(self, data: bytes) -> bool:
         """True once rank 0 has read it. What is still in the pipe is this same piece, from the node before."""
@@ -83,8 +83,8 @@ class AttemptStreams:
         """With torchrun holding the pipes, they outlive this node. While there is none, it reads them into files."""
         self._torchrun = torchrun
         ends = [end for pipe in (*self.console, self.torchrun_log) for end in pipe.ends]
-        torchrun.send(Hold(CONSOLE, spill_paths=dict.fromkeys("024", os.devnull)), ends)
-        torchrun.send(Hold(INPUT), [] if self._input is None else [self._input])
+        torchrun.send(Hold(custody.CONSOLE, spill_paths=dict.fromkeys("024", os.devnull)), ends)
+        torchrun.send(Hold(custody.INPUT), [] if self._input is None else [self._input])
         for rank in ranks:
             is_merged = len(set(rank.pipes.values())) < len(rank.pipes)
             piped = (1,) if is_merged else tuple(rank.pipes)

@@ -11,21 +11,20 @@ from collections.abc import Iterator
 from forgelaunch import linux
 from forgelaunch.host import environment, inventory, link_check
 from forgelaunch.host.environment import Environment
-from forgelaunch.host.link_check import reach
 from forgelaunch.host.scratch import Scratch
-from forgelaunch.node import attempt_setup, pace, preparation, script, torchrun
+from forgelaunch.node import attempt_setup, custody, pace, script
 from forgelaunch.node.attempt import LocalAttempt
 from forgelaunch.node.attempt_setup import AttemptSetup
 from forgelaunch.node.children import Children
 from forgelaunch.node.compile_cache import CompileCache
 from forgelaunch.node.context import NodeContext
+from forgelaunch.node.custody import AttemptRecord, Custody
 from forgelaunch.node.inspection import Inspector
-from forgelaunch.node.preparation import Preparation, check_working_folder
+from forgelaunch.node.preparation import Preparation, check_room, check_working_folder, run_site_checks
 from forgelaunch.node.relay import Relay
 from forgelaunch.node.template import TemplateClient
-from forgelaunch.node.torchrun import AttemptRecord, Custody
-from forgelaunch.protocol import channel, orders, updates
-from forgelaunch.protocol.channel import Channel, ChannelClosed, CounterSchedule, Envelope
+from forgelaunch.protocol import orders, updates
+from forgelaunch.protocol.channel import BARE_BEAT, Channel, ChannelClosed, CounterSchedule, Envelope, beats
 from forgelaunch.protocol.fault import Fault, Faulted, FaultKind, about_host, host_fault, internal_error, own_process
 from forgelaunch.protocol.local import WorkerReport, WorkerWarning
 from forgelaunch.protocol.network import Offer
@@ -115,7 +114,7 @@ class Supervisor:
 
     async def _set_up(self) -> None:
         try:
-            held = await torchrun.claim_custody(self._config) if self._config.is_successor else None
+            held = await custody.claim(self._config) if self._config.is_successor else None
             found = await self._take_inventory(held)
             self._channel.send(updates.Resumed(found, bool(held)) if self._config.is_successor else found)
             if held:
@@ -140,7 +139,7 @@ class Supervisor:
         built, config = await in_thread(self._read_disks)
         machine = inventory.machine(built)
         children = Children(
-            self._take_report, socket.socket(fileno=held.descriptors(torchrun.ATTEMPT)[0]) if held else None
+            self._take_report, socket.socket(fileno=held.descriptors(custody.ATTEMPT)[0]) if held else None
         )
         template = TemplateClient(config, children, self._relay, self._warn, self._note)
         preparation = Preparation(config, built, template, children, self._relay, self._warn)
@@ -183,8 +182,8 @@ class Supervisor:
 
     def _take_over(self, held: Custody) -> None:
         """The attempt of the node whose place this one takes."""
-        context, record = self._set_up_context(), held.record(AttemptRecord, torchrun.ATTEMPT)
-        self._scratch.take_over(dict(zip(record.temp_folders, held.descriptors(torchrun.ATTEMPT)[1:], strict=True)))
+        context, record = self._set_up_context(), held.record(AttemptRecord, custody.ATTEMPT)
+        self._scratch.take_over(dict(zip(record.temp_folders, held.descriptors(custody.ATTEMPT)[1:], strict=True)))
         setup = AttemptSetup(context, record.number, record.start, record.ready, record.files)
         self._ready, self._attempt = record.ready, LocalAttempt(context, setup, self._terminal, held)
 
@@ -222,7 +221,7 @@ class Supervisor:
             os._exit(0)
 
     async def _keep_heartbeat(self) -> None:
-        async for _ in channel.beats():
+        async for _ in beats():
             self._channel.beat(self._next_beat())
             self._relay.launcher_is_silent(self._channel.is_silent)
             if self._context:
@@ -250,7 +249,7 @@ class Supervisor:
                     return Envelope(beat, attempt=attempt.number).encode()
         except Exception as error:
             self._tasks.report(error)
-        return channel.BARE_BEAT
+        return BARE_BEAT
 
     def _beat_with_counters(self, attempt: LocalAttempt) -> updates.Heartbeat:
         return updates.Heartbeat(attempt.progress(), self._relay.reader_has_paused())
@@ -281,7 +280,7 @@ class Supervisor:
                 for pid in (pid for pid in pids if linux.age_s(pid) >= age_s):
                     linux.send(-pid, signal.SIGKILL)
             case orders.Release(every):
-                self._counters = channel.CounterSchedule(every, turn=random.randrange(every))
+                self._counters = CounterSchedule(every, turn=random.randrange(every))
                 self._current(envelope).release()
             case orders.Credit(size):
                 self._relay.credit(size)
@@ -310,7 +309,7 @@ class Supervisor:
             case orders.CheckLinks(targets, seconds):
                 return updates.LinkOutcomes(tuple(await link_check.check_all(targets, seconds)))
             case orders.Reach(addresses, ports):
-                return updates.LinkOutcomes(tuple(await asyncio.gather(*map(reach, addresses, ports))))
+                return updates.LinkOutcomes(tuple(await asyncio.gather(*map(link_check.reach, addresses, ports))))
             case orders.Prepare(workers):
                 self._ready = await self._set_up_context().preparation.prepare(workers)
                 return self._ready
@@ -347,9 +346,9 @@ class Supervisor:
 
     async def _check_host(self, context: NodeContext) -> None:
         config = context.config
-        await preparation.check_working_folder(config, self._warn)
-        await preparation.check_room(config, self._warn)
-        await preparation.run_site_checks(config, context.children, self._relay, context.environment.variables)
+        await check_working_folder(config, self._warn)
+        await check_room(config, self._warn)
+        await run_site_checks(config, context.children, self._relay, context.environment.variables)
 
     @contextlib.contextmanager
     def _refusing_on_error(self, envelope: Envelope) -> Iterator[None]:

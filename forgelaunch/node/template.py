@@ -38,7 +38,6 @@ from forgelaunch.protocol.local import (
     Woken,
 )
 from forgelaunch.protocol.orders import LONGEST_LOAD_S, NodeConfig
-from forgelaunch.template import start
 from forgelaunch.text import last_lines
 from forgelaunch.waiting import wait_for
 
@@ -106,7 +105,7 @@ class _TemplateProcess:
             case ProcessEnded(pid, code):
                 self._children.note_end(pid, code)
             case Woken():
-                self._client.take_waking()
+                self._client.take_waking(self)
             case Loaded():
                 self.state = TemplateState.LOADED
                 self._is_kept |= message.is_warm and bool(self.load.keep_s) and not message.spoils_torch
@@ -227,8 +226,9 @@ class TemplateClient:
             self._cold_reason = "the template has died"
         self.discard()
 
-    def take_waking(self) -> None:
-        self._warn(was_woken(self._config.host, "node process"))
+    def take_waking(self, process: _TemplateProcess) -> None:
+        if process is self._process:
+            self._warn(was_woken(self._config.host, "node process"))
 
     async def _current(self) -> _TemplateProcess:
         while self._process is None:
@@ -294,7 +294,7 @@ class TemplateClient:
         shown = config.entry.target if config.entry else "probe"  # only so that ps shows what it is for
         with theirs:
             (self._children.spawn_detached if load.keep_s else self._children.spawn)(
-                [config.python, "-u", BOOT, "template", str(theirs.fileno()), shown, start.TITLE_ROOM],
+                [config.python, "-u", BOOT, "template", str(theirs.fileno()), shown, local.TITLE_ROOM],
                 folder=config.folder,
                 variables=self.variables,
                 output=(self._log.descriptor, self._log.descriptor),

@@ -1,32 +1,25 @@
-"""The node's side of an attempt's torchrun, and what that holds so that another node can take this one's place."""
+"""The node's side of an attempt's torchrun, and of the workers that call the node from it."""
 
 import asyncio
 import enum
 import errno
-import os
 import signal
 import socket
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from typing import TypeVar
 
 from forgelaunch import linux
 from forgelaunch.diagnosis import signatures
 from forgelaunch.host import interfaces
 from forgelaunch.node import sockets
-from forgelaunch.node.attempt_setup import AttemptFiles
-from forgelaunch.node.children import KILL_S
 from forgelaunch.node.context import NodeContext
+from forgelaunch.node.custody import socket_prefix
 from forgelaunch.node.relay import OutputPipe
-from forgelaunch.protocol import codec, local
 from forgelaunch.protocol.evidence import StoreCall
 from forgelaunch.protocol.fault import Fault, FaultKind, host_refusal, own_process
 from forgelaunch.protocol.local import (
     Calling,
     Dismiss,
     ForkTorchrun,
-    Held,
-    Hold,
     LocalMessage,
     ProcessEnded,
     Relieved,
@@ -36,92 +29,10 @@ from forgelaunch.protocol.local import (
     TorchrunSignalled,
     Woken,
 )
-from forgelaunch.protocol.orders import NodeConfig, Start
-from forgelaunch.protocol.updates import AttemptError, AttemptUpdate, Output, Ready, StoreOpen, TorchrunLost
+from forgelaunch.protocol.orders import KILL_S
+from forgelaunch.protocol.updates import AttemptError, AttemptUpdate, StoreOpen, TorchrunLost
 from forgelaunch.text import last_lines, signal_name
 from forgelaunch.waiting import wait_event
-
-T = TypeVar("T")
-ATTEMPT, CONSOLE, INPUT, UNCONFIRMED = "attempt", "console", "input", "unconfirmed"
-_ANSWER_S = 10.0  # it first has to relieve a node that is still there
-
-
-@dataclass(frozen=True)
-class AttemptRecord:
-    """Descriptors: the inbox, and the lock of each of the temp folders."""
-
-    number: int
-    start: Start
-    ready: Ready
-    files: AttemptFiles
-    temp_folders: tuple[str, ...]
-
-
-@dataclass(frozen=True)
-class RankRecord:
-    """Descriptors: the worker's three streams, and the end to read of each that is `piped`."""
-
-    number: int
-    environment: dict[str, str]
-    piped: tuple[int, ...]
-    is_merged: bool
-
-
-@dataclass(frozen=True)
-class UnconfirmedOutput:
-    """What a node that has lost its ssh could not be sure that the launcher has."""
-
-    first: int = 0
-    pieces: tuple[Output, ...] = field(default=())
-
-
-@dataclass(frozen=True)
-class Custody:
-    connection: socket.socket
-    torchrun: Held
-    held: dict[str, tuple[Hold, list[int]]]
-
-    def record(self, kind: type[T], name: str) -> T:
-        return codec.load(kind, codec.parse(self.held[name][0].record.encode()))
-
-    def descriptors(self, name: str) -> list[int]:
-        return self.held[name][1] if name in self.held else []
-
-    def workers(self) -> dict[str, int]:
-        """Their process ids, by the names under which they are held."""
-        return {name: hold.worker for name, (hold, _) in self.held.items() if hold.worker}
-
-    def output_after(self, received: int) -> Sequence[Output]:
-        if UNCONFIRMED not in self.held or not self.held[UNCONFIRMED][0].record:
-            return ()
-        unconfirmed = self.record(UnconfirmedOutput, UNCONFIRMED)
-        return unconfirmed.pieces[max(0, received - unconfirmed.first) :]
-
-
-def torchrun_prefix(config: NodeConfig) -> str:
-    return f"forgelaunch-torchrun-{config.instance}-"
-
-
-async def claim_custody(config: NodeConfig) -> Custody | None:
-    """None if no script runs on this host, or its torchrun has gone as well."""
-    for connection in filter(None, map(sockets.call, sockets.listening(torchrun_prefix(config)))):
-        if custody := await asyncio.to_thread(_receive, connection):
-            return custody
-        connection.close()
-    return None
-
-
-def _receive(connection: socket.socket) -> Custody | None:
-    held: dict[str, tuple[Hold, list[int]]] = {}
-    connection.settimeout(_ANSWER_S)
-    while isinstance((received := local.receive(connection))[0], Hold):
-        held[received[0].name] = received[0], received[1]
-    connection.settimeout(None)
-    if isinstance(received[0], Held) and ATTEMPT in held:
-        return Custody(connection, received[0], held)
-    for descriptor in (each for _, descriptors in held.values() for each in descriptors):
-        os.close(descriptor)
-    return None
 
 
 class _TorchrunState(enum.Enum):
@@ -146,7 +57,7 @@ class Torchrun:
 
     async def start(self, order: ForkTorchrun, console: Sequence[int]) -> None:
         """Raises Faulted."""
-        with sockets.bound(socket.SOCK_SEQPACKET, torchrun_prefix(self._context.config)) as listener:
+        with sockets.bound(socket.SOCK_SEQPACKET, socket_prefix(self._context.config)) as listener:
             connection = sockets.call(sockets.name_of(listener))
             assert connection
             descriptors = [*console, self._log.descriptor, listener.fileno()]

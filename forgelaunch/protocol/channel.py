@@ -24,13 +24,11 @@ from forgelaunch.waiting import wait_for
 Message = Handshake | Order | Update
 MESSAGE_KINDS = {kind.__name__: kind for kind in typing.get_args(Message)}
 
-
 HEARTBEAT_S = 1.0
 SILENT_S = 3.0  # a peer that has said nothing for this long is silent
 SILENCE_WARNING_S = 15.0
 _RANKS_A_BEAT = 1024
 _RESTS_REMEMBERED = 8
-
 
 MAX_MESSAGE_BYTES = 16 << 20
 _HELLO = b'["Hello",'
@@ -142,7 +140,7 @@ class Channel:
             self._writer.write(line)
 
     def beat(self, heartbeat: bytes = BARE_BEAT) -> None:
-        """Call this at each of `heartbeat.beats`."""
+        """Call this at each of `beats()`."""
         self.count_silence()
         if not self.is_backed_up:
             self.send_encoded(heartbeat)

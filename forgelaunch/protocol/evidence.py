@@ -7,7 +7,6 @@ from forgelaunch.protocol.codec import INTERNAL
 
 LinkOutcome = Literal["ok", "refused", "dropped", "unreachable", "small-only", "mute", "impostor"]
 
-
 HealthCheckStage = Literal["absent", "arrived", "device-ready", "formed", "entered", "connected", "verified", "passed"]
 OperationState = Literal["on-host", "connecting", "scheduled", "started"]
 """gloo runs an operation on the host. NCCL connects, then schedules it on the GPU. "started" needs timing to be on."""

@@ -8,6 +8,8 @@ from dataclasses import dataclass, field, replace
 from forgelaunch.protocol.codec import INTERNAL
 from forgelaunch.text import StrEnum, listed, ranks_text
 
+DEBUGGER_FIX = "To type there, launch from a terminal, or with --debug-rank {rank}."
+
 
 class FaultKind(StrEnum):
     """docs/reference/formats.md groups them."""

@@ -28,6 +28,11 @@ STACK_SIGNAL = 57  # SIGRTMAX - 7, which neither scripts nor libc use
 WATCH_INTERVAL_S = 1.0
 ASYNC_ERRORS = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
 ABORTING_MODES = ("1", "3")  # its values with which torch's watchdog ends the process
+MAX_REPORT_BYTES = 200_000
+_MOST_DESCRIPTORS = 16
+
+TITLE_ROOM = " " * 1024
+"""The template's last argument. A title for `ps` can be only as long as the arguments that it is written over."""
 
 
 @dataclass(frozen=True)
@@ -86,7 +91,7 @@ class AskIfOutdated:
 
 @dataclass(frozen=True)
 class ResumeImports:
-    """The health checks have been forked. Until then the template waits, with no more than torch imported."""
+    """The health check's processes have been forked. Until then the template waits, with only torch imported."""
 
 
 @dataclass(frozen=True)
@@ -344,8 +349,6 @@ LocalMessage = (
 MESSAGES = Codec(*typing.get_args(LocalMessage))
 WorkerReport = Serving | HealthCheckStep | WatchReport | LastTimings | WatchEnded | ScriptEnded | WorkerWarning
 REPORTS = Codec(*typing.get_args(WorkerReport))
-MAX_REPORT_BYTES = 200_000
-_MOST_DESCRIPTORS = 16
 
 
 def message_file(message: LocalMessage) -> int:

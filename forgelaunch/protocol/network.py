@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 IpInterface = ipaddress.IPv4Interface | ipaddress.IPv6Interface
 
+FULL_MESH_HOSTS, PROBES_FULL_MESH_HOSTS = 32, 128
+
 
 @dataclass(frozen=True)
 class Interface:

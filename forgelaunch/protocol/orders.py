@@ -34,6 +34,13 @@ LONGEST_LOAD_S = 600.0
 """A node whose template needs longer for its imports starts its workers cold."""
 R = TypeVar("R", bound=Reply, covariant=True)
 
+KILL_S = 20.0  # for SIGKILL to take effect: freeing a GPU's memory and pinned memory can be slow
+
+FOLDER_S = 10.0
+LONGEST_FOLDER_CHECKS_S = 3 * FOLDER_S
+
+HARDWARE_S = 5.0
+
 
 class Request(Generic[R]):
     """An order that the node answers, with a `reply` or with Refused."""
@@ -169,7 +176,7 @@ class Trial:
 
 @dataclass(frozen=True)
 class EndHealthChecks(Request[Done]):
-    """Kill the health checks, to make room for a trial or for the workers. The attempt goes on."""
+    """Kill the health check's processes, to make room for a trial or for the workers. The attempt goes on."""
 
     reply = Done
     is_last: bool = False

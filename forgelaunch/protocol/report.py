@@ -1,11 +1,9 @@
 """The one report that `run`, `probe`, `status` and `--dry-run` give. docs/reference/formats.md describes it."""
 
 import enum
-import os
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from forgelaunch.files import replacing
 from forgelaunch.protocol import codec
 from forgelaunch.protocol.evidence import Link, Snapshot, Speed
 from forgelaunch.protocol.fault import Fault, FaultKind
@@ -129,22 +127,6 @@ class Report:
         """For a node that is turned away, or cannot take part."""
         status, code = (Status.FAILED, BAD_INPUT) if fault.kind == FaultKind.INPUT else (Status.UNHEALTHY, UNHEALTHY)
         return replace(self, status=status, exit_code=code, fault=fault, faults=(fault,))
-
-
-def is_stream(path: Path) -> bool:
-    """Such as /dev/stdout or a pipe, which can be written to but must not be replaced."""
-    return path.is_fifo() or path.is_char_device() or path.parent in (Path("/dev"), Path("/dev/fd"))
-
-
-def write_text(path: Path, text: str, mode: int = 0o600) -> None:
-    """Replace `path` in one step, so that a reader never sees half of it."""
-    if is_stream(path):
-        with open(os.open(path, os.O_WRONLY | os.O_APPEND | os.O_NONBLOCK), "w") as stream:
-            os.set_blocking(stream.fileno(), True)
-            stream.write(text)
-        return
-    with replacing(path) as partial, open(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "w") as file:
-        file.write(text)
 
 
 def to_json(report: object) -> str:

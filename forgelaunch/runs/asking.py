@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from forgelaunch import linux
+from forgelaunch import files, linux
 from forgelaunch.errors import BadInput
 from forgelaunch.protocol import report
 from forgelaunch.protocol.fault import Fault, FaultKind
@@ -40,7 +40,7 @@ def questions(run_folder: Path) -> dict[Path, bool]:
 def answer(question: Path, now: Report) -> None:
     with contextlib.suppress(OSError):
         question.unlink()
-        report.write_text(question.with_suffix(_ANSWER), report.to_json(now))
+        files.write_text(question.with_suffix(_ANSWER), report.to_json(now))
 
 
 def take_signals(run_folder: Path, run_id: str) -> list[int]:

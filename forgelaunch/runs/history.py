@@ -13,7 +13,8 @@ from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
-from forgelaunch.protocol import codec, report
+from forgelaunch import files
+from forgelaunch.protocol import codec
 from forgelaunch.protocol.fault import Fault, FaultKind, unique
 from forgelaunch.protocol.report import BAD_INPUT, Report, Status
 from forgelaunch.runs import events, folder
@@ -27,7 +28,6 @@ MARK_LASTS_S, CLEAN_RUNS = 7 * 24 * 3600, 5
 _REPEATEDLY = 2
 _NEVER_THE_HOSTS = (FaultKind.INPUT, FaultKind.VERSION, FaultKind.LAUNCHER, FaultKind.SPARE, FaultKind.INTERNAL)
 _EVEN_ALONE = (FaultKind.GPU, FaultKind.CHECK, FaultKind.INFINIBAND)
-
 
 _CLEAN, _FAULTY = ".clean.json", ".faulty.json"
 _MOST_FILES = 1000  # of each kind, so that a probe every minute does not push the faults out
@@ -159,7 +159,7 @@ def save_outcomes(root: Path, run: RunOutcomes) -> None:
     if is_own:
         root.chmod(0o700)
     path = root / (run.run_id + (_FAULTY if run.faulty else _CLEAN))
-    report.write_text(path, codec.dumps(run))
+    files.write_text(path, codec.dumps(run))
     path.chmod(0o600 if is_own else 0o644)
     if run.faulty:
         path.with_name(run.run_id + _CLEAN).unlink(missing_ok=True)

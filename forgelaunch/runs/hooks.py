@@ -27,12 +27,10 @@ from forgelaunch.waiting import Tasks, in_thread, wait_event, wait_for
 
 Delivery = Callable[[bytes], Awaitable[None]]
 
-
 _WINDOW_S = 600.0
 _MOST_ALIKE = {events.Warned.name: 1, events.Restarted.name: 3}
 _MOST_OF_A_KIND = 10
 _LONGEST_TEXT = 2500
-
 
 DELIVERY_S = 10.0
 _MOST_OUTPUT_BYTES = 1 << 20

@@ -7,15 +7,13 @@ import struct
 from collections.abc import Iterator
 from pathlib import Path
 
-from forgelaunch import linux
-from forgelaunch.protocol import report
+from forgelaunch import files, linux
 from forgelaunch.runs.paths import RunPaths
 from forgelaunch.text import printable
 
 _MOST_OPEN = 128
 _ATTEMPTS_KEPT_WHOLE = 2
 _TIME = struct.Struct("<QI")
-
 
 _CHUNK_BYTES = 1 << 20
 Piece = tuple[float | None, bytes]
@@ -30,7 +28,7 @@ def read_times(paths: RunPaths, log: Path) -> list[tuple[int, int]]:
 
 def write_stacks(paths: RunPaths, attempt: int, text: str) -> None:
     paths.attempt(attempt).mkdir(mode=0o700, exist_ok=True)
-    report.write_text(paths.stacks(attempt), printable(text) + "\n")
+    files.write_text(paths.stacks(attempt), printable(text) + "\n")
 
 
 class RankLogs:

@@ -6,7 +6,7 @@ from pathlib import Path
 from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, InfoMetricFamily, Metric
 
-from forgelaunch.protocol import report
+from forgelaunch import files
 from forgelaunch.protocol.fault import Fault, FaultKind
 from forgelaunch.protocol.report import Status
 from forgelaunch.runs import events
@@ -68,7 +68,7 @@ class MetricsFile:
         text = generate_latest(self).decode()
         if text != self._text and (self._state != Status.RUNNING or not self._writer.busy_s):
             self._text = text
-            self._writer.submit(lambda: report.write_text(self._path, self._text, 0o644))
+            self._writer.submit(lambda: files.write_text(self._path, self._text, 0o644))
 
     def _complain(self, error: Exception) -> None:
         if not self._has_complained:

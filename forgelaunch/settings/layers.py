@@ -28,7 +28,6 @@ _MOST_PARTS = 100
 _KEY_PART = r"""[ \t]*(?:[\w-]+|"(?:[^"\\\n]|\\.)*"|'[^'\n]*')[ \t]*"""
 _DEEP_KEY = re.compile(rf"(?:^[ \t]*\[{{0,2}}|[{{,])(?:{_KEY_PART}\.){{{_MOST_PARTS}}}", re.M)
 
-
 _VARIABLE_LINE = re.compile(r"(?:export\s+)?([A-Za-z_][A-Za-z0-9_]*)\s*=\s*([^\0]*)")
 
 

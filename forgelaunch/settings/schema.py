@@ -1,4 +1,4 @@
-"""Where a setting's value came from."""
+"""Every setting, once. The flags, the variables, the keys in files and `forgelaunch config` all come from here."""
 
 import os
 import shlex
@@ -22,6 +22,8 @@ CHECKS = (
 
 @dataclass(frozen=True)
 class Origin:
+    """Where a setting's value came from."""
+
     name: str
     """A flag, `$VARIABLE`, or the path of a file."""
     is_file: bool = False

@@ -10,8 +10,8 @@ from pathlib import Path
 
 from forgelaunch.host import interfaces
 from forgelaunch.linux import NOTICE_SIGNALS
-from forgelaunch.protocol import channel, orders, updates
-from forgelaunch.protocol.channel import Channel, ChannelClosed, Envelope
+from forgelaunch.protocol import orders, updates
+from forgelaunch.protocol.channel import SILENCE_WARNING_S, Channel, ChannelClosed, Envelope, beats
 from forgelaunch.protocol.fault import (
     Fault,
     Faulted,
@@ -33,7 +33,6 @@ from forgelaunch.waiting import Tasks
 _CLEAN_UP_S = 20.0
 _VANISHED_S = 30.0
 _MOST_NODES = 100
-
 
 _REDIAL_S = 0.2
 _LOOK_S = 1.0
@@ -207,7 +206,7 @@ class Follower:
 
     async def _keep_heartbeat(self) -> None:
         """The node's own heartbeats go on to the coordinator, so that it hears nothing if either of us is frozen."""
-        async for _ in channel.beats():
+        async for _ in beats():
             self._node.beat()
             with self._losing_only_this():
                 if self._coordinator:
@@ -220,8 +219,8 @@ class Follower:
             self._lose_coordinator(f"it has been silent for {orphan_timeout:g} s")
         elif coordinator.silent_s > _VANISHED_S and self._may_be_restarted():
             coordinator.abort()  # a pod can vanish without closing its connection
-        elif coordinator.silent_s == channel.SILENCE_WARNING_S:
-            summary = f"The job's coordinator on {address} has been silent for {channel.SILENCE_WARNING_S:g} s."
+        elif coordinator.silent_s == SILENCE_WARNING_S:
+            summary = f"The job's coordinator on {address} has been silent for {SILENCE_WARNING_S:g} s."
             fix = f"The workers go on for up to {orphan_timeout:g} s of silence (--orphan-timeout)."
             self._events.warn(Fault(FaultKind.SILENT, summary, fix, hosts=(address,)))
 

@@ -27,10 +27,8 @@ from forgelaunch.waiting import call_within
 INSTANCE = secrets.token_hex(8)
 """By this, a launcher knows a call from itself."""
 
-
 MASTER_PORT, RENDEZVOUS_PORT = 29500, 29400  # torchrun's defaults
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")
-
 
 _TOKEN_FILE = "token-1"  # the number is the version of the format
 _HOME_S = 10.0

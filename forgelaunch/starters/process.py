@@ -22,7 +22,6 @@ from forgelaunch.waiting import call_from_thread, wait_for
 _TAIL_BYTES = 8192
 _LOOK_S = 0.5
 
-
 NOT_FOUND = 127
 IMAGE_FIX = "Check --node-prefix and --srun-arg, and that the image has forgelaunch. --python names its interpreter."
 # The shell gets everything as arguments: a folder, the modules that are needed, the launcher's PATH and interpreter,

@@ -20,9 +20,8 @@ from forgelaunch.protocol.orders import GpuGrant
 from forgelaunch.protocol.tcp import Tokens
 from forgelaunch.settings.hostfile import Host
 from forgelaunch.settings.schema import Settings
-from forgelaunch.starters import process
 from forgelaunch.starters.headstart import NODE_MODULE, node_folder
-from forgelaunch.starters.process import Process
+from forgelaunch.starters.process import IMAGE_FIX, Process, node_command
 from forgelaunch.starters.scheduler import NodeStart, Scheduler, Sharing, StartCommand
 from forgelaunch.starters.starter import (
     Address,
@@ -107,7 +106,7 @@ class ScheduledStarter:
             await asyncio.wait(self._ending)
         names, flags = [self._hosts[place].name for place in sorted(self._wanted)], self._settings.srun_arg
         if self._is_wrapped:  # a container takes the working folder along, so the step starts there
-            program = process.node_command(self._settings, "dial")
+            program = node_command(self._settings, "dial")
         else:
             flags, program = (f"--chdir={node_folder()}",), [sys.executable, "-m", NODE_MODULE, "dial"]
         start = await self._scheduler.node_start(names, flags, program, self._sharing)
@@ -167,7 +166,7 @@ class ScheduledStarter:
             self._tell(StepCancelled(tuple(self._places[host] for host in hosts)))
         said = step.errors(1) or f"it {ending_text(ended.result())}"
         summary = f"{self._scheduler.start_program} did not start the nodes: {said}"
-        fault = Fault(FaultKind.LAUNCHER, summary, process.IMAGE_FIX if self._is_wrapped else "", step.errors())
+        fault = Fault(FaultKind.LAUNCHER, summary, IMAGE_FIX if self._is_wrapped else "", step.errors())
         for place in sorted(self._wanted.intersection(map(self._places.get, hosts)) - self._arrived):
             self._tell(Failed(place, fault))
 
@@ -186,7 +185,7 @@ class ScheduledStarter:
             if name in errors.unlaunched or name in errors.exited:
                 why = errors.unlaunched.get(name, "forgelaunch did not start")
                 said = f"cannot be started: {self._scheduler.start_program} failed there: {why}"
-                advice = process.IMAGE_FIX if self._is_wrapped and name in errors.exited else fix
+                advice = IMAGE_FIX if self._is_wrapped and name in errors.exited else fix
                 self._wanted.remove(place)
                 self._tell(Failed(place, host_fault(FaultKind.HOST, name, said, advice, step.errors())))
         return bool(errors.unlaunched and self._wanted)

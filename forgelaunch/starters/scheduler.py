@@ -78,7 +78,7 @@ class StartErrors:
 
 
 class Scheduler(Protocol):
-    """One that can start our nodes and requeue the job. Of others, `allocations.py` reads only the hosts."""
+    """One that can start our nodes and requeue the job. Of others, `surroundings.py` reads only the hosts."""
 
     start_program: str
     daemon_port: int

@@ -31,7 +31,6 @@ _NOT_LAUNCHED = re.compile(r"failed on node (\S+?): (.*)")
 _NOT_CREATED = re.compile(r"Unable to create step for job \S+ (.*)")
 _TASK_ENDED = re.compile(r"error: (\S+): tasks? [\d,-]+: ")
 
-
 OVERLAP = "--overlap"
 _GPU_FLAG = re.compile(r"-G|--(gpus|ntasks-per-gpu)|--(gres|tres-per-task)(=.*(gpu|none)|$)")
 

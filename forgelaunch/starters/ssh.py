@@ -13,9 +13,8 @@ from dataclasses import dataclass
 from forgelaunch.protocol.channel import Channel
 from forgelaunch.settings.hostfile import Host
 from forgelaunch.settings.schema import Settings
-from forgelaunch.starters import process
 from forgelaunch.starters.headstart import NODE_MODULE, node_folder
-from forgelaunch.starters.process import Process
+from forgelaunch.starters.process import Process, node_command
 from forgelaunch.text import is_secret
 from forgelaunch.waiting import output_of
 
@@ -29,7 +28,6 @@ _FOR_THE_PREFIX = ("PATH", *_FOR_THE_INTERPRETER)
 _CONTAINER_SETTINGS = ("APPTAINER_", "SINGULARITY_", "ENROOT_")
 _DROPPED = re.compile(r"(kex|ssh)_exchange_identification|Connection (closed|reset) by|MaxStartups")
 _LASTING = re.compile(r"open failed|forwarding failed|denied|not resolve|Host key|refused|timed out|No route")
-
 
 LISTED = (
     *("PATH", "LD_LIBRARY_PATH", "PYTHON*", "VIRTUAL_ENV", "CONDA_PREFIX", "LANG", "LC_*"),
@@ -106,7 +104,7 @@ def _remote_command(host: Host, settings: Settings) -> list[str]:
         return ["exec", "env", *assignments, "sh", "-c", _START_NODE, "sh", node_folder(), *interpreters]
     # With the login's own values gone, any of these that the node then finds was set by the image.
     removals = [f"--unset={name}" for name in sent.on_channel]
-    inner = ["env", *removals, *assignments, *process.node_command(settings)]
+    inner = ["env", *removals, *assignments, *node_command(settings)]
     return ["exec", "sh", "-c", _START_PREFIX, "sh", os.getcwd(), *inner]
 
 

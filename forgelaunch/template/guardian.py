@@ -6,7 +6,6 @@ no node can come any more, because the launcher has gone, they end the job.
 """
 
 import contextlib
-import ipaddress
 import os
 import select
 import signal
@@ -32,6 +31,7 @@ from forgelaunch.protocol.local import (
     TorchrunSignalled,
     Woken,
 )
+from forgelaunch.template.stores import serve_shared_store, serve_store_at
 
 _LOOK_S = 0.5
 _SPILL_AFTER_S = 5.0  # until then the pipes keep the output for the next node
@@ -237,23 +237,3 @@ def _may_be_alive(sponsor: Sponsor) -> bool:
     except OSError as error:
         return not isinstance(error, ConnectionRefusedError)
     return True
-
-
-def serve_shared_store(address: str, port: int) -> Any:
-    """For ranks that call `address`. torchrun finds it by its port, and shares it. Raises OSError or RuntimeError."""
-    return serve_store_at(address if ipaddress.ip_address(address).is_loopback else "", port, is_shared=True)
-
-
-def serve_store_at(address: str, port: int, *, is_shared: bool = False) -> Any:
-    """With no `address`, on all."""
-    from torch.distributed import TCPStore
-
-    listener = linux.listen(address, port)
-    return TCPStore(
-        address or "localhost",
-        listener.getsockname()[1],
-        is_master=True,
-        wait_for_workers=False,
-        multi_tenant=is_shared,
-        master_listen_fd=listener.detach(),
-    )

@@ -16,7 +16,7 @@ import torch.distributed as dist
 from forgelaunch import linux
 from forgelaunch.protocol.evidence import HealthCheckStep, Speed
 from forgelaunch.protocol.local import ForkHealthCheck, ForkStore, Serving, tell_node
-from forgelaunch.template import guardian
+from forgelaunch.template import stores
 
 CHECKED_BYTES = 1 << 20  # a smaller all-reduce can pass through a link that drops large packets
 _MEASURED_BYTES = {"cpu": (8, CHECKED_BYTES, 8 << 20), "cuda": (8, CHECKED_BYTES, 16 << 20, 256 << 20)}
@@ -34,7 +34,7 @@ class WrongProduct(Exception):
 
 def serve_store(order: ForkStore) -> NoReturn:
     """Where an attempt's health checks meet, until the node kills this process. They run before there is a torchrun."""
-    store = guardian.serve_shared_store(order.address, 0)
+    store = stores.serve_shared_store(order.address, 0)
     tell_node(order.inbox, Serving(store.port))
     while True:
         signal.pause()

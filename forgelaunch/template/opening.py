@@ -23,7 +23,6 @@ TORCH = "torch"
 _MOST_SOURCE_BYTES, _MOST_MODULES = 4 << 20, 200
 _FOUND_BY_IMPORTING = ("distutils", "pip")  # setuptools' finder acts on being asked for these
 
-
 COMPILER = "torch._dynamo"
 _IMPORTS_IT = re.compile(r"torch\.(optim\.[A-Z]\w+|compile)")
 _ITS_VARIABLES = re.compile("TORCHINDUCTOR_|TORCHDYNAMO_|TRITON_")  # its import sets some, which the script would see

@@ -21,6 +21,7 @@ from typing import Any
 
 from forgelaunch import linux
 from forgelaunch.protocol import codec, local
+from forgelaunch.protocol.fault import internal_error
 from forgelaunch.protocol.local import (
     AskIfOutdated,
     Describe,
@@ -148,14 +149,12 @@ class TemplateServer:
         self._script: handoff.Script | None = None
         self._began, self._waited_s = time.monotonic(), 0.0
         self._loaded = Loaded()
-        self._is_intact = True  # whether a mere fork can be a health check
+        self._is_intact = True  # whether a mere fork can take part in a health check
         folder = handoff.first_on_path(load.entry) if load.entry else ""
         preload = load.preload if load.entry else ()
-        found = _read(load)
+        found = _read_opening(load)
         self._warning = internal_error("in reading the script", found.own_error) if found.own_error else None
-        self._ahead = ImportsAhead(
-            found, folder, preload, after_torch=self._serve_health_checks, serve=self._serve
-        )
+        self._ahead = ImportsAhead(found, folder, preload, after_torch=self._serve_health_checks, serve=self._serve)
 
     def run(self) -> None:
         if self._load.entry:
@@ -229,7 +228,7 @@ class TemplateServer:
         match order := keeping.take_call(source):
             case Describe(stop):
                 local.send(source, keeping.describe(len(self._launches), stop=stop))
-            case Load() if reason := keeping.why_unfit(order, source) or self._ahead.why_outdated(_read(order)):
+            case Load() if reason := keeping.why_unfit(order, source) or self._ahead.why_outdated(_read_opening(order)):
                 local.send(source, Outdated(reason))
             case Load():
                 self._launches[source] = order
@@ -252,7 +251,7 @@ class TemplateServer:
                 local.send(node, self._surveys[node])
             case AskIfOutdated():
                 is_warm = self._ahead.state is ImportState.WARM
-                local.send(node, Outdated(self._ahead.why_outdated(_read(self._load)) if is_warm else ""))
+                local.send(node, Outdated(self._ahead.why_outdated(_read_opening(self._load)) if is_warm else ""))
             case ForkHealthCheck() | ForkStore() | ForkTorchrun():
                 self._fork(order, descriptors, node, ends)
         return order
@@ -296,7 +295,7 @@ class TemplateServer:
         self._script = handoff.Script(assignment)
 
 
-def _read(load: Load) -> Opening:
+def _read_opening(load: Load) -> Opening:
     if (entry := load.entry) is None:
         return Opening()
     try:
@@ -384,11 +383,11 @@ def _torch_facts(torchrun_flags: Sequence[str]) -> dict[str, Any]:
         "torch": str(torch.__version__),
         "nccl": private.nccl_version(),
         "devices": {"gpu": torch.cuda.device_count(), "xpu": torch.xpu.device_count(), **private.plug_in_devices()},
-        "unknown_flags": _unknown(torchrun_flags) if torchrun_flags else [],
+        "unknown_flags": _unknown_torchrun_flags(torchrun_flags) if torchrun_flags else [],
     }
 
 
-def _unknown(torchrun_flags: Sequence[str]) -> list[str]:
+def _unknown_torchrun_flags(torchrun_flags: Sequence[str]) -> list[str]:
     from torch.distributed.run import get_args_parser
 
     known = re.findall(r"--[\w-]+", get_args_parser().format_help())

@@ -1,4 +1,7 @@
-"""From a fork of the template to a health check, and from a child of torchrun to a worker that has been released."""
+"""From a fork of the template to a health check, and from a child of torchrun to a worker that has been released.
+
+Each gets a title for `ps` on the way, if the job's interpreter has setproctitle.
+"""
 
 import contextlib
 import os
@@ -11,10 +14,8 @@ from typing import NoReturn
 from forgelaunch import linux
 from forgelaunch.protocol import local
 from forgelaunch.protocol.local import BOOT, Assignment, Calling, ForkHealthCheck, ForkStore, LocalMessage
+from forgelaunch.text import printable
 from forgelaunch.worker import handoff
-
-TITLE_ROOM = " " * 1024
-"""The template's last argument. A title can be only as long as the arguments that it is written over."""
 
 
 def become_helper(order: ForkHealthCheck | ForkStore, descriptors: Sequence[int], *, is_intact: bool) -> NoReturn:
@@ -103,6 +104,6 @@ def show_title(words: list[str]) -> None:
 
         name, given = setproctitle.getthreadtitle(), os.environ.get("SPT_NOENV")
         os.environ["SPT_NOENV"] = "1"  # or /proc would no longer show the variables
-        setproctitle.setproctitle(" ".join([sys.executable, "-u", *words]))
+        setproctitle.setproctitle(printable(" ".join([sys.executable, "-u", *words])))
         setproctitle.setthreadtitle(name)  # by which pgrep and top still know it as Python
         linux.set_variable("SPT_NOENV", given)

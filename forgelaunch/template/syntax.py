@@ -9,7 +9,6 @@ from collections.abc import Iterator
 ANY_VARIABLE = "*"
 _BY_NAME = ("setdefault", "pop", "__setitem__", "__delitem__")
 
-
 _PURE_CALLS = {
     *("int", "float", "str", "bool", "len", "tuple", "list", "dict", "set", "frozenset", "range", "min", "max"),
     *("os.getenv", "os.environ.get", "os.getcwd", "pathlib.Path", "logging.getLogger", "typing.TypeVar"),

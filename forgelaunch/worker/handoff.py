@@ -31,7 +31,6 @@ _TELL_S = 3.0
 _PARSERS = ("argparse", "optparse", "click.core", "typer.core", "transformers.hf_argparser")
 _LONGEST_TRACEBACK = 10_000
 
-
 _WATCH_VARIABLE = "FORGELAUNCH_WATCH"
 _INJECTED = os.path.join(os.path.dirname(os.path.abspath(__file__)), "injected")
 _MOST_SCRIPT_BYTES = 1 << 20

@@ -1,4 +1,4 @@
-"""Sampling what the script's main thread does, from the watch's thread, once the script takes steps."""
+"""Sampling whether the script computes, waits in a collective or waits for a DataLoader, once it takes steps."""
 
 import _thread
 import contextlib

@@ -41,7 +41,6 @@ _LOCK_S = 5.0
 _CLOSE_LOOK_S = 0.1
 _TELL_S = 0.5
 
-
 _CLOSE_WATCH_S = 300.0
 
 
@@ -64,8 +63,9 @@ class Watch:
         self._has_reported_error = False
         steps = OptimizerSteps()
         self._milestones = Milestones(steps)
-        sampler = Sampler(self._main, steps, self._reader, order.profile_flag, Loaders(self.reporting_errors))
-        self._sampler = sampler if order.profile_flag else None
+        self._sampler: Sampler | None = None
+        if order.profile_flag:
+            self._sampler = Sampler(self._main, steps, self._reader, order.profile_flag, Loaders(self.reporting_errors))
 
     def start(self) -> None:
         faulthandler.enable(2)

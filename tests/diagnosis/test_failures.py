@@ -102,7 +102,7 @@ def test_every_signature_is_reachable_and_noise_is_never_blamed():
 def test_the_odd_host_out_is_named_and_a_tie_names_both():
     def odd(*versions):
         software = {f"n{i}": Software(torch=version) for i, version in enumerate(versions)}
-        return [fault.hosts for fault in machines.odd_ones({}, software)]
+        return [fault.hosts for fault in machines.mismatch_warnings({}, software)]
 
     assert (odd("2.6", "2.6"), odd("2.6", "2.7", "2.6"), odd("2.6", "2.7")) == ([], [("n1",)], [("n0", "n1")])
     settings = {
@@ -110,7 +110,7 @@ def test_the_odd_host_out_is_named_and_a_tie_names_both():
         "b": Machine(),
         "c": Machine(nccl_settings={"NCCL_ALGO": "Tree", "NCCL_SOCKET_IFNAME": "x"}),
     }
-    (fault,) = machines.odd_ones(settings, {})
+    (fault,) = machines.mismatch_warnings(settings, {})
     assert fault.summary == "The hosts differ in NCCL_ALGO: Tree on c; unset on a and b."
 
 
@@ -118,7 +118,7 @@ def test_each_finding_about_a_host_has_a_fix():
     poor = Machine(
         cpus=1, shm_free_bytes=64 << 20, memlock_bytes=65536, open_files=1024, infiniband={"mlx5_0:1": "ACTIVE"}
     )
-    found = list(machines.findings("a", poor, 8, several_hosts=True))
+    found = list(machines.host_findings("a", poor, 8, several_hosts=True))
     assert [each.check for each in found] == ["memlock", "open-files", "shm", "cpus"]
     assert all(each.fix and not each.fatal for each in found)
 
@@ -132,7 +132,7 @@ def test_each_finding_about_a_host_has_a_fix():
     ],
 )
 def test_rdma_is_warned_of_only_where_it_matters(machine, several_hosts, checks):
-    assert [each.check for each in machines.findings("a", machine, 1, several_hosts=several_hosts)] == checks
+    assert [each.check for each in machines.host_findings("a", machine, 1, several_hosts=several_hosts)] == checks
 
 
 def test_ranks_that_print_their_error_and_exit_alike_are_told_apart():

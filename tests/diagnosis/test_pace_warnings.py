@@ -114,7 +114,9 @@ def slowdowns(*stages):
         while job.now < until:
             if each := history.take(slowdown.reading(job.run(2, **options).paces, job.now)):
                 suspicion = straggler.suspect(job.paces, straggler.EARLY_PARTS)
-                found.append((each, slowdown.warning(each, job.paces, job.profiles.values(), suspicion, HOSTS)))
+                found.append(
+                    (each, slowdown.slowdown_warning(each, job.paces, job.profiles.values(), suspicion, HOSTS))
+                )
     return found
 
 

@@ -11,7 +11,8 @@ from support import read_event
 from forgelaunch.protocol import report
 from forgelaunch.protocol.fault import Fault, FaultKind, folded, host_fault
 from forgelaunch.protocol.report import Report, Status
-from forgelaunch.runs.events import EventStream, Secrets, report_after
+from forgelaunch.runs.events import EventStream, report_after
+from forgelaunch.runs.secrets import Secrets
 
 
 @pytest.mark.quick

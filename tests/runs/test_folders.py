@@ -10,6 +10,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from forgelaunch import files
 from forgelaunch.protocol import report
 from forgelaunch.protocol.report import AttemptReport, Report, Status
 from forgelaunch.runs import folder
@@ -29,7 +30,7 @@ def store(tmp_path, monkeypatch):
         if ended_ago is not None:
             attempts = (AttemptReport(0, Status.FAILED, 1, ("a",), script_started=trained),)
             stored = replace(stored, status=Status.FAILED, ended=time.time() - ended_ago, attempts=attempts)
-        report.write_text(RunPaths(path).report, report.to_json(stored))
+        files.write_text(RunPaths(path).report, report.to_json(stored))
         for each in (RunPaths(path).report, path):
             os.utime(each, (time.time() - written_ago,) * 2)
 
@@ -91,7 +92,7 @@ def test_a_live_runs_folder_is_not_taken_over(store, tmp_path):
     (shared := tmp_path / "shared").mkdir()
     elsewhere = replace(folder.this_process(), namespace="elsewhere")
     stored = Report(status=Status.RUNNING, run_id=ids[0], launcher=elsewhere)
-    report.write_text(RunPaths(shared).report, report.to_json(stored))
+    files.write_text(RunPaths(shared).report, report.to_json(stored))
     assert folder.create(ids[2], str(shared)) == shared / ids[2] == (folder.runs_root() / ids[2]).resolve()
 
 

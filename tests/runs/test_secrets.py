@@ -3,7 +3,7 @@
 import pytest
 
 from forgelaunch.protocol.fault import Fault, FaultKind
-from forgelaunch.runs.events import Secrets
+from forgelaunch.runs.secrets import Secrets
 from forgelaunch.text import masked
 
 
