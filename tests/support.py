@@ -24,6 +24,7 @@ FORGELAUNCH = str(BIN / "forgelaunch")
 EXAMPLE = str(ROOT / "scripts/train_example.py")
 FAULTY_JOB = str(ROOT / "benchmarks/faulty_job.py")
 PATIENCE_S = 300
+INTERNAL_ERROR = re.compile(r'"kind": "internal"|had an error of its own')
 
 # Every test script starts with this. `note` leaves a file that the test can read, even from a silenced rank.
 PRELUDE = """\
@@ -248,6 +249,10 @@ class Workspace:
         launch.until(lambda: len(self.notes(name)) >= count)
         return self.notes(name)
 
+    def await_event(self, launch, name):
+        """Of a run in the default folder."""
+        launch.until(lambda: any(f'"{name}"' in path.read_text() for path in self.path.glob("home/**/events.jsonl")))
+
     def await_steps(self, launch, more):
         """Until a script with TRAINS_UNTIL_GO has taken `more` steps than it has now."""
         start = self.notes("step").get(0, 0)
@@ -284,8 +289,7 @@ class Workspace:
         for folder, _, names in os.walk(self.path):
             for path in (Path(folder, name) for name in names if name.endswith((".json", ".jsonl", ".err", ".out"))):
                 text = path.read_text(errors="replace") if path.is_file() else ""
-                at = max(text.find('"kind": "internal"'), text.find("had an error of its own"))
-                found += [f"{path}: {text[at : at + 4000]}"] if at >= 0 else []
+                found += [f"{path}: {text[sign.start() :][:4000]}"] if (sign := INTERNAL_ERROR.search(text)) else []
         return found
 
     def close(self):

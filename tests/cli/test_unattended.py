@@ -165,7 +165,7 @@ def test_a_notice_for_a_run_that_is_still_starting_is_refused(work):
 def test_a_run_between_its_health_check_and_its_workers_is_still_starting(work):
     work.write("site/slow.py", "import os, time\nwhile not os.path.exists('go'): time.sleep(0.05)")
     launch = work.run(2, "--name=demo", "--preload=slow", work.script(""))
-    launch.sees("healthy")
+    work.await_event(launch, "gate-passed")
     assert "still starting" in work.forgelaunch("stop", "--signal=USR1").ends(2).err
     assert "did you mean 'demo'?" in work.forgelaunch("status", "dmeo").ends(2).err
     work.write("go", "")

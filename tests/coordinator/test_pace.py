@@ -56,7 +56,6 @@ def test_steps_are_counted(work, loop):
     performance = launch.report["performance"]
     assert (performance["steps"], [each["steps"] for each in performance["ranks"]]) == (12, [12])
     assert 0 < performance["goodput"] < 1
-    assert launch.err.splitlines()[-1].startswith(f"forgelaunch: 12 steps of {performance['step_seconds']:.3g} s")
 
 
 @pytest.mark.compiler

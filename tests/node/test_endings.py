@@ -17,9 +17,8 @@ STUBBORN = """
 """
 
 
-@pytest.mark.fresh
 @pytest.mark.core
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("number", [pytest.param(signal.SIGINT, marks=pytest.mark.fresh), signal.SIGTERM])
 def test_workers_get_the_signal_and_their_time_to_save(work, number):
     script = work.script(f"""
         signal.signal({int(number)}, lambda *_: (time.sleep(2), note("saved"), sys.exit(0)))

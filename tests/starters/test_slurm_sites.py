@@ -75,7 +75,7 @@ def test_a_node_with_fewer_gpus_than_granted_is_a_fault_unless_that_was_asked_fo
     def with_folder(name):
         return {"PATH": f"{work.path / name}:{work.environ['PATH']}"}
 
-    assert " have 4 GPUs from SLURM, but" in work.spawn(*salloc, env=with_folder("bad")).ends(69).err
+    assert " has 4 GPUs from SLURM, but" in work.spawn(*salloc, env=with_folder("bad")).ends(69).err
     assert "stay idle" in work.spawn(*salloc, "--srun-arg=--gres=gpu:2").ends(0).err
     assert slurm.workers() == on_both(2, 2)
     assert "scontrol does not say" in work.spawn(*salloc, env=with_folder("no-scontrol")).ends(0).err

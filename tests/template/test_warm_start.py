@@ -180,7 +180,7 @@ time.sleep(1)
 torch.optim.SGD([torch.ones(1, requires_grad=True)]).step()
 """)
     launch = work.run(2, "--preload=slow", script)
-    launch.sees("healthy:")
+    work.await_event(launch, "gate-passed")
     work.write("go", "")
     performance = launch.ends(0).report["performance"]
     assert (
