@@ -45,6 +45,7 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if {"work", "root", "states"}.isdisjoint(item.fixturenames):
             item.add_marker("quick")
+    items.sort(key=lambda item: "states" not in item.fixturenames)  # that fixture takes minutes, so it must not be last
 
 
 def assert_no_internal_error(request, found):

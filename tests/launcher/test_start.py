@@ -19,7 +19,7 @@ def test_the_example_trains_behind_the_health_check_and_leaves_nothing(work):
     losses = [float(line.split()[-1]) for line in launch.out.splitlines() if " loss " in line]
     assert losses[-1] < losses[0] / 3
     assert (work.path / "checkpoints/example.pt").exists()
-    (healthy,) = [line for line in launch.err.splitlines() if "a slow start" not in line]
+    (healthy,) = launch.err.splitlines()
     assert ("gloo all-reduce in" in healthy, launch.report["performance"]["steps"]) == (True, 100)
     report = launch.report
     assert (report["schema"], report["status"], report["exit_code"], report["fault"]) == (1, "ok", 0, None)

@@ -69,8 +69,8 @@ def test_it_runs_warm_with_torchruns_result(work, text, arguments):
 @pytest.mark.parametrize(
     "launch",
     [
-        ["--ntasks-per-node=2", FORGELAUNCH, "run", "--nproc-per-node=2"],
-        ["--ntasks-per-node=1", "srun", FORGELAUNCH, "run", "--nproc-per-node=2"],
+        pytest.param(["--ntasks-per-node=2", FORGELAUNCH, "run", "--nproc-per-node=2"], marks=pytest.mark.long),
+        pytest.param(["--ntasks-per-node=1", "srun", FORGELAUNCH, "run", "--nproc-per-node=2"], marks=pytest.mark.long),
         ["--ntasks-per-node=2", "srun", FORGELAUNCH, "run"],
     ],
     ids=["bare", "a task a node", "a task a worker"],

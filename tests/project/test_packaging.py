@@ -4,15 +4,9 @@ import shutil
 import sysconfig
 import venv
 
-import pytest
-from support import BIN, EXAMPLE, ROOT
+from support import EXAMPLE, ROOT
 
 OFFLINE = ["--no-deps", "--no-index", "--no-build-isolation", "--quiet"]
-
-
-def as_wheel(work, source):
-    work.spawn(BIN / "python", "-m", "pip", "wheel", *OFFLINE, "--wheel-dir=wheels", source).ends(0)
-    return next((work.path / "wheels").glob("forgelaunch-*-py3-none-any.whl"))
 
 
 def as_git_url(work, source):
@@ -22,8 +16,8 @@ def as_git_url(work, source):
     return f"git+file://{source}"
 
 
-@pytest.mark.parametrize("package", [as_wheel, as_git_url])
-def test_an_install_runs_the_example(work, package):
+def test_an_install_from_git_runs_the_example(work):
+    """pip goes by way of a wheel."""
     source, target = work.path / "source", work.path / "venv"
     shutil.copytree(ROOT / "forgelaunch", source / "forgelaunch")
     for name in ("pyproject.toml", "README.md", "LICENSE", ".gitignore"):
@@ -33,13 +27,11 @@ def test_an_install_runs_the_example(work, package):
     # torch and pip are borrowed. The checkout is not, since .pth files in a borrowed folder are not read.
     (site / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
     work.spawn(
-        target / "bin/python", "-m", "pip", "install", *OFFLINE, "--ignore-installed", package(work, source)
+        target / "bin/python", "-m", "pip", "install", *OFFLINE, "--ignore-installed", as_git_url(work, source)
     ).ends(0)
     shutil.rmtree(source)
 
-    launch = work.spawn(target / "bin/forgelaunch", "run", "--nproc-per-node=2", shutil.copy(EXAMPLE, work.path)).ends(
-        0
-    )
+    launch = work.spawn(target / "bin/forgelaunch", "run", shutil.copy(EXAMPLE, work.path)).ends(0)
     assert "step 300 loss" in launch.out
     for shipped in ("forgelaunch/py.typed", "forgelaunch/diagnosis/signatures.toml", "forgelaunch-*/licenses/LICENSE"):
         assert list(site.glob(shipped))

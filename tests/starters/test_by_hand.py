@@ -53,7 +53,7 @@ def test_a_missing_node_is_named_while_waiting_and_at_the_end(work, make_lab):
     first, second = on_each(work, lab, *arguments, ranks=[0, 2])
     first.sees("waiting for node rank 1 and node rank 3")
     for launch in (first, second):
-        assert "node rank 1 and node rank 3 did not arrive" in launch.ends(69).err
+        assert "node rank 1, like node rank 3, did not arrive" in launch.ends(69).err
 
 
 def test_a_node_without_a_first_node_says_so(work, make_lab):

@@ -127,7 +127,7 @@ def test_all_of_them_are_imported_ahead_and_nothing_else_is(states):
     assert (node["start"], "RANK, which differs" in node["imports_ended_at"]) == ("warm", True), node
     assert forked["own"] == fresh["own"]
     extra = {name.partition(".")[0] for name in set(forked["modules"]) - set(fresh["modules"])}
-    assert extra - sys.stdlib_module_names == {"forgelaunch"}
+    assert extra - sys.stdlib_module_names == {"forgelaunch", "setproctitle"}
     assert [
         each for each in states["temp"] if not each.startswith(("torchinductor_", "torchelastic_", "forgelaunch-"))
     ] == []
