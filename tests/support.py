@@ -96,6 +96,8 @@ def patch():
         setattr(dist, {function!r}, spoiled)
 os.register_at_fork(after_in_child=patch)
 """
+# For a worker that makes its own imports, a fifth of which would go to the garbage collector.
+COLLECTS_SELDOM = "import gc, os\nif 'RANK' in os.environ: gc.set_threshold(50_000)"
 HANDS_OVER = """\
 import sys
 sys.path.insert(0, {lab!r})
@@ -188,6 +190,7 @@ class Workspace:
         self._launches = []
         for name in ("home", "tmp", "site"):
             (path / name).mkdir()
+        self.customize(COLLECTS_SELDOM)
         if servers:
             self.customize(HANDS_OVER.format(lab=str(ROOT / "tests/lab"), servers=servers))
         self.environ = plain_environment() | {

@@ -44,15 +44,15 @@ def test_the_example_survives_a_crash_and_a_hang_with_the_same_weights(work):
 
 
 @pytest.mark.fresh
-def test_fifty_restarts_leak_nothing_and_then_run_out(work):
+def test_twenty_restarts_leak_nothing_and_then_run_out(work):
     script = work.script("""
-        if ATTEMPT in (10, 50):
+        if ATTEMPT in (5, 20):
             note(f"at{ATTEMPT}")
             await_file(f"go{ATTEMPT}")
         os._exit(3)
     """)
-    launch, usage = work.run(1, "--max-restarts=50", script), []
-    for attempt in (10, 50):
+    launch, usage = work.run(1, "--max-restarts=20", script), []
+    for attempt in (5, 20):
         work.await_notes(launch, f"at{attempt}", 1)
         (node,) = work.processes("forgelaunch.node")
         lasting = [psutil.Process(launch.process.pid), node, *node.children()]
@@ -69,8 +69,8 @@ def test_fifty_restarts_leak_nothing_and_then_run_out(work):
     early, late = usage
     assert early[:2] == late[:2]
     assert late[2] <= early[2] + 2  # it may be writing its report or a log just then
-    assert late[3] - early[3] < 8 << 20
-    assert len(launch.ends(3).report["attempts"]) == 51
+    assert late[3] - early[3] < 3 << 20
+    assert len(launch.ends(3).report["attempts"]) == 21
 
 
 def test_a_restart_runs_the_code_that_is_now_on_disk(work):

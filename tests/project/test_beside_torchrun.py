@@ -219,22 +219,18 @@ ROWS = {
         "warm",
         files={"psutil.py": "open('out/imports', 'a').write('x')", "installed/accelerate.py": "import psutil"},
     ),
-    "an argument holds the local rank": Row(
-        "import torch\nopen(sys.argv[1], 'w').write(str(RANK))", "warm", arguments=("out/shard-${local_rank}",)
-    ),
-    "the script leaves a file open": Row(
-        "import torch\ndef step(): pass\nlog = open(f'out/{RANK}', 'w')\nlog.write('the result')",
+    "an argument holds the local rank, and the script syncs its output": Row(
+        "import torch\nopen(sys.argv[1], 'w').write(str(RANK))\nsay('a')\nos.fsync(1)\nos.fdatasync(sys.stderr)",
         "warm",
-        customizing=WITHOUT_DILL,
-        is_fresh=True,
-        is_slow=True,
+        arguments=("out/shard-${local_rank}",),
     ),
-    "it leaves an object with a finalizer": Row(
+    "the script leaves a file open, and an object with a finalizer": Row(
         """
         import torch
         class Saver:
             def __del__(self, write=os.write): write(1, b"saved\\n")
-        saver = Saver()
+        saver, log = Saver(), open(f"out/{RANK}", "w")
+        log.write("the result")
         """,
         "warm",
         customizing=WITHOUT_DILL,
@@ -247,7 +243,6 @@ ROWS = {
     "the script reads a variable that the compiler's import sets": Row(
         "import torch\nsay(os.getenv('TORCHINDUCTOR_CACHE_DIR'))\ntorch.optim.SGD([torch.ones(1)])", "warm"
     ),
-    "the script syncs its output": Row("import torch\nsay('a')\nos.fsync(1)\nos.fdatasync(sys.stderr)", "warm"),
     "an import fails": Row("import torch, numpy.absent\nsay('never')", "cold", status=1),
 }
 
