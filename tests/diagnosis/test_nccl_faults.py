@@ -10,6 +10,7 @@ from support import FAULTY_JOB
 pytestmark = pytest.mark.gpu
 
 
+@pytest.mark.compiler
 @pytest.mark.parametrize("case", bench_faults.GPU_CASES, ids=lambda case: case.name)
 def test_the_fault_benchmark_names_the_right_ranks(work, gpus, case):
     benchmark = work.spawn(sys.executable, bench_faults.__file__, "--gpu", "--torchrun=0", f"--only={case.name}")

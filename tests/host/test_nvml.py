@@ -60,6 +60,7 @@ def test_the_gpus_are_asked_again_before_a_restart(work, ail):
     assert (launch.fault["kind"], work.notes("ran")) == ("gpu", {0: 0})
 
 
+@pytest.mark.fresh("template")
 def test_a_wedged_driver_is_named_though_it_holds_up_torch_too(work, ail):
     ail("gpu=0 slow-start=999")
     launch = work.run(1, work.script(""), env={"FORGELAUNCH_NVML_TIMEOUT": "3"}).ends(69)

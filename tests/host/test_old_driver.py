@@ -26,6 +26,7 @@ def test_a_lost_gpu_is_a_fault_and_the_rest_are_warnings(probe):
     assert report["nodes"][0]["driver"] == "580.1"
 
 
+@pytest.mark.fresh("template")
 def test_a_wedged_driver_is_named_at_its_deadline(work, probe):
     assert "GPU driver that gives no answer" in probe("GPU-wedged", FORGELAUNCH_NVML_TIMEOUT="5").ends(69).err
     assert work.processes() == []

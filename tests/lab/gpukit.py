@@ -9,6 +9,8 @@ import sys
 
 @functools.cache
 def gpu_count() -> int:
+    if is_emulated() and "CUDA_VISIBLE_DEVICES" not in os.environ:  # which saves an import of torch
+        return int(os.environ["FAKEGPU_DEVICES"])
     asked = subprocess.run(
         [sys.executable, "-c", "import torch; print(torch.cuda.device_count())"], check=True, stdout=subprocess.PIPE
     )

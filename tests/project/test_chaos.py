@@ -24,8 +24,9 @@ def chaos(work, root):
     return right_runs
 
 
-@pytest.mark.long
-@pytest.mark.parametrize(("what", "shape"), [pytest.param("harm", "loaders", marks=OURS_ARE_STRUCK), ("faults", "ddp")])
+@pytest.mark.parametrize(
+    ("what", "shape"), [pytest.param("harm", "loaders", marks=[OURS_ARE_STRUCK, pytest.mark.long]), ("faults", "ddp")]
+)
 def test_on_gloo(chaos, what, shape):
     assert chaos(what, "--seeds=2", "--shapes", shape) == 2
 

@@ -112,7 +112,10 @@ def differences(states, is_its):
 
 @pytest.mark.parametrize(
     "package",
-    [pytest.param(each, marks=[pytest.mark.gpu] * (each in ONLY_IN_CUDA_BUILDS)) for each in sorted(allowed.PACKAGES)],
+    [
+        pytest.param(each, marks=[pytest.mark.gpu, pytest.mark.long] * (each in ONLY_IN_CUDA_BUILDS))
+        for each in sorted(allowed.PACKAGES)
+    ],
 )
 def test_a_fork_has_what_a_fresh_worker_has_of(states, package):
     assert list(differences(states, package.__eq__)) == []
