@@ -16,7 +16,8 @@ PLAIN = (int, float, str, bytes, bool, type(None))
 
 def values(holder, path, depth, seen):
     """Of a module's names, of its classes' and its objects' attributes, and of small containers."""
-    if type(holder) is int and 1 << 46 < holder < 1 << 48:
+    # A library's handle is on the heap, which lies low in an interpreter that is not position-independent.
+    if type(holder) is int and (1 << 46 < holder < 1 << 48 or path.endswith("._handle")):
         yield path, "an address"
     elif type(holder) in PLAIN:
         yield path, re.sub(r"0x[0-9a-f]{8,}", "", ascii(holder))[:2000]

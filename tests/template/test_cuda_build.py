@@ -39,7 +39,9 @@ def test_a_preload_that_initializes_cuda_makes_the_start_cold(work, run, text):
     assert work.notes("seen") == {rank: {"warm": False, "before": 0, "after": 1} for rank in (0, 1)}
 
 
-def test_gpus_that_the_driver_does_not_show_are_a_fault(work):
-    launch = work.forgelaunch("run", work.script('note("ran")'), env={"CUDA_VISIBLE_DEVICES": "GPU-absent"}).ends(69)
+def test_gpus_that_the_driver_does_not_show_are_a_fault_in_a_job_that_asks_for_nccl(work):
+    launch = work.forgelaunch(
+        "run", "--backend=nccl", work.script('note("ran")'), env={"CUDA_VISIBLE_DEVICES": "GPU-absent"}
+    ).ends(69)
     assert (launch.fault["kind"], work.notes("ran")) == ("gpu", {})
     assert "LD_LIBRARY_PATH" in launch.fault["fix"]
