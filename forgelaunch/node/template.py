@@ -67,6 +67,7 @@ class _TemplateProcess:
         self.load, self._children, self._client, self._is_kept = load, children, client, is_kept
         self.state = TemplateState.IMPORTING
         self._answers: collections.deque[asyncio.Future[LocalMessage | None]] = collections.deque()
+        self._announced: set[int] = set()
         self.connection = sockets.Connection(control, self._take)
         self.loaded: asyncio.Future[Loaded | None] = asyncio.get_running_loop().create_future()
         self.greeting = self.ask(load)
@@ -104,6 +105,8 @@ class _TemplateProcess:
                 self.close()
             case ProcessEnded(pid, code):
                 self._children.note_end(pid, code)
+            case ProcessStarted(pid) if pid in self._announced:  # by a fork itself, and by the template
+                self._announced.remove(pid)
             case Woken():
                 self._client.take_waking(self)
             case Loaded():
@@ -111,8 +114,11 @@ class _TemplateProcess:
                 self._is_kept |= message.is_warm and bool(self.load.keep_s) and not message.spoils_torch
                 self.loaded.set_result(message)
                 self._client.take_loaded(self, message)
-            case _ if not (answer := self._answers.popleft()).done():
-                answer.set_result(message)
+            case _:
+                if isinstance(message, ProcessStarted):
+                    self._announced.add(message.pid)
+                if not (answer := self._answers.popleft()).done():
+                    answer.set_result(message)
 
 
 class TemplateClient:

@@ -280,6 +280,7 @@ class TemplateServer:
             _close(descriptors)
             return
         try:
+            local.send(node, ProcessStarted(os.getpid()))  # in case the template is killed before it can say so
             os.setsid()
             ends.close()
             for connection in (*self._launches, *(self._keeping.sockets if self._keeping else ())):

@@ -36,6 +36,20 @@ def test_the_death_of_the_template_during_the_health_check_costs_a_warning(work)
     assert (len(work.notes("ran")), work.processes()) == (2, [])
 
 
+def test_a_template_that_dies_just_after_it_has_forked_torchrun_leaves_no_second_one(work):
+    work.customize("""
+        import os, signal, sys
+        def die():
+            if type(sys._getframe(1).f_locals.get("order")).__name__ == "ForkTorchrun" and not os.path.exists("struck"):
+                os.mknod("struck")
+                os.kill(os.getpid(), signal.SIGKILL)
+        os.register_at_fork(after_in_parent=die)
+    """)
+    launch = work.run(2, work.script('import torch\nnote("ran")')).ends(0)
+    assert [each["kind"] for each in launch.report["warnings"]] == ["template"]
+    assert (len(work.notes("ran")), work.processes()) == (2, [])
+
+
 def test_a_rank_that_fails_only_with_others_is_found_in_pairs(work):
     work.sabotage("RANK == 2 and SIZE > 1", "args[0].add_(1)")
     launch = work.forgelaunch("probe", "--nproc-per-node=4").ends(69)
