@@ -1,5 +1,6 @@
 """The few things asked of the kernel that have no portable spelling. Standard library only."""
 
+import collections
 import contextlib
 import ctypes
 import fcntl
@@ -47,6 +48,27 @@ def process_status(pid: int) -> ProcessStatus | None:
     if not (fields := read(f"/proc/{pid}/stat").rpartition(")")[2].split()):
         return None
     return ProcessStatus(fields[0], int(fields[1]), int(fields[2]), fields[4] != "0", int(fields[17]), fields[19])
+
+
+@dataclass(frozen=True)
+class ProcessMemory:
+    """In bytes. Files that it has mapped count only in `peak`, since the kernel can drop them."""
+
+    own: int
+    shared: int
+    peak: int
+
+
+def memory_of(pid: int) -> ProcessMemory:
+    """All 0 if the process has gone. This takes no lock of the process's."""
+    sizes = kernel_sizes(f"/proc/{pid}/status")
+    return ProcessMemory(sizes["RssAnon"] + sizes["VmSwap"], sizes["RssShmem"], sizes["VmHWM"])
+
+
+def kernel_sizes(path: str) -> collections.Counter[str]:
+    """In bytes, from a file with lines such as `MemFree: 12 kB`."""
+    lines = (line.split() for line in read(path).splitlines() if line.endswith(" kB"))
+    return collections.Counter({words[0].rstrip(":"): int(words[1]) << 10 for words in lines})
 
 
 def unread_bytes(pipe: int) -> int:

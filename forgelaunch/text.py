@@ -121,6 +121,11 @@ def duration_text(seconds: float) -> str:
     return f"{minutes} min" if minutes < 100 else f"{minutes // 60} h {minutes % 60:02d} min"
 
 
+def size_text(size: float) -> str:
+    """`310 MiB` or `7.9 GiB`."""
+    return f"{size / 2**20:.0f} MiB" if size < 2000 * 2**20 else f"{size / 2**30:.1f} GiB"
+
+
 def signal_name(number: int) -> str:
     try:
         return signal.Signals(number).name

@@ -103,7 +103,7 @@ def listed_runs(runs: Sequence[Report], which: str) -> list[RenderableType]:
     columns = {
         "run": [run.run_id or "" for run in runs],
         "started": [status_view.when(run.started) for run in runs],
-        "status": [str(run.status) for run in runs],
+        "status": [run.status_text() for run in runs],
         "job": [run.slurm_job_id or "" for run in runs],
         "what": [_what(run, command) for run, command in zip(runs, shortened_commands(runs), strict=True)],
     }

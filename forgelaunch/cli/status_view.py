@@ -12,10 +12,10 @@ from forgelaunch.cli import drawing, verdict
 from forgelaunch.diagnosis import waits
 from forgelaunch.diagnosis.stacks import in_full
 from forgelaunch.protocol.evidence import Snapshot
-from forgelaunch.protocol.fault import Fault
+from forgelaunch.protocol.fault import MISTAKES, Fault
 from forgelaunch.protocol.report import AttemptReport, Performance, RankPerformance, Report, Status
 from forgelaunch.settings import nodelist
-from forgelaunch.text import count, duration_text
+from forgelaunch.text import count, duration_text, size_text
 
 _ALL_RANKS, _NOTABLE_RANKS = 32, 12
 _BARS = "▁▂▃▄▅▆▇█"
@@ -29,7 +29,7 @@ _DOINGS = {"input": "loading", "compiling": "compiling", "debugger": "breakpoint
 def described(now: Report, *, stacks: bool, last_lines: tuple[int, str] = (0, "")) -> list[RenderableType]:
     """`last_lines` holds a rank, and the end of its log."""
     code, name = f" (exit status {now.exit_code})" if now.ended else "", f" ({now.name})" if now.name else ""
-    heading = f"Run {now.run_id}{name}: {now.status}{code}\n{shlex.join(now.command) or 'probe'}"
+    heading = f"Run {now.run_id}{name}: {now.status_text()}{code}\n{shlex.join(now.command) or 'probe'}"
     parts: list[RenderableType] = [drawing.plain(heading, "bold"), drawing.plain(_when_and_where(now))]
     parts += [*_pace(now), *_ranks(now), *_past(now)]
     if last_lines[1]:
@@ -83,7 +83,8 @@ def _headline(fault: Fault | None) -> str:
 
 
 def _with_advice(warning: Fault) -> str:
-    return f"{warning.headline} {warning.fix}".rstrip()
+    evidence = warning.summary.replace("\n", " ") if warning.kind in MISTAKES else warning.headline
+    return f"{evidence} {warning.fix}".rstrip()
 
 
 def _pace(now: Report) -> list[RenderableType]:
@@ -109,17 +110,19 @@ def _ranks(now: Report) -> list[RenderableType]:
     if snapshots:
         columns["pid"] = [str(snapshots[rank].pid or "-") for rank in shown]
         columns["state"] = [_state(snapshots[rank]) for rank in shown]
-    if paces and not (snapshots and now.fault):
+    if any(each.step_seconds for each in paces.values()) and not (snapshots and now.fault):
         for use in ("compute", "waiting", "input"):
             columns[use] = [f"{getattr(paces[rank], use):.0%}" if rank in paces else "-" for rank in shown]
-    else:
+    elif snapshots:
         columns["collectives"] = [str(sum(snapshots[rank].progress.groups.values())) for rank in shown]
     if snapshots:
         columns["CPU"] = [f"{snapshots[rank].cpu_percent:.0f}%" if snapshots[rank].pid else "-" for rank in shown]
-        columns["memory"] = [_size(snapshots[rank].memory_bytes) if snapshots[rank].pid else "-" for rank in shown]
+        columns["memory"] = [_size(snapshots[rank].memory_bytes) for rank in shown]
+    if any(each.peak_memory_bytes for each in paces.values()):
+        columns["peak memory"] = [_size(paces[rank].peak_memory_bytes if rank in paces else 0) for rank in shown]
     parts: list[RenderableType] = ["", drawing.table(list(columns), zip(*columns.values(), strict=True))]
     if len(shown) < len(ranks):
-        typical = f" {_typical(performance.ranks)}" if paces else ""
+        typical = f" {_typical(performance.ranks)}" if "compute" in columns else ""
         parts.append(drawing.plain(f"These stand out most among {len(ranks)} ranks; --json has them all.{typical}"))
     return parts
 
@@ -148,5 +151,5 @@ def _state(rank: Snapshot) -> str:
     return _DOINGS.get(rank.progress.doing, rank.state) if rank.state == "running" else rank.state
 
 
-def _size(size: int) -> str:
-    return f"{size >> 20} MiB" if size < 10_000 << 20 else f"{size >> 30} GiB"
+def _size(size: int | None) -> str:
+    return size_text(size) if size else "-"

@@ -72,6 +72,9 @@ def verdict(report: Report) -> list[RenderableType]:
         parts.append(drawing.line("interrupted", "bold yellow", f" by {signal_name((report.exit_code or 0) - 128)}"))
     if not report.faults and report.status is Status.PREEMPTED:
         parts.append(drawing.line("preempted: ", "bold yellow", "the workers have ended"))
+    if report.status is Status.OK and (doubts := report.doubts()):
+        text = f"the script has ended with status 0, but see the {'warnings' if doubts[1:] else 'warning'} above"
+        return [drawing.line("finished in doubt: ", "bold yellow", f"{text} ({', '.join(doubts)}).")]
     if parts and (first := _first_failure(report)):
         parts.append(drawing.indented(first))
     if parts and report.run_dir and report.attempts:

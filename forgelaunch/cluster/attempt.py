@@ -21,6 +21,7 @@ from forgelaunch.protocol.evidence import Exited, HealthCheckStep, Logged, Progr
 from forgelaunch.protocol.fault import Fault, FaultKind, host_fault, own_process, unique
 from forgelaunch.protocol.local import HealthCheck
 from forgelaunch.protocol.orders import KILL_S
+from forgelaunch.protocol.training import Observation, Observed
 from forgelaunch.text import listed
 
 _CLEAN_UP_S = 2 * KILL_S + 40  # more than a node's own bounds on killing, sweeping and moving logs
@@ -58,6 +59,9 @@ class Attempt:
         """The ranks that have failed, or are on their way out with an error."""
         self.failed_at = 0.0
         self.times = StartTimes()
+        self.observations: list[Observation] = []
+        """Those that have yet to be judged."""
+        self.imports: dict[Node, updates.ScriptImported] = {}
         self.alarm = False
         """Set when a rank prints a line of torch's watchdog."""
         self.paused_readers: set[Node] = set()
@@ -244,6 +248,10 @@ class Attempt:
                 self._take_progress(rank, update.progress.brief())
                 if code:
                     self._mark_failing(rank)
+            case Observed(observations):
+                self.observations += (each for each in observations if self.owners.get(each.rank) is node)
+            case updates.ScriptImported():
+                self.imports[node] = update
             case Exited(rank) if rank in self.results and not self.results[rank].exited:
                 self._take_exit(update)
 

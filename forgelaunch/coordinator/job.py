@@ -14,6 +14,7 @@ from forgelaunch.cluster.start_orders import StartOrders
 from forgelaunch.coordinator import ending, hang_watch, policy
 from forgelaunch.coordinator.ending import Cause, Ending, Incident
 from forgelaunch.coordinator.hang_watch import HangLimit
+from forgelaunch.coordinator.mistakes import FailOn, MistakeWatch
 from forgelaunch.coordinator.performance import PerformanceReport
 from forgelaunch.coordinator.phases import Phases, Shape
 from forgelaunch.coordinator.policy import Budget, Finish, Members, Preemption, Regroup, Replace, Requeue, Restart
@@ -21,9 +22,9 @@ from forgelaunch.coordinator.signals import CutShort, Interruption, Notices
 from forgelaunch.coordinator.training import Newcomers, Training
 from forgelaunch.protocol import orders
 from forgelaunch.protocol.fault import Fault, internal_error, merged, refusal
-from forgelaunch.protocol.report import Report
+from forgelaunch.protocol.report import Report, Status
 from forgelaunch.runs import folder
-from forgelaunch.runs.events import Restarted, ScriptStarted
+from forgelaunch.runs.events import Restarted, ScriptStarted, TrainingSeen
 from forgelaunch.starters.scheduler import Scheduler
 from forgelaunch.starters.starter import Starter
 from forgelaunch.text import signal_name
@@ -51,7 +52,7 @@ class Job:
         self._phases = Phases(cluster, starter, shape, self._checklist)
         self._training: Training | None = None
         self._performance = PerformanceReport(cluster)
-        self._hang_limit = HangLimit(settings)
+        self._hang_limit, self._fail_on = HangLimit(settings), FailOn(cluster)
         self._trained_on: frozenset[str] = frozenset()
         self._budget = Budget(
             max_restarts=settings.max_restarts,
@@ -73,9 +74,8 @@ class Job:
         gc.set_threshold(_OBJECTS_A_COLLECTION)
         heartbeat = self._cluster.tasks.start(self._cluster.silence.run(self._standstill))
         try:
+            await self._recall_requeue()
             ended = await self._run_attempt(first=True)
-            if not self._budget.script_starts:
-                await self._recall_requeue()
             while True:
                 preemption = await self._final_preemption(ended)
                 decision = policy.decide(ended, self._members(), self._budget, preemption)
@@ -98,7 +98,7 @@ class Job:
     async def _run_attempt(self, *, first: bool) -> Ending:
         try:
             incidents = await self.interruption.unless_cut_short(self._check(first=first))
-            if not incidents:
+            if not (incidents or self._fail_on.incident):
                 incidents = await self._train()
         except CutShort:
             for finding in self._checklist.unfinished_findings():
@@ -107,12 +107,13 @@ class Job:
         except Exception as error:
             incidents = [ending.unhealthy(time.monotonic(), [internal_error("in the launcher", error)])]
         self._training = None
-        finished = any(each.cause is Cause.FINISHED for each in incidents)
+        finished = not self._fail_on.incident and any(each.cause is Cause.FINISHED for each in incidents)
         if self._settings.tee and self.attempt and self.attempt.all_exited():
             with contextlib.suppress(CutShort):
                 await self.interruption.unless_cut_short(self.attempt.await_output())
         await self._phases.close(spare_leftovers=finished and self._settings.leave_running)
-        return ending.conclude([*self._phases.node_incidents(), *incidents], await self.interruption.stop_signal())
+        incidents = [*self._phases.node_incidents(), *self._fail_on.applied_to(incidents)]
+        return ending.conclude(incidents, await self.interruption.stop_signal())
 
     async def _check(self, *, first: bool) -> list[Incident]:
         """Returns no incident if the workers may start the script."""
@@ -134,10 +135,18 @@ class Job:
             await self._cluster.until(lambda: not roster.in_state(NodeState.JOINED), self._settings.init_timeout)
 
     async def _recall_requeue(self) -> None:
-        if self._settings.requeue and (scheduler := self._scheduler) and scheduler.requeues:
-            with contextlib.suppress(TimeoutError):
-                faults = await in_thread(lambda: folder.faults_before_requeue(scheduler.job_id), _RECALL_S)
-                self._budget = replace(self._budget, requeued_for=faults)
+        """What the job's last run had trained, and why it was requeued if its script never started."""
+        if not ((scheduler := self._scheduler) and scheduler.requeues):
+            return
+        with contextlib.suppress(TimeoutError):
+            now = self._cluster.events.report
+            runs = await in_thread(lambda: folder.before_requeue(scheduler.job_id, now), _RECALL_S)
+            requeued = next((run for run in runs if run.status == Status.PREEMPTED), None)
+            if requeued and self._settings.requeue and not any(each.script_started for each in requeued.attempts):
+                self._budget = replace(self._budget, requeued_for=requeued.faults)
+            same = [run for run in runs if run.command == now.command and run.trained]
+            if same and same[0].trained and same[0].status != Status.OK:
+                self._cluster.events.emit(TrainingSeen(same[0].trained))
 
     async def _train(self) -> list[Incident]:
         attempt, events = self.attempt, self._cluster.events
@@ -150,9 +159,10 @@ class Job:
         events.emit(ScriptStarted(attempt.number))
         newcomers = Newcomers(attempt, self._phases, self._checklist, self._shape, self._preemption)
         training = self._training = Training(
-            attempt, self.interruption, newcomers, self._preemption, self._hang_grace_s, self._hang_limit
+            attempt, self.interruption, newcomers, self._preemption, self._hang_grace_s, self._hang_limit, self._fail_on
         )
-        async with self._performance.following(attempt, training.hang_watch.stalls):
+        mistakes = MistakeWatch(attempt, events.report.trained)
+        async with self._performance.following(attempt, training.hang_watch.stalls), mistakes.following():
             incidents = await training.run(will_restart=self._budget.restarts < self._budget.max_restarts)
         stretch, renew_after_s = self._performance.last_stretch(), self._settings.renew_restarts_after
         self._budget = policy.budget_after(self._budget, stretch, renew_after_s)

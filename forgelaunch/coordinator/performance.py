@@ -4,7 +4,7 @@ import asyncio
 import collections
 import contextlib
 import time
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Iterable, Iterator
 from dataclasses import replace
 
 from forgelaunch.cluster.attempt import Attempt
@@ -73,10 +73,10 @@ class PerformanceReport:
             joins = {node.name: node.join_s for node in attempt.nodes}
             self._start = attempt.times.performance(joins, attempt.progress, attempt.hosts)
         stretches, now = self._stretches(), time.monotonic() - self._launched_at
+        ranks = tuple(self._of_ranks(self._watch)) if self._watch and with_ranks else ()
         if not (self._watch and stretches):
-            return self._start
+            return replace(self._start, ranks=ranks)
         last = self.last_stretch()
-        paces = sorted(self._watch.paces.values(), key=lambda pace: pace.rank) if with_ranks else []
         losses = goodput.losses(stretches, now, self._debugging_s())
         return replace(
             self._start,
@@ -85,7 +85,7 @@ class PerformanceReport:
             goodput=round(goodput.goodput(stretches, now), 3),
             lost_seconds={cause: round(max(0, s), 2) for cause, s in losses.items()},
             recent_step_seconds=tuple(self._watch.step_times) if with_ranks else (),
-            ranks=tuple(map(self._of_rank, paces)),
+            ranks=ranks,
         )
 
     def last_stretch(self) -> goodput.Stretch | None:
@@ -104,12 +104,15 @@ class PerformanceReport:
         last = self.last_stretch()
         return [*self._earlier, last] if last else self._earlier
 
-    def _of_rank(self, pace: RankPace) -> RankPerformance:
-        """A live run's shares are those of the last minute."""
-        shares, host = pace.recent if self._is_measuring else pace.overall, self._hosts[pace.rank]
-        return RankPerformance(
-            pace.rank, host, pace.steps, pace.step_s or None, round(shares.compute, 3), shares.waiting, shares.input
-        )
+    def _of_ranks(self, watch: "PaceWatch") -> Iterator[RankPerformance]:
+        """A live run's shares are those of the last minute. They are 0 until two steps have been timed."""
+        for rank, host in sorted(self._hosts.items()):
+            pace, peak = watch.paces.get(rank) or RankPace(rank=rank, steps=0), watch.peaks.get(str(rank))
+            shares = pace.recent if self._is_measuring else pace.overall
+            compute = round(shares.compute, 3) if pace.step_s else 0.0
+            if pace.steps or peak:
+                step_s = pace.step_s or None
+                yield RankPerformance(rank, host, pace.steps, step_s, compute, shares.waiting, shares.input, peak)
 
     async def _publish_now_and_then(self) -> None:
         """Often at first, while the phases of the start end."""
@@ -158,6 +161,7 @@ class PaceWatch:
         self._slowdowns = 0
         self.paces: dict[int, RankPace] = {}
         """A node that does not answer keeps its last."""
+        self.peaks: dict[str, int] = {}
         self.measured_at = time.monotonic()
         self.step_times: collections.deque[float] = collections.deque(maxlen=_MOST_READINGS)
 
@@ -168,8 +172,8 @@ class PaceWatch:
         for node, answer in answers.items():
             if isinstance(answer, updates.Paces):
                 self.paces |= {pace.rank: pace for pace in answer.ranks if attempt.owners.get(pace.rank) is node}
+                self.peaks |= answer.peak_memory_bytes
                 self.measured_at = time.monotonic()
-        self._warn_once(goodput.resume_warning(self.paces.values(), attempt.hosts))
 
     async def follow(self) -> None:
         """Runs until it is cancelled."""

@@ -16,6 +16,7 @@ from forgelaunch.cluster.silence import Standstill
 from forgelaunch.coordinator import ending
 from forgelaunch.coordinator.ending import Cause, Incident
 from forgelaunch.coordinator.hang_watch import Discovery, Examination, HangLimit, HangWatch, diagnose_in_thread, examine
+from forgelaunch.coordinator.mistakes import FailOn
 from forgelaunch.coordinator.phases import Phases, Shape
 from forgelaunch.coordinator.policy import Preemption
 from forgelaunch.coordinator.signals import Interruption
@@ -84,9 +85,10 @@ class Training:
         preemption: Callable[[], Preemption],
         hang_grace_s: float,
         hang_limit: HangLimit,
+        fail_on: FailOn,
     ) -> None:
         self._attempt, self._interruption, self._newcomers = attempt, interruption, newcomers
-        self._preemption, self._hang_grace_s = preemption, hang_grace_s
+        self._preemption, self._hang_grace_s, self._fail_on = preemption, hang_grace_s, fail_on
         self._cluster, self._shutdown_s = attempt.cluster, attempt.cluster.settings.shutdown_timeout
         self.hang_watch = HangWatch(attempt, preemption, hang_limit)
 
@@ -127,6 +129,11 @@ class Training:
             if discovery and discovery.incident:
                 await self._stop_for(discovery.incident, discovery.examination)
                 return [discovery.incident]
+            if (incident := self._fail_on.incident) and not attempt.failing:
+                # A script that saves when it is told to stop would put these weights in place of good ones.
+                number = signal.SIGKILL if incident.faults[0].kind == FaultKind.NOT_FINITE else signal.SIGTERM
+                await _stop_scripts(attempt, number, self._shutdown_s)
+                return [incident]
             if not attempt.failing:
                 return await self._stop_healthy_ranks()
             examination = discovery.examination if discovery else await self._gather_evidence(will_restart)
@@ -139,7 +146,7 @@ class Training:
     def _has_news(self) -> bool:
         attempt = self._attempt
         ended = attempt.failing or attempt.all_exited() or attempt.is_broken()
-        return bool(ended or self._newcomers.one_is_fit or self._interruption.number)
+        return bool(ended or self._newcomers.one_is_fit or self._interruption.number or self._fail_on.incident)
 
     async def _await_news(self) -> Discovery | None:
         watching = asyncio.ensure_future(self.hang_watch.run())

@@ -14,7 +14,7 @@ from forgelaunch.text import ending_text, last_lines
 _TRACEBACK_LINES, _HEADLINE = 60, 300
 _OWN_CRASHES = (signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE)  # writing the core takes a while
 _NOT_ROOTS = ("timeout", "secondary", "mismatch")
-_OUR_FRAME = re.compile(r'^  File ".*/forgelaunch/(?:worker|template)/\w+\.py", line.*\n?', re.M)
+_OUR_FRAME = re.compile(r'^  File ".*/forgelaunch/(?:worker|template)/[\w/]+\.py", line.*\n?', re.M)
 _LOADERS_ERROR = re.compile(r"Caught \w+ in (DataLoader worker process|pin memory thread)")
 _LOADERS_DEATH = re.compile(r"DataLoader worker \(pid.*|Unexpected [\w -]+ encountered in worker.*")
 _LOADER_HAS_DIED, _LOADERS_DEATH_S = "DataLoader worker (pid", 10.0
@@ -133,18 +133,19 @@ def describe_exit(result: RankResult, nccl_version: str) -> tuple[FaultKind, str
         )
     if _was_aborted(result):
         return FaultKind.NCCL, f"got an error from NCCL: {signatures.headline(words)}", fix, detail
+    memory = result.exited.memory if result.exited else ""
     if ran_out_of_memory(result):
         fix = "Use less host memory, or raise the job's limit (--mem under SLURM)."
-        return FaultKind.OOM, "was killed by the kernel (SIGKILL): out of memory.", fix, ""
+        return FaultKind.OOM, "was killed by the kernel (SIGKILL): out of memory.", fix, memory
     if number == signal.SIGKILL:
-        return FaultKind.KILLED, "was killed by SIGKILL.", "It did not come from forgelaunch. Find who sent it.", ""
+        return FaultKind.KILLED, "was killed by SIGKILL.", "It did not come from forgelaunch. Find who sent it.", memory
     if number in NOTICE_SIGNALS:
         return FaultKind.KILLED, f"{ending_text(-number)}.", "The script has no handler for this signal.", ""
     if number:
         kind = FaultKind.CRASH if "Fatal Python error" in stderr else FaultKind.KILLED
         return kind, f"{ending_text(-number)}.", fix, detail
     if death := _loaders_death(result):
-        return FaultKind.ERROR, f"lost a DataLoader worker: {death}", fix, detail
+        return FaultKind.ERROR, f"lost a DataLoader worker: {death}", fix, f"{detail}\n{memory}".strip()
     errors = result.script_ended.errors if result.script_ended else ()
     if errors and not errors[-1].startswith("SystemExit"):
         if errors[-1].startswith("bdb.BdbQuit"):

@@ -1,6 +1,5 @@
-"""Where a run's time went: its start, its steps over all attempts, and the step at which each rank resumed."""
+"""Where a run's time went: its start, and its steps over all attempts."""
 
-import collections
 import itertools
 import statistics
 import time
@@ -8,12 +7,8 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from forgelaunch.protocol.evidence import Progress
-from forgelaunch.protocol.fault import Fault, FaultKind, unique
 from forgelaunch.protocol.pace import RankPace
 from forgelaunch.protocol.report import Performance
-from forgelaunch.text import ranks_text
-
-_MOST_SIDES = 4
 
 SLOW_START_S = 15.0
 _START_WORDS = {
@@ -78,23 +73,6 @@ def losses(stretches: Sequence[Stretch], now: float, debugging_s: float = 0) -> 
         "pauses": max(0, pauses - debugging_s),
         "end": now - stretches[-1].ended,
     }
-
-
-def resume_warning(paces: Collection[RankPace], hosts: Mapping[int, str]) -> Fault | None:
-    """It names the minority, or all ranks on a tie. Only optimizers that count their steps can tell."""
-    by_step = collections.defaultdict(list)
-    for pace in paces:
-        if pace.resumed_from is not None:
-            by_step[pace.resumed_from].append(pace.rank)
-    if len(by_step) < 2 or len(paces) < len(hosts) or not all(pace.steps for pace in paces):
-        return None
-    sides = sorted(by_step.items(), key=lambda side: len(side[1]))
-    odd = sides if len(sides[-1][1]) == len(sides[-2][1]) else sides[:-1]
-    ranks = tuple(sorted(rank for _, side in odd for rank in side))
-    told = "; ".join(f"{ranks_text(side)} at step {step}" for step, side in sides[-_MOST_SIDES:])
-    fix = "Have every rank load the same checkpoint, from a disk that all hosts share."
-    summary = f"The ranks have resumed at different steps: {told}."
-    return Fault(FaultKind.NOT_RESUMED, summary, fix, hosts=unique(hosts[rank] for rank in ranks), ranks=ranks)
 
 
 @dataclass

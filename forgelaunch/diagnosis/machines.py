@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 
 from forgelaunch.protocol.evidence import Gpu, Machine, Nvml, Software
-from forgelaunch.protocol.fault import Fault, FaultKind, Finding
+from forgelaunch.protocol.fault import OTHER_CODE_FIX, Fault, FaultKind, Finding
 from forgelaunch.text import count, listed
 
 _SHM_PER_WORKER = 64 << 20
@@ -69,7 +69,7 @@ def other_code(digests: Mapping[str, Mapping[str, str]]) -> Iterator[Fault]:
         if fault := mismatch_in(
             f"the text of {path}", {host: each[path] for host, each in digests.items() if path in each}
         ):
-            yield replace(fault, fix="The ranks may train differently. Copy the same file to every host.")
+            yield replace(fault, fix=OTHER_CODE_FIX)
 
 
 def mismatch_in(what: str, values: Mapping[str, str]) -> Fault | None:

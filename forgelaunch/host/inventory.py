@@ -1,5 +1,6 @@
 """What a node can find out about its host without torch."""
 
+import functools
 import os
 import re
 import resource
@@ -9,9 +10,10 @@ from pathlib import Path
 from forgelaunch import linux
 from forgelaunch.host import interfaces
 from forgelaunch.host.environment import Environment
-from forgelaunch.protocol.evidence import Machine
+from forgelaunch.protocol.evidence import Machine, Room
 from forgelaunch.protocol.network import Offer
 from forgelaunch.protocol.orders import NodeConfig
+from forgelaunch.text import size_text
 
 
 def machine(environment: Environment, sysfs: Path = Path("/sys")) -> Machine:
@@ -43,6 +45,25 @@ def out_of_memory_kills() -> int:
     return sum(int(number) for number in re.findall(r"^oom_kill (\d+)", counters, re.M))
 
 
+def memory_room() -> Room:
+    """Under the nearest limit: the host's, or that of our cgroup or of one above it. Cached files count as free."""
+    host = linux.kernel_sizes("/proc/meminfo")
+    rooms = [Room(host["MemAvailable"], f"the host's {size_text(host['MemTotal'])}")]
+    for folder, limit in _memory_limits():
+        counts = dict(line.split() for line in linux.read(folder / "memory.stat").splitlines())
+        used = sum(int(counts.get(name, 0)) for name in ("anon", "shmem", "total_rss", "total_shmem"))
+        used -= int(counts.get("shmem", 0)) * ("total_shmem" in counts)  # version 1 has both
+        rooms.append(Room(max(0, limit - used), f"the cgroup's limit of {size_text(limit)}"))
+    return min(rooms, key=lambda room: room.free_bytes)
+
+
+@functools.cache
+def _memory_limits() -> list[tuple[Path, int]]:
+    folders = [each for own in _cgroup_folders("memory") for each in (own, *own.parents)]
+    texts = ((each, linux.read(each / name)) for each in folders for name in ("memory.max", "memory.limit_in_bytes"))
+    return [(folder, int(text)) for folder, text in texts if text.isdecimal() and int(text) < 1 << 60]
+
+
 def kernel_says_out_of_memory(pid: int) -> bool:
     """Only where the kernel's log is readable, which is rare for users."""
     try:
@@ -60,12 +81,16 @@ def _usable_cpus() -> int:
 
 
 def _cgroup_files(controller: str, *names: str) -> list[str]:
-    texts = []
+    return [linux.read(folder / name) for folder in _cgroup_folders(controller) for name in names]
+
+
+def _cgroup_folders(controller: str) -> list[Path]:
+    folders = []
     for line in linux.read("/proc/self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
         if not controllers or controller in controllers.split(","):
             root = Path("/sys/fs/cgroup", controllers)
             # In a container the mount may be our own group, whatever path the kernel gives for it.
             own = root / path.lstrip("/")
-            texts += [linux.read((own if own.is_dir() else root) / name) for name in names]
-    return texts
+            folders.append(own if own.is_dir() else root)
+    return folders

@@ -53,14 +53,17 @@ class Device:
         return self
 
     def health(self) -> Gpu:
-        """The few things that change when a GPU fails."""
+        """The few things that change when a GPU fails, or fills up."""
         nvml, handle = self._nvml, self.handle
         if handle is None:
             return Gpu(self.index, self._uuid, unreachable=self._unreachable)
         _, _, remap_pending, remap_failed = self.ask(nvml.nvmlDeviceGetRemappedRows, handle) or (0, 0, 0, 0)
         uncorrected = (nvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED, nvml.NVML_VOLATILE_ECC)
+        memory = self.ask(nvml.nvmlDeviceGetMemoryInfo, handle)
         return Gpu(
             index=self.index,
+            used_bytes=memory.used if memory else 0,
+            free_bytes=memory.free if memory else 0,
             recovery_action=self._recovery_action(handle),
             remap_failed=bool(remap_failed),
             remap_pending=bool(remap_pending),

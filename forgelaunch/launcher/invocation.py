@@ -1,5 +1,6 @@
 """What the user asked for, and each host's share of it."""
 
+import difflib
 import functools
 import os
 import shutil
@@ -10,7 +11,7 @@ from forgelaunch.coordinator.probe import Bound
 from forgelaunch.errors import BadInput
 from forgelaunch.launcher import accelerate, plan, stdin
 from forgelaunch.launcher.plan import Plan
-from forgelaunch.protocol.fault import Fault, FaultKind
+from forgelaunch.protocol.fault import MISTAKES, Fault, FaultKind
 from forgelaunch.protocol.local import Entry, Sponsor
 from forgelaunch.protocol.orders import NodeConfig, Terminal
 from forgelaunch.protocol.updates import Stream
@@ -108,6 +109,7 @@ class Invocation:
             raw_console=settings.console == "raw",
             debug_rank=settings.debug_rank,
             measures_pace=not settings.no_performance,
+            fails_on_not_finite=FaultKind.NOT_FINITE in settings.fail_on,
             stdin=_stdin(settings, inherits=way == "local" and not settings.node_prefix),
             without_torch=self.quick,
             skipped_checks=settings.skip_check,
@@ -159,6 +161,9 @@ def make(resolved: Resolved, entry: Entry | None, *, quick: bool = False, bound:
         raise BadInput(f"the keys of [interfaces] stand for more than {_MOST_HOSTS_WITH_INTERFACES:,} hosts")
     if entry and resolved.settings.no_performance and (option := _needs_steps(resolved.settings)):
         raise BadInput(f"{option} counts on the script's steps, which --no-performance leaves uncounted")
+    for kind in set(resolved.settings.fail_on).difference(FaultKind):
+        close = difflib.get_close_matches(kind[:40], list(FaultKind), 1) or MISTAKES
+        raise BadInput(f"--fail-on: no warning has the kind {kind[:40]!r}; did you mean {', '.join(close)}?")
     around, config = surroundings.detect(os.environ), accelerate.read(resolved.settings) if entry else None
     resolved = accelerate.with_config(resolved, config, around)
     resolved, chosen = accelerate.with_workers(resolved, config, plan.make(resolved.settings, around, os.environ))

@@ -11,13 +11,15 @@ from typing import Any
 
 from forgelaunch import linux
 from forgelaunch.host import inventory
-from forgelaunch.node import attempt_setup, custody, inspection
+from forgelaunch.node import attempt_setup, custody, inspection, pace, script
 from forgelaunch.node.attempt_setup import AttemptSetup
 from forgelaunch.node.children import await_leftovers, end_leftovers, leftovers_warning, outside_sessions
 from forgelaunch.node.context import NodeContext
 from forgelaunch.node.custody import AttemptRecord, Custody, RankRecord, UnconfirmedOutput
 from forgelaunch.node.hardware_watch import HardwareWatch
 from forgelaunch.node.health_check import HealthCheckProcesses
+from forgelaunch.node.memory import MemoryWatch
+from forgelaunch.node.observations import Observations
 from forgelaunch.node.pace import Window
 from forgelaunch.node.rank import Rank
 from forgelaunch.node.sockets import Connection
@@ -30,6 +32,7 @@ from forgelaunch.protocol.local import (
     Assignment,
     Calling,
     Hold,
+    Imports,
     LastTimings,
     Loaded,
     Serving,
@@ -39,8 +42,9 @@ from forgelaunch.protocol.local import (
     WorkerReport,
 )
 from forgelaunch.protocol.orders import StartWorkers, Terminal, Trial
+from forgelaunch.protocol.training import Observed
 from forgelaunch.text import listed
-from forgelaunch.waiting import wait_event, wait_for
+from forgelaunch.waiting import in_thread, wait_event, wait_for
 
 _TEE_IDLE_S, _LAST_OUTPUT_S = 3.0, 10.0
 
@@ -76,6 +80,9 @@ class LocalAttempt:
         self.streams = AttemptStreams(context, self.number, terminal, self._send, held)
         self.health_checks = HealthCheckProcesses(context, setup, self._send)
         self._torchrun = Torchrun(context, self.streams.torchrun_log, self._send)
+        self.observations = Observations(self._send)
+        self._memory: MemoryWatch | None = None
+        self._watching: list[asyncio.Task[None]] = []
         self._calls = WorkerCalls(self._assign)
         self._own_stores = OwnStores(self._torchrun.send, context.warn, is_one_host=setup.start.is_one_host)
         if held:
@@ -113,6 +120,10 @@ class LocalAttempt:
                     self._send(updates.Heartbeat(self.progress()))
             case LastTimings(number, timings) if rank := self._ranks.get(number):
                 rank.window.take(timings)
+            case Observed():
+                self.observations.take(report)
+            case Imports():
+                self._watching.append(self._context.tasks.start(self._send_imports(report)))
             case WatchEnded(number) if rank := self._ranks.get(number):
                 rank.take_end_of_watch(report)
             case ScriptEnded(number) if rank := self._ranks.get(number):
@@ -121,6 +132,10 @@ class LocalAttempt:
                     self._context.relay.workers_are_stopping()
                 self._send_logged(rank)
                 self._send(report)
+
+    def paces(self) -> updates.Paces:
+        peaks = {str(number): rank.peak_memory_bytes for number, rank in self._ranks.items()}
+        return updates.Paces(pace.paces(self.windows), peaks)
 
     def all_exited(self) -> bool:
         return bool(self._ranks) and all(rank.released and not rank.alive for rank in self._ranks.values())
@@ -155,6 +170,9 @@ class LocalAttempt:
         self._calls.close()
         for rank in self._ranks.values():
             rank.mark_released()
+        warn = self._context.warn if "memory" not in self._config.skipped_checks else lambda warning: None
+        self._memory = MemoryWatch(self._config.host, self.ranks, self.hardware.gpus, warn)
+        self._watching.append(self._context.tasks.start(self._memory.follow()))
         if 0 in self._ranks:
             self._context.compile_cache.start_saving()
         if program := self._program():
@@ -223,7 +241,7 @@ class LocalAttempt:
     async def close(self, *, spare_leftovers: bool) -> None:
         """After `stop`. Leaves nothing of the attempt: no descriptor, no socket, and no process that is not spared."""
         politely, self._state = self._state is not _State.KILLING, _State.CLOSING
-        for task in self._starting:
+        for task in (*self._starting, *self._watching):
             task.cancel()
         self._calls.close()
         await self.health_checks.close()
@@ -287,6 +305,10 @@ class LocalAttempt:
     def _send(self, update: updates.AttemptUpdate) -> None:
         self._context.channel.send(update, attempt=self.number)
 
+    async def _send_imports(self, imports: Imports) -> None:
+        code = await in_thread(lambda: script.digests_of(imports.files, self._config.folder))
+        self._send(updates.ScriptImported(code, imports.packages, imports.python))
+
     def _program(self) -> str:
         """The name of the wrapper that the ranks run; empty if they run Python directly."""
         entry = self._config.entry
@@ -325,6 +347,12 @@ class LocalAttempt:
             self._loaded = Loaded(end=reason)
         flags = context.inspector.detail_flag, context.profiler.flag if self._config.measures_pace else ""
         watch = WatchOrder(number, size, variables["MASTER_ADDR"], port, context.children.inbox_name, *flags)
+        watch = replace(
+            watch,
+            checks_training="training" not in self._config.skipped_checks,
+            holds_not_finite=self._config.fails_on_not_finite,
+            tells_imports=len(self._ranks) == 1,
+        )
         entry = entry.for_worker(number - self._setup.ranks.start)
         connection.send(Assignment(entry, variables, self._loaded.is_warm, watch), rank.streams)
         self._waiting.append(connection)
@@ -360,11 +388,13 @@ class LocalAttempt:
         if self._state is _State.CLOSING or (rank.told_to_stop and not rank.released):
             return
         self._send_logged(rank)
+        self.observations.flush()
         exited = Exited(rank.number, code, rank.told_to_stop, stderr=rank.stderr_tail().last_words(100) if code else "")
         if code and not rank.told_to_stop:
             counted = inventory.out_of_memory_kills() > self._oom_kills
             logged = code == -signal.SIGKILL and inventory.kernel_says_out_of_memory(rank.worker.pid)
-            exited = replace(exited, out_of_memory=counted or logged)
+            memory = self._memory.last_moments(rank) if self._memory else ""
+            exited = replace(exited, out_of_memory=counted or logged, memory=memory)
         self._send(exited)
 
 

@@ -56,6 +56,10 @@ class HardwareWatch:
                 await wait_event(self._answered, HARDWARE_S / 2)
         return tuple(replace(event, age_s=time.monotonic() - at) for at, event in self._events.values())
 
+    def gpus(self) -> Sequence[Gpu]:
+        """As last read."""
+        return self._last.gpus
+
     def stop(self) -> int:
         """Returns the reader's id. Nobody waits for it, since it may be stuck in the driver."""
         if self._running is None:

@@ -49,7 +49,7 @@ class Rank:
         self.script_ended: ScriptEnded | None = None
         self.nccl_errors, self._printed_errors = NcclErrors(), PrintedErrors()
         self.window = Window(number)
-        self.loader_process = 0
+        self.loader_process = self.peak_memory_bytes = 0
         self._alarmed_while_silent = False
         self._heard_at = self._script_ended_at = 0.0
 
@@ -98,9 +98,11 @@ class Rank:
     def take_ending(self, report: ScriptEnded) -> None:
         self.script_ended, self.progress, self._script_ended_at = report, report.progress, time.monotonic()
         self.worker.presumed_code = report.code
+        self.peak_memory_bytes = max(self.peak_memory_bytes, report.peak_memory_bytes)
 
     def take_end_of_watch(self, report: WatchEnded) -> None:
         """Without this, a wrapped script that is slow to exit would seem to hold the GIL at its last known line."""
+        self.peak_memory_bytes = max(self.peak_memory_bytes, report.peak_memory_bytes)
         if report.pid == self._wrapped_pid:
             self.progress, self.stacks = replace(report.progress, exiting=True), Stacks()
 

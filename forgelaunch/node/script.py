@@ -164,8 +164,14 @@ def read_variables_and_digests(config: NodeConfig, environment: Environment) -> 
     helpers = _helper_sources(sources.values(), config.entry.search_path(config.folder))
     request = environment.request
     exported = {IFNAME: request.value} if request and not request.read_by_nccl and request.value != "none" else {}
-    digests = {os.path.relpath(path, config.folder): _digest(text) for path, text in (sources | helpers).items()}
+    digests = digests_of([*sources, *helpers], config.folder)
     return script_variables.read(sources.values(), helpers.values(), environment.variables | exported), digests
+
+
+def digests_of(paths: Iterable[str], folder: str) -> dict[str, str]:
+    """By each one's path from `folder`."""
+    sources = _sources([os.path.join(folder, path) for path in paths])
+    return {os.path.relpath(path, folder): _digest(text) for path, text in sources.items()}
 
 
 def check_present(config: NodeConfig, variables: dict[str, str]) -> None:

@@ -324,7 +324,9 @@ class Supervisor:
             case orders.PipeIn(data):
                 return updates.Piped(attempt is not None and await attempt.streams.pipe_in(data))
             case orders.MeasurePace():
-                return updates.Paces(pace.paces(attempt.windows if attempt else ()))
+                return attempt.paces() if attempt else updates.Paces(())
+            case orders.ListParameters():
+                return updates.Parameters(attempt.observations.listing(request) if attempt else b"")
             case orders.TakeProfile(seconds):
                 profiler = self._set_up_context().profiler
                 return updates.Profiles(await profiler.profiles(attempt.windows if attempt else (), seconds))

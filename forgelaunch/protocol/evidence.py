@@ -222,6 +222,7 @@ class ScriptEnded:
     """A syntax or import error, or a refusal of the arguments."""
     has_exit_work: bool = True
     """It has exit handlers, threads or child processes that the interpreter will wait for."""
+    peak_memory_bytes: int = 0
 
 
 @dataclass(frozen=True)
@@ -234,6 +235,8 @@ class Exited:
     """Whether it had been told to stop."""
     out_of_memory: bool = False
     stderr: str = ""
+    memory: str = ""
+    """What its memory did before it failed, as a sentence."""
 
 
 @dataclass(frozen=True)
@@ -278,6 +281,8 @@ class Gpu:
     pcie_width: int | None = None
     fabric_ready: bool | None = None
     """Whether it is registered with the fabric manager; None where there is no NVSwitch fabric."""
+    used_bytes: int = 0
+    free_bytes: int = 0
 
 
 @dataclass(frozen=True)
@@ -323,6 +328,15 @@ class HardwareEvent:
     may_follow: bool = False
     """The death of a rank can cause it, on the GPUs that were linked to that rank's."""
     age_s: float = 0.0
+
+
+@dataclass(frozen=True)
+class Room:
+    """How much memory is left."""
+
+    free_bytes: int
+    limit: str
+    """Such as "the host's 64 GiB"."""
 
 
 @dataclass(frozen=True)

@@ -59,10 +59,25 @@ class FaultKind(StrEnum):
     DATA_WAIT = "data-wait"
     SLOWDOWN = "slowdown"
     NOT_RESUMED = "not-resumed"
+    REPLICAS_DIFFER = "replicas-differ"
+    SAME_DATA = "same-data"
+    SAME_ORDER = "same-order"
+    NOT_FINITE = "not-finite"
+    NOT_TRAINED = "not-trained"
+    SAME_FILE = "same-file"
+    MEMORY_GROWTH = "memory-growth"
     DEBUGGER = "debugger"
     SPACE = "space"
     HISTORY = "history"
     HOOK = "hook"
+
+
+MISTAKES = (
+    *(FaultKind.REPLICAS_DIFFER, FaultKind.SAME_DATA, FaultKind.SAME_ORDER, FaultKind.NOT_FINITE),
+    *(FaultKind.NOT_TRAINED, FaultKind.NOT_RESUMED, FaultKind.SAME_FILE, FaultKind.MEMORY_GROWTH),
+)
+"""A run with a warning of one of these kinds is not simply ok."""
+OTHER_CODE_FIX = "The ranks may train differently. Copy the same file to every host."
 
 
 class Scope(StrEnum):
@@ -215,6 +230,11 @@ def who(ranks: Iterable[int], hosts: Mapping[int, str]) -> str:
     """`Rank 3 on node02`."""
     numbers = sorted(ranks)
     return f"{ranks_text(numbers).capitalize()} on {listed(unique(hosts[rank] for rank in numbers), 4)}"
+
+
+def about_ranks(kind: FaultKind, summary: str, fix: str, ranks: Iterable[int], hosts: Mapping[int, str]) -> Fault:
+    numbers = tuple(sorted(ranks))
+    return Fault(kind, summary, fix, hosts=unique(hosts[rank] for rank in numbers), ranks=numbers)
 
 
 def rank_fault(

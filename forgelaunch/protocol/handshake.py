@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from forgelaunch import __version__
 from forgelaunch.protocol.fault import Fault, FaultKind, host_fault
 
-PROTOCOL = 7
+PROTOCOL = 8
 
 
 @dataclass(frozen=True)

@@ -21,6 +21,7 @@ from forgelaunch.protocol.codec import Codec
 from forgelaunch.protocol.evidence import HealthCheckStep, Progress, ScriptEnded, Stacks
 from forgelaunch.protocol.fault import Fault
 from forgelaunch.protocol.pace import Timings
+from forgelaunch.protocol.training import Observed
 
 PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 BOOT = os.path.join(PACKAGE, "template", "boot.py")
@@ -238,6 +239,10 @@ class WatchOrder:
     """While this flag is raised, the watch also reports the stacks and the pending collectives."""
     profile_flag: str = ""
     """The same for the lines at which its samples find the script. With no flag, nothing is sampled."""
+    checks_training: bool = False
+    holds_not_finite: bool = False
+    """The attempt is to end once the weights are not finite, so the script is held there."""
+    tells_imports: bool = False
 
 
 @dataclass(frozen=True)
@@ -332,8 +337,20 @@ class WatchEnded:
 
     rank: int
     progress: Progress
+    peak_memory_bytes: int = 0
     pid: int = 0
     """Filled in by the node."""
+
+
+@dataclass(frozen=True)
+class Imports:
+    """What the script has imported by its first step. One rank of each node tells."""
+
+    files: tuple[str, ...]
+    """The user's own."""
+    packages: dict[str, str]
+    """The versions of installed ones."""
+    python: str
 
 
 @dataclass(frozen=True)
@@ -347,7 +364,17 @@ LocalMessage = (
     | (Hold | Held | Relieved | Woken | TorchrunSignalled | TorchrunFailed | ServeStore | Dismiss)
 )
 MESSAGES = Codec(*typing.get_args(LocalMessage))
-WorkerReport = Serving | HealthCheckStep | WatchReport | LastTimings | WatchEnded | ScriptEnded | WorkerWarning
+WorkerReport = (
+    Serving
+    | HealthCheckStep
+    | WatchReport
+    | LastTimings
+    | WatchEnded
+    | ScriptEnded
+    | WorkerWarning
+    | Observed
+    | Imports
+)
 REPORTS = Codec(*typing.get_args(WorkerReport))
 
 
@@ -389,10 +416,10 @@ def is_raised(flag: str) -> bool:
         return not caller.connect_ex("\0" + flag)
 
 
-def tell_node(inbox: str, message: WorkerReport, seconds: float | None = None) -> None:
+def tell_node(inbox: str, message: WorkerReport, seconds: float | None = None) -> bool:
     """A node that is frozen takes nothing in, so code that runs inside the script must limit the wait to `seconds`.
 
-    If the node has gone there is nobody to tell.
+    False if it has not taken the message, or has gone.
     """
     with (
         contextlib.suppress(OSError),
@@ -400,4 +427,5 @@ def tell_node(inbox: str, message: WorkerReport, seconds: float | None = None) -
     ):
         sender.settimeout(seconds)
         sender.connect("\0" + inbox)
-        sender.send(REPORTS.encode(message))
+        return bool(sender.send(REPORTS.encode(message)))
+    return False

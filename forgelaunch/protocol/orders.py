@@ -18,6 +18,7 @@ from forgelaunch.protocol.updates import (
     Imported,
     LinkOutcomes,
     Paces,
+    Parameters,
     Piped,
     Profiles,
     Ready,
@@ -108,6 +109,7 @@ class NodeConfig:
     raw_console: bool = False
     debug_rank: int | None = None
     measures_pace: bool = True
+    fails_on_not_finite: bool = False
     stdin: Literal["inherited", "relayed", "piped", "none"] = "none"
     without_torch: bool = False
     skipped_checks: tuple[str, ...] = ()
@@ -247,6 +249,16 @@ class TakeProfile(Request[Profiles]):
 
 
 @dataclass(frozen=True)
+class ListParameters(Request[Parameters]):
+    """Those of one of a rank's recent WeightChecks."""
+
+    reply = Parameters
+    rank: int
+    optimizer: str
+    steps: int
+
+
+@dataclass(frozen=True)
 class AskHardware(Request[HardwareEvents]):
     """For what the GPUs and the InfiniBand ports have reported in this attempt, up to now."""
 
@@ -353,6 +365,7 @@ Requests = (
     | SendCounters
     | MeasurePace
     | TakeProfile
+    | ListParameters
     | Stop
     | AwaitOutput
     | Close

@@ -6,8 +6,9 @@ from pathlib import Path
 
 from forgelaunch.protocol import codec
 from forgelaunch.protocol.evidence import Link, Snapshot, Speed
-from forgelaunch.protocol.fault import Fault, FaultKind
-from forgelaunch.text import StrEnum
+from forgelaunch.protocol.fault import MISTAKES, OTHER_CODE_FIX, Fault, FaultKind, unique
+from forgelaunch.protocol.training import Trained
+from forgelaunch.text import StrEnum, listed
 
 BAD_INPUT, UNHEALTHY, PREEMPTED, HUNG = 2, 69, 75, 124
 
@@ -51,7 +52,7 @@ class Health:
 
 @dataclass(frozen=True)
 class RankPerformance:
-    """The last three are shares of its time."""
+    """`compute`, `waiting` and `input` are shares of its time."""
 
     rank: int
     host: str
@@ -60,6 +61,7 @@ class RankPerformance:
     compute: float
     waiting: float
     input: float
+    peak_memory_bytes: int | None = None
 
 
 @dataclass(frozen=True)
@@ -112,6 +114,7 @@ class Report:
     ranks: tuple[Snapshot, ...] = ()
     stalled_seconds: float | None = None
     performance: Performance | None = None
+    trained: Trained | None = None
     run_id: str | None = None
     name: str | None = None
     run_dir: str | None = None
@@ -122,6 +125,14 @@ class Report:
     started: float | None = None
     ended: float | None = None
     launcher: ProcessIdentity | None = None
+
+    def doubts(self) -> tuple[str, ...]:
+        """The kinds of the warnings which say that it may have trained wrongly."""
+        return unique(each.kind for each in self.warnings if each.kind in MISTAKES or each.fix == OTHER_CODE_FIX)
+
+    def status_text(self) -> str:
+        doubts = self.doubts() if self.status in (Status.OK, Status.RUNNING) else ()
+        return f"{self.status}, but {listed(doubts)}" if doubts else str(self.status)
 
     def ended_by(self, fault: Fault) -> "Report":
         """For a node that is turned away, or cannot take part."""

@@ -24,6 +24,7 @@ from forgelaunch.protocol.fault import Fault
 from forgelaunch.protocol.local import Description
 from forgelaunch.protocol.network import Offer
 from forgelaunch.protocol.pace import RankPace, RankProfile
+from forgelaunch.protocol.training import Observed
 
 Stream = Literal["out", "err"]
 PROMPTS = (b"(Pdb) ", b"ipdb> ")
@@ -92,6 +93,23 @@ def _read_stacks(text: str) -> Stacks:
 @dataclass(frozen=True)
 class Paces:
     ranks: tuple[RankPace, ...]
+    """Those that have taken a step."""
+    peak_memory_bytes: dict[str, int] = field(default_factory=dict)
+    """By rank."""
+
+
+@dataclass(frozen=True)
+class Parameters:
+    listing: bytes
+    """As in the WeightCheck. Empty if that is no longer kept."""
+
+
+@dataclass(frozen=True)
+class ScriptImported:
+    code: dict[str, str]
+    """A digest of each file of the user's, by path."""
+    packages: dict[str, str]
+    python: str
 
 
 @dataclass(frozen=True)
@@ -216,9 +234,11 @@ class AttemptError:
     fault: Fault
 
 
-Reply = LinkOutcomes | Ready | Imported | WorkersWaiting | Snapshots | Paces | Profiles | HardwareEvents | Piped | Done
+Reply = (LinkOutcomes | Ready | Imported | WorkersWaiting | Snapshots | Paces | Profiles | Parameters) | (
+    HardwareEvents | Piped | Done
+)
 NodeUpdate = Inventory | Resumed | Output | Signalled | Suspended | Orphaned | NodeWarning | NodeNote | NodeError
 AttemptUpdate = (
     Heartbeat | StoreOpen | TorchrunLost | AttemptError | Refused | HealthCheckStep | Logged | ScriptEnded | Exited
-)
+) | (Observed | ScriptImported)
 Update = Kept | Reply | NodeUpdate | AttemptUpdate

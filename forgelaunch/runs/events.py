@@ -10,6 +10,7 @@ from forgelaunch.protocol import codec
 from forgelaunch.protocol.evidence import Link
 from forgelaunch.protocol.fault import Fault, FaultKind, internal_error
 from forgelaunch.protocol.report import AttemptReport, Health, NodeReport, Performance, ProcessIdentity, Report, Status
+from forgelaunch.protocol.training import Trained
 from forgelaunch.runs.secrets import Secrets
 
 SCHEMA = 1
@@ -86,6 +87,12 @@ class Measured:
 
 
 @dataclass(frozen=True)
+class TrainingSeen:
+    name = "trained"
+    trained: Trained
+
+
+@dataclass(frozen=True)
 class Progressed:
     """Every few seconds while the script runs, for the metrics. It is not stored."""
 
@@ -149,6 +156,7 @@ Event = (
     | HealthCheckPassed
     | ScriptStarted
     | Measured
+    | TrainingSeen
     | Progressed
     | StacksTaken
     | AttemptEnded
@@ -179,7 +187,7 @@ def report_after(report: Report, record: Record) -> Report:
             return replace(report, run_id=record.run_id, started=record.time, **facts)
         case Warned(fault):
             return replace(report, warnings=(*report.warnings, fault))
-        case NodesChanged() | LinksChecked() | Measured():
+        case NodesChanged() | LinksChecked() | Measured() | TrainingSeen():
             return replace(report, **vars(event))
         case HealthCheckPassed(health):
             return replace(report, health=health)
@@ -199,6 +207,8 @@ class EventStream:
         self.run_id, self.secrets = run_id, secrets
         self.report = Report(status=Status.RUNNING)
         """As of the last event."""
+        self.on_warning: Callable[[Fault], None] = lambda warning: None
+        """It also hears of those that are not given again."""
         self._consumers: list[Consumer] = []
         self._warned: set[Fault] = set()
         self._advised_at: dict[tuple[FaultKind, str], list[float]] = collections.defaultdict(list)
@@ -224,6 +234,7 @@ class EventStream:
 
     def warn(self, warning: Fault) -> None:
         """Each warning is given once, and the same advice for only a few hosts an hour. Each stall is a new one."""
+        self.on_warning(warning)
         if warning in self._warned and warning.kind != FaultKind.HANG:
             return
         now, advised_at = time.monotonic(), self._advised_at[warning.kind, warning.fix]

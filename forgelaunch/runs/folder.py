@@ -16,7 +16,6 @@ from pathlib import Path
 from forgelaunch import files, linux
 from forgelaunch.errors import BadInput
 from forgelaunch.protocol import report
-from forgelaunch.protocol.fault import Fault
 from forgelaunch.protocol.report import ProcessIdentity, Report, Status
 from forgelaunch.runs.paths import RunPaths
 from forgelaunch.text import listed
@@ -141,12 +140,12 @@ def is_running(path: Path, *, within_s: float = _FRESH_S) -> bool:
     return _stored(path.resolve()).is_live(within_s=within_s)
 
 
-def faults_before_requeue(job_id: str) -> tuple[Fault, ...]:
-    """Those of the job's last requeued run, if its script never started."""
-    for run in _own_runs():
-        if run.report and run.report.slurm_job_id == job_id and run.report.status == Status.PREEMPTED:
-            return run.report.faults if run.never_started else ()
-    return ()
+def before_requeue(job_id: str, now: Report) -> list[Report]:
+    """The job's other runs, the newest first. Those that had the same --run-dir are there, or have been set aside."""
+    folders = [Path(now.run_dir), *Path(now.run_dir).glob("earlier-*")] if now.run_dir else []
+    found = filter(None, (report.read(RunPaths(each).report) for each in (*folders, *_paths())))
+    runs = {run.run_id or "": run for run in found if run.slurm_job_id == job_id and run.run_id != now.run_id}
+    return [runs[run_id] for run_id in sorted(runs, reverse=True)]
 
 
 def worth_keeping(runs: Iterable[StoredRun], keep: int) -> list[StoredRun]:

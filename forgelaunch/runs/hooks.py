@@ -13,6 +13,7 @@ import signal
 import subprocess
 import time
 from collections.abc import Awaitable, Callable
+from dataclasses import replace
 from functools import partial
 from typing import IO
 
@@ -133,14 +134,14 @@ class Repeats:
 
 def payload(record: Record, report: Report, held_back: int, *, for_slack: bool) -> bytes:
     """The event's line, with a sentence for people. Slack would take `<!channel>` in a script's error for a mention."""
-    sentence = printable(f"{report.name or shlex.join(report.command)[:80]} ({record.run_id}) {_said(record)}")
+    sentence = printable(f"{report.name or shlex.join(report.command)[:80]} ({record.run_id}) {_said(record, report)}")
     sentence = sentence[:_LONGEST_TEXT]
     words = {"text": html.escape(sentence, quote=False), "mrkdwn": False} if for_slack else {"text": sentence}
     fields = json.loads(record.to_line()) | words | {"name": report.name, "held_back": held_back}
     return json.dumps(fields).encode() + b"\n"
 
 
-def _said(record: Record) -> str:
+def _said(record: Record, report: Report) -> str:
     match event := record.event:
         case events.Started():
             return f"has started on {event.launcher.host}."
@@ -151,7 +152,9 @@ def _said(record: Record) -> str:
             return f"is starting again{which}: {fault.summary if fault else 'a node has joined.'}"
     assert isinstance(event, events.Ended)
     cause = f": {event.fault.summary}" if event.fault else "."
-    return f"has ended as {event.status}, with exit status {event.exit_code}{cause}"
+    return (
+        f"has ended as {replace(report, status=event.status).status_text()}, with exit status {event.exit_code}{cause}"
+    )
 
 
 class NotDelivered(Exception):

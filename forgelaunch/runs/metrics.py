@@ -1,5 +1,6 @@
 """--metrics-file: the run's state as Prometheus text, for node_exporter's textfile collector."""
 
+import collections
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -7,7 +8,7 @@ from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, InfoMetricFamily, Metric
 
 from forgelaunch import files
-from forgelaunch.protocol.fault import Fault, FaultKind
+from forgelaunch.protocol.fault import MISTAKES, Fault, FaultKind
 from forgelaunch.protocol.report import Status
 from forgelaunch.runs import events
 from forgelaunch.runs.disk import DiskWriter
@@ -41,6 +42,11 @@ class MetricsFile:
         for each in _STATES:
             state.add_metric([*run, str(each)], each == self._state)
         yield state
+        warnings = CounterMetricFamily("forgelaunch_warnings", "Warnings, by kind.", labels=["run_id", "kind"])
+        counts = dict.fromkeys(MISTAKES, 0) | collections.Counter(each.kind for each in now.warnings)
+        for warning_kind, number in counts.items():
+            warnings.add_metric([*run, str(warning_kind)], number)
+        yield warnings
         spares = sum(node.role == "spare" for node in now.nodes)
         for kind, name, meaning, value in (
             (CounterMetricFamily, "steps", "Steps, in all attempts.", progress.steps),

@@ -16,7 +16,7 @@ CHECKS = (
     *("links", "all-reduce", "arithmetic", "bandwidth", "transport", "mismatch"),
     *("infiniband", "memlock", "open-files", "shm", "cpus", "folder", "space"),
     *("nvml", "gpu-handle", "gpu-count", "gpu-recovery", "row-remap", "ecc", "throttle", "gpu-holders"),
-    *("nvlink", "pcie", "fabric", "xid"),
+    *("nvlink", "pcie", "fabric", "xid", "training", "memory"),
 )
 
 
@@ -137,6 +137,7 @@ class Settings:
     max_restarts: int = _torchrun(0, whole(0, 2**31), RECOVERY, "Restarts after failures, for the whole job.")
     give_up_after: int | None = _own(None, whole(1), RECOVERY, "Stop after N attempts in a row that got no further.")
     renew_restarts_after: float | None = _own(None, SECONDS, RECOVERY, "Renew --max-restarts after S healthy seconds.")
+    fail_on: tuple[str, ...] = _own((), text("KIND", many=True), RECOVERY, "End the attempt on a warning of this kind.")
     spares: int = _own(0, whole(0), RECOVERY, "Hold the last N hosts back to replace bad ones.")
     hang_timeout: float | str | None = _own(
         None, kinds.SECONDS_OR_AUTO, RECOVERY, "End an attempt that stalls this long; auto learns a limit."

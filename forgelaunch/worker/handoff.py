@@ -76,7 +76,8 @@ class Script:
         if os.getpid() == self._pid:  # and not a child that the script forked
             with self._watch.reporting_errors():
                 ending = _ending(self._order.rank, code, error, self._watch)
-                tell_node(self._order.inbox, replace(ending, has_exit_work=_has_exit_work(self._own_handlers)), _TELL_S)
+                has_work, peak = _has_exit_work(self._own_handlers), linux.memory_of(self._pid).peak
+                tell_node(self._order.inbox, replace(ending, has_exit_work=has_work, peak_memory_bytes=peak), _TELL_S)
 
 
 def allow_syncing_output() -> None:

@@ -1,4 +1,4 @@
-"""Every private API of torch's that the workers and `forgelaunch.dist` use, each with its fallback.
+"""The private APIs of torch's that the workers and `forgelaunch.dist` use, each with its fallback.
 
 Nothing here imports torch: the watch must not do that behind a cold script's back.
 """
@@ -87,17 +87,9 @@ def has_had_group() -> bool:
     return bool(getattr(c10d, "_default_pg_init_method", None) or getattr(world, "default_pg", None))
 
 
-def can_add_step_hook() -> bool:
-    """Not while the script's thread could be going through the others."""
-    hooks = getattr(sys.modules.get("torch.optim.optimizer"), "_global_optimizer_post_hooks", None)
-    has_no_optimizer = "torch._dynamo" not in sys.modules  # each one imports it
-    return _is_imported() and hooks is not None and (not hooks or has_no_optimizer)
-
-
 def loader_iterator() -> Any:
-    """The class through whose __next__ every DataLoader's batches come; None until torch is imported."""
-    module = sys.modules.get("torch.utils.data.dataloader")
-    return getattr(module, "_BaseDataLoaderIter", None) if _is_imported() else None
+    """The class through whose __next__ every DataLoader's batches come."""
+    return getattr(sys.modules.get("torch.utils.data.dataloader"), "_BaseDataLoaderIter", None)
 
 
 def awaited_loader_process(iterator: Any) -> int:
@@ -146,7 +138,7 @@ def default_store() -> Any:
     return getter() if getter else None
 
 
-def _is_imported() -> bool:
+def is_imported() -> bool:
     is_under_way = getattr(getattr(sys.modules.get("torch"), "__spec__", None), "_initializing", False)
     return "torch.compiler" in sys.modules and not is_under_way
 

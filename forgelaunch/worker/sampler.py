@@ -31,7 +31,6 @@ class Loaders:
         self.is_waiting = False
         """Whether the main thread is. A thread that fetches ahead holds nothing up."""
         self._main = _thread.get_ident()
-        self._is_installed = False
         self._stream: Any = None
 
     def is_hidden(self) -> bool:
@@ -42,10 +41,10 @@ class Loaders:
         return not self._stream.query()
 
     def install(self) -> None:
-        """Does nothing until the script has imported torch."""
-        if self._is_installed or (kind := private.loader_iterator()) is None:
+        """As soon as torch has been imported."""
+        if (kind := private.loader_iterator()) is None:
             return
-        self._is_installed, fetch = True, kind.__next__
+        fetch = kind.__next__
         is_compiling = sys.modules["torch.compiler"].is_compiling
 
         @functools.wraps(fetch)
@@ -90,10 +89,6 @@ class Sampler:
     @property
     def is_active(self) -> bool:
         return bool(self._steps.count or self._collectives.steps)
-
-    def install(self) -> None:
-        self._steps.install()
-        self._loaders.install()
 
     def pause(self) -> None:
         """Its length varies, so that the samples cannot fall in step with the script."""

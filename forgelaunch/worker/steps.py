@@ -10,11 +10,11 @@ from collections.abc import Callable
 from time import monotonic
 from typing import Any
 
-from forgelaunch.worker import private
+from forgelaunch.protocol.local import PACKAGE
 from forgelaunch.worker.activity import cuda_is_initialized
 
 _MOST_UNREAD = 100_000
-_NESTING_FRAMES = 8
+_NESTING_FRAMES = 14
 _compiled: Any = None
 """Holds a _Tripwire, except for a moment after a compiled optimizer's step."""
 
@@ -32,25 +32,22 @@ class OptimizerSteps:
         self._alarm = _thread.allocate_lock()
         self._alarm.acquire()
         self._this_round: set[int] = set()
-        self._is_installed = False
         self._captured: list[Any] | None = None  # the optimizers that have stepped in the capture that is under way
 
     def install(self) -> None:
-        """Does nothing until the script has imported torch."""
+        """As soon as torch has been imported."""
         global _compiled
-        if self._is_installed or not private.can_add_step_hook():
-            return
-        self._is_installed, _compiled = True, _Tripwire(self._note)
+        _compiled = _Tripwire(self._note)
         is_compiling = sys.modules["torch.compiler"].is_compiling
 
         def after_step(optimizer: Any, arguments: object, options: object) -> None:
             global _compiled
             if is_compiling():
                 _compiled = optimizer
-            elif not _is_nested():
+            elif not is_nested():
                 if not self.count:
                     self.resumed_from = _earlier_steps(optimizer)
-                (self._follow_graph if _is_capturing() else self._note)(optimizer)
+                (self._follow_graph if is_capturing() else self._note)(optimizer)
 
         sys.modules["torch.optim.optimizer"].register_optimizer_step_post_hook(after_step)
 
@@ -117,7 +114,7 @@ class _Tripwire:
             self._note(optimizer)
 
 
-def _is_capturing() -> bool:
+def is_capturing() -> bool:
     return cuda_is_initialized() and bool(sys.modules["torch.cuda"].is_current_stream_capturing())
 
 
@@ -130,17 +127,18 @@ def _earlier_steps(optimizer: Any) -> int | None:
     return None
 
 
-def _is_nested() -> bool:
-    """Whether another optimizer's step has called this one, as ZeRO's does, and a subclass through super().
+def is_nested() -> bool:
+    """In a hook: whether another optimizer's step has called this one, as ZeRO's does, and a subclass through super().
 
     torch's checkpoint helpers take a step too, only to make the optimizer's state.
     """
-    frame = sys._getframe(2)
-    runs_hooks = frame.f_code
+    runs_hooks, frame = None, sys._getframe().f_back
     for _ in range(_NESTING_FRAMES):
-        if frame.f_back is None:
+        if frame is None:
             return False
-        frame = frame.f_back
         if frame.f_code is runs_hooks or frame.f_code.co_name == "_init_optim_state":
             return True
+        if runs_hooks is None and not frame.f_code.co_filename.startswith(PACKAGE):
+            runs_hooks = frame.f_code
+        frame = frame.f_back
     return False

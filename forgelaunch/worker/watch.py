@@ -31,17 +31,19 @@ from forgelaunch.protocol.local import (
     is_raised,
     tell_node,
 )
-from forgelaunch.worker import activity, frames, private, recorder
+from forgelaunch.worker import activity, frames, modules, private, recorder
 from forgelaunch.worker.frames import Position
 from forgelaunch.worker.private import Group
 from forgelaunch.worker.sampler import Loaders, Sampler
 from forgelaunch.worker.steps import OptimizerSteps
+from forgelaunch.worker.training.observer import TrainingObserver
 
 _LOCK_S = 5.0
 _CLOSE_LOOK_S = 0.1
 _TELL_S = 0.5
 
 _CLOSE_WATCH_S = 300.0
+_IMPORTS_S = 30.0  # by when a script without steps is taken to have made them
 
 
 class Watch:
@@ -61,17 +63,20 @@ class Watch:
         self._position: Position | None = None  # the main thread's, if it has not run since that was taken
         self._warnings: set[str] = set()
         self._has_reported_error = False
-        steps = OptimizerSteps()
-        self._milestones = Milestones(steps)
+        self._steps, self._loaders = OptimizerSteps(), Loaders(self.reporting_errors)
+        self._milestones = Milestones(self._steps)
         self._sampler: Sampler | None = None
         if order.profile_flag:
-            self._sampler = Sampler(self._main, steps, self._reader, order.profile_flag, Loaders(self.reporting_errors))
+            self._sampler = Sampler(self._main, self._steps, self._reader, order.profile_flag, self._loaders)
+        self._training = TrainingObserver(order, self._steps) if order.checks_training else None
+        self._owes_imports = order.tells_imports
 
     def start(self) -> None:
         faulthandler.enable(2)
         # For a rank that holds the GIL, where the thread below cannot run.
         faulthandler.register(STACK_SIGNAL, 2)
         atexit.register(self._stop)
+        modules.once_torch_is_imported(self._install_hooks)
         # Not through `threading`, so that the script does not find it among its own threads.
         _thread.start_new_thread(self._run, ())
         self._begun.acquire(timeout=1)  # the node needs its id before the script can take the GIL for good
@@ -108,6 +113,9 @@ class Watch:
         progress = self._progress(live, set(private.BUILT_IN_BACKENDS), Position(), ran=True, detailed=detailed)
         with self.reporting_errors():
             self._tell_last_timings()
+            if self._training:
+                self._training.finish(has_failed=error is not None)
+            self._tell_imports(_TELL_S)
         return progress
 
     def _stop(self) -> None:
@@ -115,7 +123,8 @@ class Watch:
         is_stopped = os.getpid() == self._pid and self._lock.acquire(timeout=_LOCK_S)
         if is_stopped and self._is_behind_wrapper:  # where nothing else sees the script end
             with self.reporting_errors():
-                tell_node(self._order.inbox, WatchEnded(self._order.rank, self._last_look(None)), _TELL_S)
+                ended = WatchEnded(self._order.rank, self._last_look(None), linux.memory_of(self._pid).peak)
+                tell_node(self._order.inbox, ended, _TELL_S)
 
     def _run(self) -> None:
         # The kernel gives a signal to any thread that does not block it, and the script may block it to wait for it.
@@ -123,6 +132,10 @@ class Watch:
         while True:
             with self._lock, self.reporting_errors():
                 tell_node(self._order.inbox, self._look(), 0)
+                if self._training:
+                    self._training.outbox.send(0)
+                if self._steps.count or self._milestones.age_s > _IMPORTS_S:
+                    self._tell_imports(0)
             if self._begun.locked():
                 self._begun.release()
             self._pause()
@@ -138,15 +151,23 @@ class Watch:
             elif self._milestones.wants_close_watch:
                 sleep(min(left, _CLOSE_LOOK_S))
                 with self._lock, self.reporting_errors():
-                    self._install_hooks()
+                    self._replays.install()
                     self._milestones.look()
             else:
                 sleep(left)
 
     def _install_hooks(self) -> None:
-        self._replays.install()
-        if self._sampler:
-            self._sampler.install()
+        with self.reporting_errors():
+            if self._sampler or self._training:
+                self._steps.install()
+            if self._sampler:
+                self._loaders.install()
+            if self._training:
+                self._training.install()
+
+    def _tell_imports(self, seconds: float) -> None:
+        if self._owes_imports:
+            self._owes_imports = not tell_node(self._order.inbox, modules.imports(), seconds)
 
     def _tell_last_timings(self) -> None:
         if self._sampler and (timings := self._sampler.timings(private.groups() or [], is_last=True)):
@@ -155,7 +176,7 @@ class Watch:
 
     def _look(self) -> WatchReport:
         detailed = is_raised(self._order.detail_flag)
-        self._install_hooks()
+        self._replays.install()
         if detailed:
             activity.spare_graph_captures()
         main_ran, ticks_before = self._activity.main_thread_ran(), self._ticks
@@ -298,8 +319,12 @@ class Milestones:
         return None if self._steps.first_at is None else self._steps.first_at - self._began
 
     @property
+    def age_s(self) -> float:
+        return monotonic() - self._began
+
+    @property
     def wants_close_watch(self) -> bool:
-        return self.group_s is None and self.first_step_s is None and monotonic() - self._began < _CLOSE_WATCH_S
+        return self.group_s is None and self.first_step_s is None and self.age_s < _CLOSE_WATCH_S
 
     def look(self, *, is_joining: bool = False) -> None:
         if self.group_s is not None:

@@ -14,7 +14,7 @@ LAYERS = re.findall(r"^\| `([a-z]+)` \|", (ROOT / "docs/architecture.md").read_t
 
 
 def imports(folder):
-    for path in (PACKAGE / folder).glob("*.py"):
+    for path in (PACKAGE / folder).glob("**/*.py" if folder else "*.py"):
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.Import):
                 yield from (alias.name.split(".") for alias in node.names)
@@ -38,7 +38,7 @@ def test_the_modules_beside_the_folders_import_none_of_them():
 
 
 def test_no_module_imports_another_that_imports_it_back():
-    modules = {".".join(path.relative_to(ROOT).with_suffix("").parts): path for path in PACKAGE.glob("*/*.py")}
+    modules = {".".join(path.relative_to(ROOT).with_suffix("").parts): path for path in PACKAGE.glob("*/**/*.py")}
     needs = {name: set() for name in modules}
     for name, path in modules.items():
         for node in (each for each in ast.parse(path.read_text()).body if isinstance(each, ast.ImportFrom)):

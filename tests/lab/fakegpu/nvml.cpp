@@ -102,6 +102,13 @@ int nvmlDeviceGetName(Handle, char* text, unsigned size) { return answer(text, s
 int nvmlDeviceGetTotalEccErrors(Handle handle, int, int, uint64_t* count) { return answer(handle, "ecc", count, 0); }
 int nvmlDeviceGetCurrPcieLinkWidth(Handle handle, unsigned* width) { return answer(handle, "pcie", width, 16); }
 
+int nvmlDeviceGetMemoryInfo(Handle handle, uint64_t* total_free_used) {
+  total_free_used[0] = 80ull << 30;
+  total_free_used[2] = uint64_t(condition(handle).number("used-mib", 0)) << 20;
+  total_free_used[1] = total_free_used[0] - total_free_used[2];
+  return kSuccess;
+}
+
 int nvmlDeviceGetCurrentClocksEventReasons(Handle handle, uint64_t* reasons) {
   return answer(handle, "throttle", reasons, 1);  // 1 is an idle GPU
 }
