@@ -58,7 +58,7 @@ def record(commit: str, here: Path) -> None:
         python("-m", "forgelaunch", "run", "--nproc-per-node=2", *flags, "train.py", name)
     shutil.rmtree(target, ignore_errors=True)
     shutil.copytree("forgelaunch/runs", target / "runs")
-    for path in (path for path in target.rglob("*") if path.is_file()):
+    for path in (path for path in target.rglob("*") if path.is_file() and path.parent.name != "times-1"):
         path.write_text(without_own_paths(path.read_text()))
     (target / "probe.json").write_text(python("-m", "forgelaunch", "probe", "--json"))
     (target / "interface.json").write_text(python(RECORDS / "interface.py"))

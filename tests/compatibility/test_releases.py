@@ -1,6 +1,7 @@
 """What each release offered still works, and what it stored still opens. See scripts/record_release.py."""
 
 import json
+import re
 import shutil
 import sys
 from pathlib import Path
@@ -52,7 +53,10 @@ def test_its_run_folders_open_whole_and_outlast_a_new_run(work, release):
         assert_holds(json.loads(work.forgelaunch("status", "--json", run_id).ends(old["exit_code"]).out), old)
         assert old["status"] in work.forgelaunch("status", runs / run_id).ends(old["exit_code"]).out
         log = work.forgelaunch("logs", run_id, "--rank=1", "--attempt=0", "--timestamps").ends(0).out
-        assert log == (release / "runs" / run_id / "attempt-0/rank-1.log").read_text()
+        assert (
+            re.sub(r"(?m)^[\d-]{10} [\d:]{8} ", "", log)
+            == (release / "runs" / run_id / "attempt-0/rank-1.log").read_text()
+        )
 
 
 @each_release
