@@ -45,10 +45,12 @@ class EndedEarly(Exception):
 class Simulated:
     """The starter."""
 
-    def __init__(self, nodes: int, tasks: Tasks, *, fails_check: bool, step_s: float) -> None:
+    def __init__(self, nodes: int, tasks: Tasks, options: argparse.Namespace) -> None:
         processes = multiprocessing.get_context("spawn")
         self.listener = tcp.Listener("127.0.0.1", 0, TOKEN, self.admit, tasks)
-        self.scenario = Scenario(nodes, self.listener.port, processes.Event(), fails_check, step_s)
+        self.scenario = Scenario(
+            nodes, self.listener.port, processes.Event(), options.check, options.step, options.training
+        )
         self.nodes = processes.Process(target=simulated_nodes.run, args=(self.scenario,))
         self.first_join = 0.0
 
@@ -72,7 +74,7 @@ class Simulated:
 
 
 class Measurement:
-    def __init__(self, nodes: int, *, fails_check: bool, step_s: float) -> None:
+    def __init__(self, nodes: int, options: argparse.Namespace) -> None:
         self.cells: list[object] = [nodes]
         self._stream, self._events = EventStream("run", Secrets({})), asyncio.Queue()
         self._stream.subscribe(lambda record: self._events.put_nowait((time.monotonic(), record.event)))
@@ -80,7 +82,7 @@ class Measurement:
         cluster = Cluster(settings, self._stream, Tasks(self._stream.warn_of_error), print)
         for index in range(nodes):
             cluster.roster.expect(Host(f"node{index:05}"), Role.ACTIVE)
-        self.world = Simulated(nodes, cluster.tasks, fails_check=fails_check, step_s=step_s)
+        self.world = Simulated(nodes, cluster.tasks, options)
         starts = StartOrders(settings=settings, run_id="run", run_folder="")
         self._job = Job(cluster, self.world, Shape(least=nodes, most=nodes), starts, None, 1)
         self._running = asyncio.create_task(self._job.run())
@@ -133,12 +135,12 @@ def _names_a_hang(event: events.Event) -> bool:
     return _is_an_end(event) or (isinstance(event, events.Note) and event.text.startswith("stopping: Rank"))
 
 
-def measure(nodes: int, fails_check: bool, step_s: float) -> list[object]:
+def measure(nodes: int, options: argparse.Namespace) -> list[object]:
     async def coordinate() -> list[object]:
         before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-        measurement = Measurement(nodes, fails_check=fails_check, step_s=step_s)
+        measurement = Measurement(nodes, options)
         try:
-            await (measurement.check() if fails_check else measurement.training())
+            await (measurement.check() if options.check else measurement.training())
         except asyncio.TimeoutError:
             measurement.cells.append(f"nothing in {PATIENCE_S} s")
         except EndedEarly as error:
@@ -155,6 +157,7 @@ def main() -> None:
     parser.add_argument("nodes", type=int, nargs="*", default=[1024, 4096])
     parser.add_argument("--health-check", dest="check", action="store_true")
     parser.add_argument("--step", type=float, default=0.5, help="the seconds that a step takes")
+    parser.add_argument("--no-training", dest="training", action="store_false", help="no checks of the weights")
     options = parser.parse_args()
     linux.raise_limit(resource.RLIMIT_NOFILE)
     training = (
@@ -170,7 +173,7 @@ def main() -> None:
     )
     for nodes in options.nodes:
         with ProcessPoolExecutor(1) as fresh:  # so that each size has its own peak
-            row(*fresh.submit(measure, nodes, options.check, options.step).result())
+            row(*fresh.submit(measure, nodes, options).result())
 
 
 if __name__ == "__main__":

@@ -21,6 +21,8 @@ from forgelaunch.protocol.handshake import PROTOCOL, Hello
 from forgelaunch.protocol.network import Interface, Offer
 from forgelaunch.protocol.pace import PART_S, PARTS, RankPace, RankProfile, Shares, Site, SiteShare
 from forgelaunch.protocol.tcp import Tokens
+from forgelaunch.protocol.training import Habits, Observation, Observed, Outset, Part, WeightCheck
+from forgelaunch.worker.training.weights import is_due
 
 WORKERS, TOKEN = 8, Tokens("benchmark")
 _SHARDS = 16
@@ -38,6 +40,7 @@ class Scenario:
     """Once it is set, the first attempt hangs."""
     fails_check: bool
     step_s: float
+    checks_training: bool
 
     @property
     def slow_rank(self) -> int:
@@ -110,6 +113,26 @@ class Job:
             inputs=(0.01,) * parts,
         )
 
+    def weights(self, rank: int, steps: int) -> Observation:
+        """Its replicas are in the other shard groups. A few parameters are in no wrapper."""
+        node, place = divmod(rank, WORKERS)
+        shard, copies = node % _SHARDS * WORKERS + place, self.scenario.nodes // _SHARDS
+        parts = [Part(f"mesh:{shard:x}:5f0e1c22", "mesh", 10**9 + shard + steps, 10**9, 10**9, 10**9, copies, 0.1234)]
+        unwrapped = (("rest::7d1c09aa", "rest"), ("0", "single"), ("1", "single"))
+        parts += [Part(key, basis, 10**9 + steps, 10**9, 10**9, 10**9, moved=0.1234) for key, basis in unwrapped]
+        check = WeightCheck(
+            optimizer="3ab41f07:1",
+            steps=steps,
+            step=steps,
+            parts=tuple(parts),
+            habits=Habits(10**9 + node),
+            on_gpu=True,
+            rates=(3e-4,),
+            all_rates=10**9,
+            outset=None if steps else Outset(10**9 + shard, 10**9, has_loaded=True, resumed_from=100),
+        )
+        return Observation(rank, check=check)
+
     def profile(self, rank: int) -> RankProfile:
         function = "augment_batch" if rank == self.scenario.slow_rank else "train"
         return RankProfile(rank=rank, sites=(SiteShare(Site("train.py", 41, function), "compute", 0.25),))
@@ -122,6 +145,7 @@ class Node:
         self._attempt: int | None = None
         self._last_counters: tuple[object, bytes] = None, b""
         self._evidence: bytes | None = None
+        self._first_step = self._checked = 0
         self._schedule: CounterSchedule | None = None
         """None while no script runs."""
 
@@ -135,10 +159,18 @@ class Node:
                 self._obey(await self._channel.receive())
 
     def beat(self) -> None:
+        if self._schedule and self._job.scenario.checks_training:
+            self._send_checks()
         if self._schedule and self._schedule.is_due((self._job.steps, self._job.is_hung)):
             self._channel.send_encoded(self._counters())
         else:
             self._channel.send_encoded(BARE_BEAT)
+
+    def _send_checks(self) -> None:
+        while self._checked < self._job.steps - self._first_step:
+            if is_due(self._checked, is_small=False):
+                self._tell(Observed(tuple(self._job.weights(rank, self._checked) for rank in self._ranks)))
+            self._checked += 1
 
     def _counters(self) -> bytes:
         """All nodes share one core here, so what has not changed is not made again."""
@@ -164,6 +196,7 @@ class Node:
                 self._pass_gate(gate.name)
             case orders.Release(every):
                 self._schedule = CounterSchedule(every, turn=self._index)
+                self._first_step, self._checked = self._job.steps, 0
                 self._job.attempt, self._job.released_at = self._attempt, time.monotonic()
             case orders.TakeProfile(seconds):
                 reply = updates.Profiles(tuple(map(self._job.profile, self._ranks)))
@@ -198,7 +231,8 @@ class Node:
                     self._tell(updates.StoreOpen(1))
                 return updates.WorkersWaiting(dict.fromkeys(map(str, self._ranks), 0), True)
             case orders.MeasurePace():
-                return updates.Paces(tuple(map(self._job.pace, self._ranks)))
+                memory = dict.fromkeys(map(str, self._ranks), 9 << 30)
+                return updates.Paces(tuple(map(self._job.pace, self._ranks)), memory, memory)
             case orders.AskHardware():
                 return updates.HardwareEvents(())
             case orders.Inspect(thorough):

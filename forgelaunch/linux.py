@@ -24,6 +24,7 @@ NOTICE_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)
 CRASH_SIGNALS = (signal.SIGABRT, signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE)
 CREDENTIALS = struct.Struct("iII")  # pid, uid, gid
 _PR_SET_CHILD_SUBREAPER = 36
+_PR_SET_PDEATHSIG = 1
 _MFD_CLOEXEC = 1
 _LEFT_STOPPED_S = 2.0
 
@@ -85,6 +86,13 @@ def age_s(pid: int) -> float:
 def adopt_orphans(does: bool = True) -> None:
     """Become the parent of every descendant that loses its own, so that none can slip away."""
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, int(does), 0, 0, 0)
+
+
+def end_with_parent(parent: int) -> None:
+    """Be sent SIGTERM once that process has gone."""
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGTERM), 0, 0, 0)
+    if os.getppid() != parent:
+        signal.raise_signal(signal.SIGTERM)
 
 
 def set_variable(name: str, value: str | None) -> None:

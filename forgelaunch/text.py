@@ -17,6 +17,7 @@ _URL_PASSWORD = re.compile(r"(?<=://)[^/\s]+(?=@)")
 _URL_PARAMETER = re.compile(r"([?&][\w.-]+)(=)[^&\s'\"]+")
 _BEARER_TOKEN = re.compile(r"(?<=bearer )[\w.~+/=-]{8,}", re.I)
 _FLAG_WITH_VALUE = re.compile(r"(?<![^\s'\"])(-[\w.-]+|[\w.-]+(?==)|[\w-]+(?=: ))(=|:? +)(?!-)[^\s'\"]+")
+_QUOTED_VALUE = re.compile(r"""\b([\w.-]{1,80})(['"]? ?[=:] ?['"])[^'"]+""")
 _ESCAPE = re.compile(r"\x1b(\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]*(\x07|\x1b\\))")
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -65,6 +66,12 @@ def masked(name: str, value: str) -> str:
     if is_secret(name):
         return MASK
     return _FLAG_WITH_VALUE.sub(_masked_value, without_credentials(value))
+
+
+def masked_output(line: str) -> str:
+    """A line that a script has printed, such as its parsed arguments."""
+    line = _QUOTED_VALUE.sub(lambda pair: pair[1] + pair[2] + MASK if is_secret(pair[1]) else pair[0], line)
+    return masked("", line)
 
 
 def without_credentials(text: str) -> str:

@@ -215,7 +215,8 @@ def status(
 @app.command()
 def logs(
     run: Run = None,
-    rank: Annotated[int, typer.Option(metavar="N", help="Show this rank's.")] = 0,
+    rank: Annotated[str, typer.Option(metavar="N|all", help="Show this rank's, or every rank's.")] = "0",
+    tail: Annotated[int | None, typer.Option(metavar="N", min=0, help="Begin at each rank's last N lines.")] = None,
     attempt: Annotated[int | None, typer.Option(metavar="N", help="From 0.", show_default="the last")] = None,
     follow: Annotated[bool, typer.Option("--follow", "-f", help="Keep showing it until the run ends.")] = False,
     timestamps: Annotated[bool, typer.Option("--timestamps", "-t", help="Put each line's time before it.")] = False,
@@ -223,7 +224,7 @@ def logs(
     """Show what a rank has printed."""
     from forgelaunch.cli import logs as command
 
-    command.show(run, rank, attempt, follow=follow, timestamps=timestamps)
+    command.show(run, rank, attempt, tail, follow=follow, timestamps=timestamps)
 
 
 @app.command()
@@ -232,11 +233,52 @@ def stop(
     signal: Annotated[
         str, typer.Option(metavar="NAME", help="USR1 and USR2 are only passed on to the ranks.")
     ] = "TERM",
+    every: Annotated[bool, typer.Option("--all", help="Stop every live run, or all that RUN fits.")] = False,
 ) -> None:
     """Stop a run, and wait until it has ended."""
     from forgelaunch.cli import stop as command
 
-    raise typer.Exit(command.stop(run, signal))
+    raise typer.Exit((command.stop_all if every else command.stop)(run, signal))
+
+
+@app.command()
+def wait(run: Run = None) -> None:
+    """Wait until a run has ended, and exit with its status."""
+    from forgelaunch.cli import stop as command
+
+    raise typer.Exit(command.wait(run))
+
+
+@app.command()
+def report(
+    run: Run = None,
+    output: Annotated[
+        str | None, typer.Option("--output", "-o", metavar="FILE", show_default="forgelaunch-RUN_ID.html")
+    ] = None,
+) -> None:
+    """Write one HTML file about a live or ended run, to open or to send."""
+    from forgelaunch.cli import page
+
+    page.write(run, output)
+
+
+@app.command()
+def explain(
+    log: Annotated[list[str] | None, typer.Argument(help="Files, a --log-dir, or - for standard input.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Find the first cause in the output of a job that torchrun ran."""
+    from forgelaunch.cli import explain as command
+
+    command.explain(log or [], as_json=as_json)
+
+
+@app.command(options_metavar="COMMAND [ARGS]...", no_args_is_help=True)
+def wrap() -> None:
+    """Run a command so that each torchrun that it calls is `forgelaunch run`.
+
+    Give settings as FORGELAUNCH_ variables, or in forgelaunch.toml.
+    """
 
 
 @app.command()

@@ -21,6 +21,8 @@ ALIASES = {
     "main_process_ip": "master_addr",
     "main_process_port": "master_port",
 }
+AS_TORCHRUN = "as-torchrun"
+"""The command that `forgelaunch wrap` puts in place of torchrun."""
 SHORT_ALIASES = {"-H": "hostfile", "-i": "include", "-e": "exclude"}
 ALWAYS_SO = ("multi_gpu", "no_local_rank", "same_network", "no_ssh_check", "force_multi")
 """Switches that ask for what forgelaunch does anyway."""
@@ -117,7 +119,20 @@ def refuse_without_command(words: list[str]) -> None:
 
 def _lacks_command(words: list[str]) -> bool:
     """Whether `words` are those of a launch, with `run` left out."""
-    if not words or words[0] in ("run", "probe", "status", "logs", "stop", "hosts", "config", "warm"):
+    if not words or words[0] in (
+        "run",
+        "probe",
+        "status",
+        "logs",
+        "stop",
+        "hosts",
+        "config",
+        "warm",
+        "wait",
+        "report",
+        "explain",
+        "wrap",
+    ):
         return False
     if words[0].startswith("-"):
         return _name(words[0].partition("=")[0]) in (*OPTIONS, *ALWAYS_SO, *AT_DEFAULT)

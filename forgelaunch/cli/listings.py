@@ -32,23 +32,14 @@ def show_config(flags: Mapping[str, Any], config: str | None, *, as_json: bool) 
 
 def settings_table(described: Mapping[str, Mapping[str, Any]]) -> RenderableType:
     rows = [
-        (name, _shown(each["value"]), drawing.plain(each["source"], "dim" if each["source"] == "default" else "cyan"))
+        (
+            name,
+            layers.shown(each["value"]),
+            drawing.plain(each["source"], "dim" if each["source"] == "default" else "cyan"),
+        )
         for name, each in described.items()
     ]
     return drawing.table(["setting", "value", "from"], rows)
-
-
-def _shown(value: object) -> str:
-    match value:
-        case bool():
-            return str(value).lower()
-        case float():
-            return f"{value:g}"
-        case (int(least), int(most)):
-            return f"{least}:{most}"
-        case tuple():
-            return ", ".join(value) or "-"
-    return "-" if value in (None, {}) else str(value)
 
 
 def show_hosts(flags: Mapping[str, Any], config: str | None, *, as_json: bool) -> None:

@@ -1,9 +1,12 @@
 """The entry point. It imports late, so that the node is under way before anything else loads."""
 
+import contextlib
 import os
 import signal
 import sys
+from collections.abc import Iterator
 
+from forgelaunch.errors import BadInput
 from forgelaunch.starters import headstart
 
 
@@ -14,10 +17,14 @@ def main() -> None:
     words = sys.argv[1:]
     if words[:1] in (["run"], ["probe"]) and {"-h", "--help", "--help-all", "--dry-run", "--detach"}.isdisjoint(words):
         headstart.begin()
-    from forgelaunch.errors import BadInput
-
-    try:
+    with refusing_bad_input():
         _dispatch(words)
+
+
+@contextlib.contextmanager
+def refusing_bad_input() -> Iterator[None]:
+    try:
+        yield
     except BadInput as error:
         from forgelaunch.cli import drawing
 
@@ -32,6 +39,10 @@ def main() -> None:
 def _dispatch(words: list[str]) -> None:
     from forgelaunch.cli import arguments
 
+    if words[:1] == [arguments.AS_TORCHRUN] or (words[:1] == ["wrap"] and words[1:2] not in ([], ["-h"], ["--help"])):
+        from forgelaunch.cli import wrap
+
+        (wrap.wrap if words[0] == "wrap" else wrap.run_as_torchrun)(words[1:])
     arguments.refuse_without_command(words)
     script: list[str] = []
     if words[:1] in (["run"], ["probe"], ["config"]):

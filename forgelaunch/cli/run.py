@@ -35,7 +35,7 @@ _EARLY_FAILURE_S = 3.0  # a script that fails at once is a failed start too
 _LONGEST_WAIT_S = 30.0  # from the script's first start, for one that keeps failing and restarting
 
 
-def run(flags: Mapping[str, Any], config: str | None, script: list[str], *, dry_run: bool) -> int:
+def run(flags: Mapping[str, Any], config: str | None, script: list[str], *, dry_run: bool = False) -> int:
     """Only a dry run returns. A launch ends the process."""
     resolved = _resolve(flags, config)
     entry = invocation.entry(resolved.settings, script)

@@ -36,7 +36,7 @@ def show(run: str | None, stalled_after: str, *, stacks: bool, as_json: bool, wa
     found = folder.find(run, drawing.tell_of_guess)
     while True:
         answer = asking.current([found], thorough=stacks)[0]
-        now = _judged(answer, seconds)
+        now = judged(answer, seconds)
         if as_json:
             streams.write(1, (codec.dumps_public(now) + "\n" if watch else report.to_json(now)).encode())
         else:
@@ -54,7 +54,7 @@ def list_runs(name: str | None, stalled_after: str, *, as_json: bool, only_live:
     while True:
         answers = asking.current(folder.recent(0 if only_live else _MOST_RUNS, name), thorough=False)
         live = [each for each in answers if each.status is Status.RUNNING]
-        runs = [_judged(each, seconds) for each in (live if only_live else answers)]
+        runs = [judged(each, seconds) for each in (live if only_live else answers)]
         if as_json:
             streams.write(1, (codec.dumps_public(runs) + "\n" if watch else report.to_json(runs)).encode())
         else:
@@ -73,19 +73,18 @@ def _draw(parts: Sequence[RenderableType], *, again: bool) -> None:
 
 
 def _last_lines(paths: RunPaths, now: Report) -> tuple[int, str]:
-    """A rank, and the end of its log in an ended run. A traceback in the verdict is not shown twice."""
+    """A rank, and the end of its log. A traceback in the verdict is not shown twice."""
     culprits = now.fault.ranks if now.fault and "Traceback" not in now.fault.detail else ()
     rank, attempts = min(culprits, default=0), paths.attempts()
-    if now.status is Status.RUNNING or now.ranks or not attempts:
+    if not attempts:
         return rank, ""
-    text = logs.last_text(paths.rank_log(attempts[-1], rank))
+    text = logs.quotable_end(paths, attempts[-1], rank)
     if now.fault and "Traceback" in now.fault.detail:
         text = re.split(r"(?m)^.*Traceback \(most recent call last\):$", text)[0]
-    # Of a progress bar, only its last drawing counts.
-    return rank, last_lines("\n".join(line.rstrip("\r").rpartition("\r")[2] for line in text.split("\n")), _LAST_LINES)
+    return rank, last_lines(text, _LAST_LINES)
 
 
-def _judged(now: Report, seconds: float) -> Report:
+def judged(now: Report, seconds: float = 10) -> Report:
     """Where nobody waits for anybody, a pause must last longer before it is called a stall."""
     if now.status is not Status.RUNNING or asking.is_silent(now):
         return now

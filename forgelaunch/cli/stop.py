@@ -1,24 +1,63 @@
-"""`forgelaunch stop`."""
+"""`forgelaunch stop` and `forgelaunch wait`."""
 
 import signal
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from forgelaunch import linux
-from forgelaunch.cli import drawing
+from forgelaunch.cli import drawing, verdict
 from forgelaunch.errors import BadInput
 from forgelaunch.protocol import report
-from forgelaunch.protocol.report import UNHEALTHY, Report, Status
+from forgelaunch.protocol.report import BAD_INPUT, UNHEALTHY, Report, Status
 from forgelaunch.runs import asking, folder
 from forgelaunch.runs.paths import RunPaths
 from forgelaunch.text import listed, signal_name
 
 _SIGNALS = (*linux.STOP_SIGNALS, signal.SIGKILL, *linux.NOTICE_SIGNALS)
+_LOOK_S = 0.2
 _LAST_WORK_S = 30.0  # the launcher's, after its verdict
 
 
 def stop(run: str | None, signal_text: str) -> int:
-    number, (path, stored) = _signal(signal_text), folder.find(run, _refuse)
+    return _stop(_signal(signal_text), *folder.find(run, _refuse))
+
+
+def stop_all(name: str | None, signal_text: str) -> int:
+    """They are stopped side by side, and one that cannot be does not spare the others."""
+
+    def stop_one(run: tuple[Path, Report]) -> int:
+        try:
+            return _stop(number, *run)
+        except BadInput as error:
+            drawing.refuse(str(error))
+            return BAD_INPUT
+
+    number = _signal(signal_text)
+    if not (runs := folder.live(name)):
+        return _say("there are no live runs")
+    with ThreadPoolExecutor(len(runs)) as pool:
+        return max(pool.map(stop_one, runs))
+
+
+def wait(run: str | None) -> int:
+    path, stored = folder.find(run, _refuse)
+    if run is None and len(folder.live(None)) > 1:
+        _say(f"several runs are live; waiting for the newest, {stored.run_id}")
+    while True:
+        while folder.is_running(path) and (report.read(RunPaths(path).report) or stored).run_id == stored.run_id:
+            time.sleep(_LOOK_S)
+        # A later run with the same --run-dir has set this one's files aside.
+        path = aside if (aside := RunPaths(path).earlier_run(stored.run_id or "")).exists() else path
+        if (now := asking.current([(path, stored)], thorough=False)[0]).status is not Status.RUNNING:
+            break
+    _await_launcher(stored)
+    drawing.show(2, *verdict.verdict(now))
+    _say(f"run {stored.run_id} has ended as {now.status_text()}, with exit status {now.exit_code}")
+    return now.exit_code or 0
+
+
+def _stop(number: int, path: Path, stored: Report) -> int:
     is_notice = number in linux.NOTICE_SIGNALS
     if stored.status is not Status.RUNNING or folder.is_alive(stored.launcher) is False:
         if is_notice:
@@ -71,14 +110,18 @@ def _await_end(path: Path, stored: Report) -> int:
         if asking.is_silent(now):
             break
         time.sleep(asking.POLL_S)
-    deadline = time.monotonic() + _LAST_WORK_S
-    while folder.is_alive(stored.launcher) and time.monotonic() < deadline:
-        time.sleep(0.05)
+    _await_launcher(stored)
     now = report.read(RunPaths(path).report) or now
     if not now.ended and folder.is_alive(stored.launcher) is not False:
         drawing.refuse(f"run {stored.run_id} was told to stop, and its launcher no longer answers")
         return UNHEALTHY
     return _say(f"run {stored.run_id} has ended" + (f", with exit status {now.exit_code}" if now.ended else ""))
+
+
+def _await_launcher(stored: Report) -> None:
+    deadline = time.monotonic() + _LAST_WORK_S
+    while folder.is_alive(stored.launcher) and time.monotonic() < deadline:
+        time.sleep(0.05)
 
 
 def _say(text: str) -> int:

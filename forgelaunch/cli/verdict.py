@@ -9,7 +9,7 @@ from forgelaunch.cli import drawing
 from forgelaunch.diagnosis.all_reduce import transports_text
 from forgelaunch.protocol.network import PROBES_FULL_MESH_HOSTS
 from forgelaunch.protocol.report import BAD_INPUT, NodeReport, Report, Status
-from forgelaunch.text import count, duration_text, signal_name
+from forgelaunch.text import count, duration_text, listed, signal_name
 
 _MOST_FAULTS = 5
 _SHORT_RUN_S = 180
@@ -73,8 +73,8 @@ def verdict(report: Report) -> list[RenderableType]:
     if not report.faults and report.status is Status.PREEMPTED:
         parts.append(drawing.line("preempted: ", "bold yellow", "the workers have ended"))
     if report.status is Status.OK and (doubts := report.doubts()):
-        text = f"the script has ended with status 0, but see the {'warnings' if doubts[1:] else 'warning'} above"
-        return [drawing.line("finished in doubt: ", "bold yellow", f"{text} ({', '.join(doubts)}).")]
+        text = f"the script has ended with status 0, but there was a warning of {listed(doubts)}."
+        return [drawing.line("finished in doubt: ", "bold yellow", text)]
     if parts and (first := _first_failure(report)):
         parts.append(drawing.indented(first))
     if parts and report.run_dir and report.attempts:

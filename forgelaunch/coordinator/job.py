@@ -12,6 +12,7 @@ from forgelaunch.cluster.roster import NodeState
 from forgelaunch.cluster.silence import Standstill
 from forgelaunch.cluster.start_orders import StartOrders
 from forgelaunch.coordinator import ending, hang_watch, policy
+from forgelaunch.coordinator.code import CodeWatch
 from forgelaunch.coordinator.ending import Cause, Ending, Incident
 from forgelaunch.coordinator.hang_watch import HangLimit
 from forgelaunch.coordinator.mistakes import FailOn, MistakeWatch
@@ -144,9 +145,11 @@ class Job:
             requeued = next((run for run in runs if run.status == Status.PREEMPTED), None)
             if requeued and self._settings.requeue and not any(each.script_started for each in requeued.attempts):
                 self._budget = replace(self._budget, requeued_for=requeued.faults)
-            same = [run for run in runs if run.command == now.command and run.trained]
-            if same and same[0].trained and same[0].status != Status.OK:
-                self._cluster.events.emit(TrainingSeen(same[0].trained))
+            last = next((run for run in runs if run.command == now.command), None)
+            if last and last.trained and last.status != Status.OK:
+                self._cluster.events.emit(TrainingSeen(last.trained))
+            if last and last.provenance:
+                self._cluster.events.add_provenance(code=last.provenance.code)
 
     async def _train(self) -> list[Incident]:
         attempt, events = self.attempt, self._cluster.events
@@ -161,8 +164,12 @@ class Job:
         training = self._training = Training(
             attempt, self.interruption, newcomers, self._preemption, self._hang_grace_s, self._hang_limit, self._fail_on
         )
-        mistakes = MistakeWatch(attempt, events.report.trained)
-        async with self._performance.following(attempt, training.hang_watch.stalls), mistakes.following():
+        mistakes, code = MistakeWatch(attempt, events.report.trained), CodeWatch(attempt)
+        async with (
+            self._performance.following(attempt, training.hang_watch.stalls),
+            mistakes.following(),
+            code.following(),
+        ):
             incidents = await training.run(will_restart=self._budget.restarts < self._budget.max_restarts)
         stretch, renew_after_s = self._performance.last_stretch(), self._settings.renew_restarts_after
         self._budget = policy.budget_after(self._budget, stretch, renew_after_s)

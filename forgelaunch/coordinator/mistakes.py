@@ -12,7 +12,7 @@ from dataclasses import replace
 from forgelaunch.cluster.attempt import Attempt
 from forgelaunch.cluster.cluster import Cluster
 from forgelaunch.coordinator.ending import Cause, Incident
-from forgelaunch.diagnosis import machines, replicas
+from forgelaunch.diagnosis import replicas
 from forgelaunch.diagnosis.mistakes import QUIET_S, Divergence, Judge
 from forgelaunch.diagnosis.replicas import Copy
 from forgelaunch.protocol import orders, updates
@@ -28,7 +28,7 @@ class MistakeWatch:
     def __init__(self, attempt: Attempt, earlier: Trained | None) -> None:
         self._attempt, self._cluster = attempt, attempt.cluster
         self._judge = Judge(attempt.hosts, earlier)
-        self._is_ending = self._has_compared_code = False
+        self._is_ending = False
 
     @contextlib.asynccontextmanager
     async def following(self) -> AsyncIterator[None]:
@@ -50,11 +50,7 @@ class MistakeWatch:
         await self._look(math.inf, has_finished=attempt.all_finished())
 
     def _has_news(self) -> bool:
-        return bool(self._attempt.observations) or self._is_ending or self._can_compare_code()
-
-    def _can_compare_code(self) -> bool:
-        attempt = self._attempt
-        return not self._has_compared_code and (self._is_ending or len(attempt.imports) == len(attempt.nodes))
+        return bool(self._attempt.observations) or self._is_ending
 
     async def _look(self, now: float, *, has_finished: bool = False) -> None:
         attempt, events = self._attempt, self._cluster.events
@@ -65,20 +61,6 @@ class MistakeWatch:
             events.warn(found if isinstance(found, Fault) else await self._warning_of(found))
         if self._judge.trained != (events.report.trained or Trained()):
             events.emit(TrainingSeen(self._judge.trained))
-        if self._can_compare_code():
-            self._has_compared_code = True
-            self._compare_code()
-
-    def _compare_code(self) -> None:
-        """The checks before the start have compared only what the script imports at its top."""
-        checked = {path for node in self._attempt.nodes for path in node.ready.code}
-        digests = {
-            node.name: {path: digest for path, digest in each.code.items() if path not in checked}
-            for node, each in self._attempt.imports.items()
-        }
-        if "mismatch" not in self._cluster.settings.skip_check:
-            for warning in machines.other_code(digests):
-                self._cluster.events.warn(warning)
 
     async def _warning_of(self, found: Divergence) -> Fault:
         usual, odd = await asyncio.gather(*(self._parameters(side[0]) for side in found.began.sides()[:2]))

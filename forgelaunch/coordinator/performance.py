@@ -3,12 +3,14 @@
 import asyncio
 import collections
 import contextlib
+import statistics
 import time
 from collections.abc import AsyncIterator, Iterable, Iterator
 from dataclasses import replace
 
 from forgelaunch.cluster.attempt import Attempt
 from forgelaunch.cluster.cluster import Cluster
+from forgelaunch.coordinator.course import Course
 from forgelaunch.coordinator.stalls import Stalls
 from forgelaunch.diagnosis import goodput, slowdown, straggler
 from forgelaunch.protocol import orders, updates
@@ -39,6 +41,7 @@ class PerformanceReport:
         self._earlier: list[goodput.Stretch] = []
         self._watch: PaceWatch | None = None
         self._hosts: dict[int, str] = {}
+        self._course = Course()
         self._is_measuring = False
         self._stalls: Stalls | None = None
         self._earlier_debugging_s = 0.0
@@ -49,7 +52,7 @@ class PerformanceReport:
         self._earlier, self._hosts = self._stretches(), attempt.hosts
         self._earlier_debugging_s, self._stalls = self._debugging_s(), stalls
         self._first = None if self._watch else attempt
-        self._watch, self._is_measuring = PaceWatch(attempt), not self._cluster.settings.no_performance
+        self._watch, self._is_measuring = PaceWatch(attempt, self._course), not self._cluster.settings.no_performance
         self._publish(with_ranks=False)  # at once, so that a slow start is told in the start's one line
         tasks = [self._cluster.tasks.start(each) for each in (self._publish_now_and_then(), self._pulse(stalls))]
         if self._is_measuring:
@@ -74,18 +77,18 @@ class PerformanceReport:
             self._start = attempt.times.performance(joins, attempt.progress, attempt.hosts)
         stretches, now = self._stretches(), time.monotonic() - self._launched_at
         ranks = tuple(self._of_ranks(self._watch)) if self._watch and with_ranks else ()
+        known = replace(self._start, ranks=ranks, course=tuple(self._course.moments) if with_ranks else ())
         if not (self._watch and stretches):
-            return replace(self._start, ranks=ranks)
+            return known
         last = self.last_stretch()
         losses = goodput.losses(stretches, now, self._debugging_s())
         return replace(
-            self._start,
+            known,
             steps=last.steps if last else 0,
             step_seconds=(last.step_s or None) if last else None,
             goodput=round(goodput.goodput(stretches, now), 3),
             lost_seconds={cause: round(max(0, s), 2) for cause, s in losses.items()},
             recent_step_seconds=tuple(self._watch.step_times) if with_ranks else (),
-            ranks=ranks,
         )
 
     def last_stretch(self) -> goodput.Stretch | None:
@@ -154,8 +157,8 @@ class PerformanceReport:
 
 
 class PaceWatch:
-    def __init__(self, attempt: Attempt) -> None:
-        self._attempt, self._cluster = attempt, attempt.cluster
+    def __init__(self, attempt: Attempt, course: Course) -> None:
+        self._attempt, self._cluster, self._course = attempt, attempt.cluster, course
         self._history = slowdown.PaceHistory()
         self._warned: set[tuple[FaultKind, tuple[int, ...]]] = set()
         self._slowdowns = 0
@@ -169,11 +172,15 @@ class PaceWatch:
         attempt, connections = self._attempt, self._cluster.connections
         heard = [node for node in attempt.nodes if node not in connections.silent]
         answers = await connections.ask(dict.fromkeys(heard, orders.MeasurePace()), _ANSWER_S, wait_for_silent=False)
+        memory: dict[str, int] = {}
         for node, answer in answers.items():
             if isinstance(answer, updates.Paces):
+                memory |= answer.memory_bytes
                 self.paces |= {pace.rank: pace for pace in answer.ranks if attempt.owners.get(pace.rank) is node}
                 self.peaks |= answer.peak_memory_bytes
                 self.measured_at = time.monotonic()
+        step_times = [pace.recent_step_s for pace in self.paces.values() if pace.recent_step_s]
+        self._course.add(time.time(), statistics.median(step_times) if step_times else None, memory)
 
     async def follow(self) -> None:
         """Runs until it is cancelled."""

@@ -55,7 +55,7 @@ class Split:
 def minority(sides: Iterable[Sequence[int]]) -> list[int]:
     """The ranks outside the largest side; all of them if none is the largest."""
     ordered = sorted(sides, key=len, reverse=True)
-    odd = ordered[1:] if len(ordered[0]) > len(ordered[1]) else ordered
+    odd = ordered[1:] if len(ordered) < 2 or len(ordered[0]) > len(ordered[1]) else ordered
     return sorted(rank for side in odd for rank in side)
 
 

@@ -13,7 +13,7 @@ from forgelaunch.coordinator.job import Job
 from forgelaunch.coordinator.phases import Shape
 from forgelaunch.coordinator.policy import NOT_IN_SLURM, Finish, Requeue
 from forgelaunch.coordinator.probe import Probe
-from forgelaunch.launcher import kept_hosts, stdin
+from forgelaunch.launcher import kept_hosts, provenance, stdin
 from forgelaunch.launcher.context import Context
 from forgelaunch.launcher.invocation import Invocation, relays_typing, terminal
 from forgelaunch.protocol import orders
@@ -48,11 +48,11 @@ async def lead(context: Context, starter: Starter, hosts: Sequence[Host | None])
 
     cluster = _cluster(context, hosts)
     watching = context.tasks.start(records.watch_disk())
-    asking = context.tasks.start(_ask_scheduler(context))
+    asking = [context.tasks.start(each) for each in (_ask_scheduler(context), provenance.record(asked, events))]
     decision = await (_probe(context, cluster, starter) if asked.bound else _run(context, cluster, starter))
-    await asyncio.wait([asking], timeout=_LATE_ANSWER_S)
-    asking.cancel()
-    watching.cancel()
+    await asyncio.wait(asking, timeout=_LATE_ANSWER_S)
+    for task in (*asking, watching):
+        task.cancel()
     await records.drain()  # so that the report tells of a disk that has failed
     outcome = decision.outcome
     events.emit(Ended(outcome.status, outcome.exit_code, merged(outcome.faults), outcome.faults))

@@ -52,7 +52,8 @@ class Records:
                 raise BadInput(f"cannot make the run folder {settings.run_dir}: {error.strerror}") from None
             self._complain(error)
         if self.folder:
-            self._logs = RankLogs(RunPaths(self.folder), settings.log_limit_mb << 20, settings.run_log_limit_mb << 20)
+            limits = settings.log_limit_mb << 20, settings.run_log_limit_mb << 20
+            self._logs = RankLogs(RunPaths(self.folder), *limits, self._stream.secrets.values)
         return self.folder
 
     def record_events(self) -> None:

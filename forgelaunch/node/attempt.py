@@ -135,7 +135,7 @@ class LocalAttempt:
 
     def paces(self) -> updates.Paces:
         peaks = {str(number): rank.peak_memory_bytes for number, rank in self._ranks.items()}
-        return updates.Paces(pace.paces(self.windows), peaks)
+        return updates.Paces(pace.paces(self.windows), peaks, self._memory.last_sizes() if self._memory else {})
 
     def all_exited(self) -> bool:
         return bool(self._ranks) and all(rank.released and not rank.alive for rank in self._ranks.values())

@@ -55,6 +55,9 @@ class MemoryWatch:
                 self._look(room)
             await asyncio.sleep(_READ_S)
 
+    def last_sizes(self) -> dict[str, int]:
+        return {str(rank.number): sum(seen.readings[-1][1]) for rank, seen in self._ranks.items() if seen.readings}
+
     def last_moments(self, rank: Rank) -> str:
         seen = self._ranks[rank]
         return memory.last_moments(dict(seen.readings), seen.room)

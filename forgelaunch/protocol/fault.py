@@ -46,6 +46,7 @@ class FaultKind(StrEnum):
     INFINIBAND = "infiniband"
     TRANSPORT = "transport"
     MISMATCH = "mismatch"
+    CHANGED = "changed"
     ENVIRONMENT = "environment"
     HOSTFILE = "hostfile"
     START = "start"

@@ -421,11 +421,12 @@ def tell_node(inbox: str, message: WorkerReport, seconds: float | None = None) -
 
     False if it has not taken the message, or has gone.
     """
-    with (
-        contextlib.suppress(OSError),
-        contextlib.closing(_socket.socket(_socket.AF_UNIX, _socket.SOCK_DGRAM)) as sender,
-    ):
-        sender.settimeout(seconds)
-        sender.connect("\0" + inbox)
-        return bool(sender.send(REPORTS.encode(message)))
-    return False
+    try:
+        with contextlib.closing(_socket.socket(_socket.AF_UNIX, _socket.SOCK_DGRAM)) as sender:
+            sender.settimeout(seconds)
+            sender.connect("\0" + inbox)
+            return bool(sender.send(REPORTS.encode(message)))
+    except OSError as error:
+        if error.errno is None and not seconds:  # a signal handler of the script's has raised it, as a time-out
+            raise
+        return False

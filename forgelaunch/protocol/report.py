@@ -65,6 +65,15 @@ class RankPerformance:
 
 
 @dataclass(frozen=True)
+class Moment:
+    time: float
+    step_seconds: float | None
+    median_memory_bytes: int
+    memory_bytes: dict[str, int]
+    """By rank. Of a large job, only those with the most and the least."""
+
+
+@dataclass(frozen=True)
 class Performance:
     phases: dict[str, float] = field(default_factory=dict)
     """The seconds that each part of the first start took."""
@@ -75,6 +84,23 @@ class Performance:
     lost_seconds: dict[str, float] = field(default_factory=dict)
     recent_step_seconds: tuple[float, ...] = ()
     ranks: tuple[RankPerformance, ...] = ()
+    course: tuple[Moment, ...] = ()
+    """Spread over the whole run."""
+
+
+@dataclass(frozen=True)
+class Provenance:
+    """What was run."""
+
+    folder: str = ""
+    settings: dict[str, str] = field(default_factory=dict)
+    """Those that are not at their defaults."""
+    git_commit: str | None = None
+    git_has_changes: bool | None = None
+    versions: dict[str, str] = field(default_factory=dict)
+    """Of forgelaunch, Python, torch, NCCL and the packages that the script has imported."""
+    code: dict[str, str] = field(default_factory=dict)
+    """A digest of each of the user's files, by path, as the last attempt found them."""
 
 
 @dataclass(frozen=True)
@@ -115,6 +141,7 @@ class Report:
     stalled_seconds: float | None = None
     performance: Performance | None = None
     trained: Trained | None = None
+    provenance: Provenance | None = None
     run_id: str | None = None
     name: str | None = None
     run_dir: str | None = None

@@ -96,6 +96,8 @@ class Paces:
     """Those that have taken a step."""
     peak_memory_bytes: dict[str, int] = field(default_factory=dict)
     """By rank."""
+    memory_bytes: dict[str, int] = field(default_factory=dict)
+    """With what its DataLoader's processes have gained."""
 
 
 @dataclass(frozen=True)

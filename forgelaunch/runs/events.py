@@ -9,7 +9,16 @@ from dataclasses import dataclass, field, replace
 from forgelaunch.protocol import codec
 from forgelaunch.protocol.evidence import Link
 from forgelaunch.protocol.fault import Fault, FaultKind, internal_error
-from forgelaunch.protocol.report import AttemptReport, Health, NodeReport, Performance, ProcessIdentity, Report, Status
+from forgelaunch.protocol.report import (
+    AttemptReport,
+    Health,
+    NodeReport,
+    Performance,
+    ProcessIdentity,
+    Provenance,
+    Report,
+    Status,
+)
 from forgelaunch.protocol.training import Trained
 from forgelaunch.runs.secrets import Secrets
 
@@ -87,6 +96,12 @@ class Measured:
 
 
 @dataclass(frozen=True)
+class ProvenanceFound:
+    name = "provenance"
+    provenance: Provenance
+
+
+@dataclass(frozen=True)
 class TrainingSeen:
     name = "trained"
     trained: Trained
@@ -157,6 +172,7 @@ Event = (
     | ScriptStarted
     | Measured
     | TrainingSeen
+    | ProvenanceFound
     | Progressed
     | StacksTaken
     | AttemptEnded
@@ -187,7 +203,7 @@ def report_after(report: Report, record: Record) -> Report:
             return replace(report, run_id=record.run_id, started=record.time, **facts)
         case Warned(fault):
             return replace(report, warnings=(*report.warnings, fault))
-        case NodesChanged() | LinksChecked() | Measured() | TrainingSeen():
+        case NodesChanged() | LinksChecked() | Measured() | TrainingSeen() | ProvenanceFound():
             return replace(report, **vars(event))
         case HealthCheckPassed(health):
             return replace(report, health=health)
@@ -231,6 +247,11 @@ class EventStream:
 
     def note(self, text: str) -> None:
         self.emit(Note(text))
+
+    def add_provenance(self, **facts: typing.Any) -> None:
+        known = self.report.provenance or Provenance()
+        if (now := replace(known, **facts)) != known:
+            self.emit(ProvenanceFound(now))
 
     def warn(self, warning: Fault) -> None:
         """Each warning is given once, and the same advice for only a few hosts an hour. Each stall is a new one."""

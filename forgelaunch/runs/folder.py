@@ -135,6 +135,12 @@ def find(name: str | None, on_doubt: Callable[[str], None]) -> tuple[Path, Repor
     raise BadInput(f"there is no run {name!r} in {runs_root()}{hint}")
 
 
+def live(name: str | None) -> list[tuple[Path, Report]]:
+    """`name` is as for `find`."""
+    fitting = _fitting(name, list(_own_runs()))
+    return [(run.path, run.report) for run in fitting if run.report and run.is_live(within_s=_FRESH_S)]
+
+
 def is_running(path: Path, *, within_s: float = _FRESH_S) -> bool:
     """As far as can be told without asking it."""
     return _stored(path.resolve()).is_live(within_s=within_s)

@@ -1,15 +1,17 @@
 """Writing and reading the log of each rank of each attempt. They are capped by the rank and as a whole."""
 
 import bisect
+import collections
 import contextlib
 import os
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from forgelaunch import files, linux
 from forgelaunch.runs.paths import RunPaths
-from forgelaunch.text import printable
+from forgelaunch.runs.secrets import Secrets
+from forgelaunch.text import masked_output, printable
 
 _MOST_OPEN = 128
 _ATTEMPTS_KEPT_WHOLE = 2
@@ -34,7 +36,11 @@ def write_stacks(paths: RunPaths, attempt: int, text: str) -> None:
 class RankLogs:
     """At half of a rank's limit its log becomes `.1`, replacing the one before, so that the newest output is kept."""
 
-    def __init__(self, paths: RunPaths, rank_limit_bytes: int, run_limit_bytes: int) -> None:
+    def __init__(
+        self, paths: RunPaths, rank_limit_bytes: int, run_limit_bytes: int, secrets: Sequence[str] = ()
+    ) -> None:
+        self._unprinted = [each.encode(errors="replace") for each in secrets]
+        self._ends: dict[int, bytes] = {}  # a secret may come in two pieces
         self._paths, self._rank_limit, self._run_limit = paths, rank_limit_bytes, run_limit_bytes
         self._open: dict[Path, int] = {}
         self._sizes: dict[Path, int] = {}
@@ -46,6 +52,8 @@ class RankLogs:
         """Raises OSError. Empty `data` ends the stream, and still leaves a file."""
         path = self._paths.rank_log(attempt, rank)
         self._ranks.add(rank)
+        if self._unprinted:
+            self._note_secrets(rank, data)
         if os.fstat(self._descriptor(path)).st_size + len(data) > self._rank_limit // 2:
             self._rotate(path)
         descriptor = self._descriptor(path)
@@ -60,6 +68,15 @@ class RankLogs:
         limit = min(self._run_limit, _ATTEMPTS_KEPT_WHOLE * len(self._ranks) * self._rank_limit)
         if self._total > limit:
             self._shrink_to(limit * 9 // 10, path.parent)
+
+    def _note_secrets(self, rank: int, data: bytes) -> None:
+        recent = self._ends.get(rank, b"") + data
+        self._ends[rank] = recent[-max(map(len, self._unprinted)) :]
+        for secret in [each for each in self._unprinted if each in recent]:
+            self._unprinted.remove(secret)
+            flags = os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW | os.O_APPEND
+            with open(os.open(self._paths.printed_secrets, flags, 0o600), "wb") as file:
+                file.write(secret + b"\n")
 
     def _note_time(self, path: Path, offset: int, second: int) -> None:
         self._paths.times.mkdir(mode=0o700, exist_ok=True)
@@ -164,12 +181,32 @@ class LogReader:
                 yield times[place - 1][1] if place else None, data
 
 
-def last_text(path: Path, size: int = 4096) -> str:
-    """Empty if it cannot be read."""
-    with contextlib.suppress(OSError), open(path, "rb") as file:
-        file.seek(max(0, os.fstat(file.fileno()).st_size - size))
-        return file.read(size).decode(errors="replace")
-    return ""
+def last_lines_of(pieces: Iterable[Piece], most: int) -> list[Piece]:
+    """A last line counts even if it is unfinished."""
+    lines = collections.deque[Piece](maxlen=most)
+    for written_at, data in pieces:
+        if lines and not lines[-1][1].endswith(b"\n"):
+            data = lines.pop()[1] + data
+        *whole, rest = data.rsplit(b"\n", most + 1)
+        lines.extend((written_at, line) for line in (*(each + b"\n" for each in whole), rest) if line)
+    return list(lines)
+
+
+def printed_secrets(paths: RunPaths) -> list[str]:
+    return linux.read(paths.printed_secrets).splitlines()
+
+
+def quotable_end(paths: RunPaths, attempt: int, rank: int, size: int = 4096) -> str:
+    """With secrets masked, and only the last drawing of a progress bar. Empty if it cannot be read."""
+    log, data = paths.rank_log(attempt, rank), b""
+    for path in (paths.older_half(log), log):
+        with contextlib.suppress(OSError), open(path, "rb") as file:
+            file.seek(max(0, os.fstat(file.fileno()).st_size - 2 * size))
+            data += file.read(2 * size)
+    # It is cut only once it is masked, since half a secret would not be known.
+    secrets = Secrets(os.environ, known=printed_secrets(paths))
+    lines = secrets.masked(data.decode(errors="replace"))[-size:].split("\n")
+    return "\n".join(masked_output(printable(line.rstrip("\r").rpartition("\r")[2])) for line in lines)
 
 
 def _inode_of(path: Path) -> int | None:

@@ -26,6 +26,11 @@ class RunPaths:
         """The folder that says when the logs' lines were written. The number is the version of the format."""
         return self.folder / "times-1"
 
+    @property
+    def printed_secrets(self) -> Path:
+        """Those of the launch's secrets that the logs hold anyway, so that whatever quotes a log can mask them."""
+        return self.folder / "printed-secrets-1"
+
     def earlier_run(self, run_id: str) -> Path:
         """Where the files of a run go when another is given the same --run-dir."""
         return self.folder / f"earlier-{run_id}"
@@ -44,6 +49,10 @@ class RunPaths:
 
     def rank_log(self, attempt: int, rank: int) -> Path:
         return self.attempt(attempt) / f"rank-{rank}.log"
+
+    def logged_ranks(self, attempt: int) -> list[int]:
+        numbers = (path.stem.removeprefix("rank-") for path in self.attempt(attempt).glob("rank-*.log"))
+        return sorted(int(number) for number in numbers if number.isdecimal())
 
     @staticmethod
     def older_half(log: Path) -> Path:

@@ -14,12 +14,12 @@ _NAMES = frozenset(("run_id", "run_dir", "name", "host", "hosts", "launcher", "l
 
 
 class Secrets:
-    def __init__(self, variables: Mapping[str, str], arguments: Sequence[str] = ()) -> None:
+    def __init__(self, variables: Mapping[str, str], arguments: Sequence[str] = (), known: Sequence[str] = ()) -> None:
         sources = [(value, masked(name, value)) for name, value in variables.items()]
         sources += zip(arguments, masked_arguments(arguments), strict=True)
-        found = {secret for whole, shown in sources for secret in _hidden_parts(whole, shown)}
+        found = {secret for whole, shown in sources for secret in _hidden_parts(whole, shown)} | {*known}
         values = (each for each in found if len(each) >= _SHORTEST and not each.startswith("/"))
-        self._values = sorted(values, key=len, reverse=True)  # one may hold another
+        self.values = sorted(values, key=len, reverse=True)  # one may hold another
 
     def masked(self, value: T) -> T:
         """An event or a report, or a copy of it if it holds a secret."""
@@ -28,7 +28,7 @@ class Secrets:
 
     def _masked(self, value: Any) -> Any:
         if type(value) is str:
-            for secret in self._values:
+            for secret in self.values:
                 value = value.replace(secret, MASK)
             return without_credentials(value)
         if type(value) in (tuple, list):

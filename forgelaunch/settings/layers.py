@@ -123,7 +123,7 @@ def convert(kind: Kind, value: object, where: str, base: Path | None = None) -> 
     try:
         result = kind.convert(value)
     except (ValueError, OverflowError):
-        raise BadInput(f"{where} must be {kind.expects}" + f", not {_shown(value)}" * (kind is not URL)) from None
+        raise BadInput(f"{where} must be {kind.expects}" + f", not {_quoted(value)}" * (kind is not URL)) from None
     return os.path.abspath(os.path.join(base or "", os.path.expanduser(result))) if kind.is_path else result
 
 
@@ -137,6 +137,20 @@ def describe(resolved: Resolved) -> dict[str, dict[str, Any]]:
         for key, item in (entries or {name: MASK if value and OPTIONS[name].kind is URL else value}).items():
             shown[key] = {"value": item, "source": str(resolved.origins.get(key, "default"))}
     return shown
+
+
+def shown(value: object) -> str:
+    """A setting's value, as a flag would give it."""
+    match value:
+        case bool():
+            return str(value).lower()
+        case float():
+            return f"{value:g}"
+        case (int(least), int(most)):
+            return f"{least}:{most}"
+        case tuple():
+            return ", ".join(value) or "-"
+    return "-" if value in (None, {}) else str(value)
 
 
 def _apply(each: Value, values: dict[str, Any], origins: dict[str, Origin]) -> None:
@@ -262,7 +276,7 @@ def _from_flags(flags: Mapping[str, Any]) -> Iterator[Value]:
 
 def _typed(kind: Kind, value: object, where: str, path: Path) -> Any:
     if type(value) not in (str, *kind.types):  # a number may stand in quotes
-        raise BadInput(f"{where} must be {kind.expects}, not {_shown(value)}")
+        raise BadInput(f"{where} must be {kind.expects}, not {_quoted(value)}")
     return convert(kind, value, where, path.parent)
 
 
@@ -273,7 +287,7 @@ def _check_entry(table: str, key: str, where: str) -> None:
         raise BadInput(f"{where}: {key!r} is a setting, and belongs above the first [table]")
 
 
-def _shown(value: object) -> str:
+def _quoted(value: object) -> str:
     return "a list" if isinstance(value, list) else "a table" if isinstance(value, dict) else repr(value)[:80]
 
 

@@ -201,7 +201,7 @@ def _clipped(text: str, most: int) -> str:
 
 def inject_watch(order: WatchOrder, entry: Entry, environ: MutableMapping[str, str]) -> None:
     """Before the wrapper is executed."""
-    if not environ.get("PYTHONPATH") and _gives_a_default_path(entry):
+    if not environ.get("PYTHONPATH") and gives_a_default_path([entry.target, *entry.arguments]):
         return
     environ[_WATCH_VARIABLE] = codec.dumps(order)
     environ["PYTHONPATH"] = os.pathsep.join(filter(None, [_INJECTED, environ.get("PYTHONPATH")]))
@@ -216,9 +216,8 @@ def start_injected_watch() -> None:
         allow_syncing_output()
 
 
-def _gives_a_default_path(entry: Entry) -> bool:
+def gives_a_default_path(words: list[str]) -> bool:
     """Whether the wrapper sets PYTHONPATH only if it is empty. Ours would then cost the script its modules."""
-    words = [entry.target, *entry.arguments]
     scripts = [word for word in words[:3] if os.path.isfile(word) and os.path.getsize(word) < _MOST_SCRIPT_BYTES]
     return any(map(_DEFAULT_PATH.search, [*words, *map(linux.read, scripts)]))
 

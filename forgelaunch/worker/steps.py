@@ -120,7 +120,7 @@ def is_capturing() -> bool:
 
 def _earlier_steps(optimizer: Any) -> int | None:
     """Adam and its kin count their steps, and checkpoints restore that. A count on the GPU is not waited for."""
-    with contextlib.suppress(Exception):
+    with contextlib.suppress(AttributeError, LookupError, StopIteration, TypeError, ValueError, RuntimeError):
         counted = next(iter(optimizer.state.values()))["step"]
         if isinstance(counted, int) or (type(counted).__name__ == "Tensor" and counted.is_cpu):
             return int(counted) - 1

@@ -59,7 +59,7 @@ def test_steps_are_counted(work, loop):
 
 
 @pytest.mark.compiler
-@pytest.mark.parametrize(("flags", "steps"), [([], 40), (["--no-performance"], 0)])
+@pytest.mark.parametrize(("flags", "steps"), [([], 40), (["--no-performance", "--skip-check=training"], 0)])
 def test_a_healthy_job_is_sampled_without_a_look_at_its_frames_or_its_random_numbers(work, flags, steps):
     script = work.script(
         MODEL
@@ -74,7 +74,7 @@ def test_a_healthy_job_is_sampled_without_a_look_at_its_frames_or_its_random_num
     """)
     )
     assert work.run(1, "--no-health", *flags, script).ends(0).report["performance"]["steps"] == steps
-    assert work.notes("seen") == {0: [[], True, int(not flags)]}
+    assert work.notes("seen") == {0: [[], True, 0 if flags else 2]}
 
 
 @pytest.mark.compiler

@@ -1,5 +1,6 @@
 """What is installed runs the example far from the checkout."""
 
+import os
 import shutil
 import sysconfig
 import venv
@@ -33,5 +34,7 @@ def test_an_install_from_git_runs_the_example(work):
 
     launch = work.spawn(target / "bin/forgelaunch", "run", shutil.copy(EXAMPLE, work.path)).ends(0)
     assert "step 300 loss" in launch.out
+    work.spawn(target / "bin/forgelaunch", "report").ends(0)
+    assert os.access(site / "forgelaunch/cli/wrapping/torchrun", os.X_OK)
     for shipped in ("forgelaunch/py.typed", "forgelaunch/diagnosis/signatures.toml", "forgelaunch-*/licenses/LICENSE"):
         assert list(site.glob(shipped))

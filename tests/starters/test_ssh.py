@@ -118,16 +118,18 @@ def test_other_code_and_another_checkpoint_on_one_host_are_named(work, make_lab)
         optimizer, weight.grad = torch.optim.Adam([weight]), torch.ones(1)
         moments = {name: torch.zeros(1) for name in ("exp_avg", "exp_avg_sq")}
         optimizer.state[weight] = {"step": torch.tensor(float(hyper.STEP)), **moments}
+        __import__("later")
         optimizer.step()
     """)
     work.write("hyper.py", "STEP = 11\n")
+    lab.run("node03", "mount", "--bind", str(work.path / "hyper.py"), str(work.path / work.write("later.py", "")))
     for host, text in (("node01", "STEP = 11\r\n"), ("node02", "STEP = 0\n")):
         (work.path / host).write_bytes(text.encode())
         lab.run(host, "mount", "--bind", str(work.path / host), str(work.path / "hyper.py"))
     flags, variables = ["--hosts=node[01-03]", "--no-health"], {"PYTHONDONTWRITEBYTECODE": "1"}
-    code, resumed = (
-        work.forgelaunch("run", *flags, script, on=lab.on("login"), env=variables).ends(0).report["warnings"]
-    )
+    warnings = work.forgelaunch("run", *flags, script, on=lab.on("login"), env=variables).ends(0).report["warnings"]
+    code, later, resumed = sorted(warnings, key=lambda each: each["kind"])
+    assert (later["kind"], later["hosts"], "later.py" in later["summary"]) == ("mismatch", ["node03"], True)
     assert (code["kind"], code["hosts"], "hyper.py" in code["summary"]) == ("mismatch", ["node02"], True)
     assert (resumed["kind"], resumed["ranks"]) == ("not-resumed", [1])
 

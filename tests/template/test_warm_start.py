@@ -197,17 +197,21 @@ def test_the_first_step_is_timed_with_no_break_in_a_compiled_optimizer(work):
     script = work.script("""
         import torch
         from torch._dynamo.utils import counters
-        from torch.optim.optimizer import _global_optimizer_post_hooks as hooks
+        from torch.optim.optimizer import _global_optimizer_post_hooks as hooks, _global_optimizer_pre_hooks
         weight = torch.ones(1, requires_grad=True)
-        weight.grad, optimizer = torch.ones(1), torch.optim.SGD([weight])
+        optimizer = torch.optim.SGD([weight])
+        def step():
+            (2 * weight).sum().backward()
+            optimizer.step()
         def breaks():
             torch.compiler.reset(), counters.clear()
-            torch.compile(lambda: optimizer.step(), backend="eager")()
+            torch.compile(step, backend="eager")()
             return [sum(counters["graph_break"].values()), len(hooks)]
         with_ours = breaks()
-        hooks.clear()
+        hooks.clear(), _global_optimizer_pre_hooks.clear()
+        torch.autograd.backward = torch.autograd.backward.__wrapped__
         note("breaks", [with_ours, breaks()])
     """)
     work.run(1, "--no-health", script).ends(0)
     (with_ours, hooks), (without, _) = work.notes("breaks")[0]
-    assert (with_ours, hooks) == (without, 1)
+    assert (with_ours, hooks) == (without, 2)

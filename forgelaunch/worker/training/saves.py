@@ -1,17 +1,15 @@
 """The files that the script gives to torch.save."""
 
 import collections
-import functools
 import os
 from collections.abc import Callable
 
-from forgelaunch import linux
+from forgelaunch import files, linux
 from forgelaunch.protocol.training import Save
 from forgelaunch.worker.training import code, private
 from forgelaunch.worker.training.readout import digest
 
 _MOST_FROM_A_LINE = 4
-_SHARED = ("nfs", "nfs4", "lustre", "gpfs", "beegfs", "ceph", "cifs", "smb3", "panfs", "wekafs", "fuse.glusterfs")
 
 
 class Saves:
@@ -41,13 +39,5 @@ def _identity(path: str) -> str:
         return ""
     if os.path.exists(real) and not os.path.isfile(real):
         return ""
-    return f"{_file_system(about.st_dev)} {about.st_ino} {name}"
-
-
-@functools.cache
-def _file_system(device: int) -> str:
-    for line in linux.read("/proc/self/mountinfo").splitlines():
-        kind, source = [*line.partition(" - ")[2].split(), "", ""][:2]
-        if line.split()[2] == f"{os.major(device)}:{os.minor(device)}" and kind in _SHARED:
-            return source
-    return f"{linux.read('/proc/sys/kernel/random/boot_id')} {device}"
+    disk = files.network_disk(folder) or f"{linux.read('/proc/sys/kernel/random/boot_id')} {about.st_dev}"
+    return f"{disk} {folder} {about.st_ino} {name}"
