@@ -3,9 +3,10 @@
 import argparse
 import json
 import os
+import shutil
 import subprocess
 import sys
-import tempfile
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -52,14 +53,17 @@ def arguments(job: str, seed: int = 0) -> list[str]:
 
 
 def launch(job: str, seed: int, *, by_torchrun: bool = False) -> tuple[list[dict], list[str]]:
-    """The warnings, and each rank's digest of its weights."""
-    with tempfile.TemporaryDirectory() as folder:
-        launcher = [TORCHRUN] if by_torchrun else [FORGELAUNCH, "run", "--report=report.json", *_OF_THE_HOST]
-        ended = subprocess.run([*launcher, *arguments(job, seed)], cwd=folder, capture_output=True, text=True)
-        if ended.returncode:
-            return [{"kind": "FAILED", "summary": ended.stderr[-3000:]}], []
-        warnings = [] if by_torchrun else json.loads(Path(folder, "report.json").read_text())["warnings"]
-        return warnings, [path.read_text() for path in sorted(Path(folder).glob("weights.*"))]
+    """The warnings, and each rank's digest of its weights. Each thread has a folder, and a template kept for it."""
+    (folder := Path(str(threading.get_ident()))).mkdir(exist_ok=True)
+    for path in folder.iterdir():
+        shutil.rmtree(path) if path.is_dir() else path.unlink()
+    ours = [FORGELAUNCH, "run", "--report=report.json", "--keep-warm=60", *_OF_THE_HOST]
+    command = [*([TORCHRUN] if by_torchrun else ours), *arguments(job, seed)]
+    ended = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+    if ended.returncode:
+        return [{"kind": "FAILED", "summary": ended.stderr[-3000:]}], []
+    warnings = [] if by_torchrun else json.loads((folder / "report.json").read_text())["warnings"]
+    return warnings, [path.read_text() for path in sorted(folder.glob("weights.*"))]
 
 
 def bugs(options: argparse.Namespace, pool: ThreadPoolExecutor) -> None:

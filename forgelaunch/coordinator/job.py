@@ -1,5 +1,6 @@
 """A run from its first node to its verdict: attempts, each followed by what the policy decides."""
 
+import asyncio
 import contextlib
 import gc
 import time
@@ -52,6 +53,7 @@ class Job:
         self._checklist = Checklist(cluster, thorough=False)
         self._phases = Phases(cluster, starter, shape, self._checklist)
         self._training: Training | None = None
+        self._recalling: asyncio.Task[None]
         self._performance = PerformanceReport(cluster)
         self._hang_limit, self._fail_on = HangLimit(settings), FailOn(cluster)
         self._trained_on: frozenset[str] = frozenset()
@@ -75,8 +77,9 @@ class Job:
         gc.set_threshold(_OBJECTS_A_COLLECTION)
         heartbeat = self._cluster.tasks.start(self._cluster.silence.run(self._standstill))
         try:
-            await self._recall_requeue()
+            self._recalling = self._cluster.tasks.start(self._recall_requeue())
             ended = await self._run_attempt(first=True)
+            await asyncio.wait([self._recalling])
             while True:
                 preemption = await self._final_preemption(ended)
                 decision = policy.decide(ended, self._members(), self._budget, preemption)
@@ -154,6 +157,8 @@ class Job:
     async def _train(self) -> list[Incident]:
         attempt, events = self.attempt, self._cluster.events
         assert attempt
+        if not self._recalling.done():
+            await asyncio.wait([self._recalling])
         attempt.release()
         self._budget = replace(self._budget, script_starts=self._budget.script_starts + 1)
         self._trained_on = frozenset(node.name for node in attempt.nodes)

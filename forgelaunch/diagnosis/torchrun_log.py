@@ -34,6 +34,7 @@ _PREFIX = re.compile(
     r"(?:\[(?!rank\d+\]:(?: |\[[EWIF]\d))[A-Za-z_-]+(?P<local>\d+)\]:)?"
     r"(?:\[rank(?P<rank>\d{1,7})\]: ?)?"
 )
+_LATE_RANK = re.compile(r"\[rank\d+\]:(?= |\[[EWIF]\d)")  # behind any other prefix, or an unfinished line
 _ERROR = re.compile(r"[\w.<>]+(: |:?$)")
 _FIELD = re.compile(r" +(host|rank|exitcode) +: (\S+)(?: \((?:pid|local_rank): (\d+)\))?")
 _FAILED = re.compile(r"failed \(exitcode: (-?\d{1,4})\) local_rank: (\d{1,7}) \(pid: (\d+)\)")
@@ -145,7 +146,7 @@ class TorchrunLog:
     def _take(self, line: str) -> None:
         prefix = _PREFIX.match(line)
         assert prefix
-        if not prefix["rank"] and (late := re.search(r"\[rank\d+\]: Traceback", line)):
+        if not prefix["rank"] and (late := _LATE_RANK.search(line)):
             prefix = _PREFIX.match(line := (prefix["source"] or "") + line[late.start() :]) or prefix
         source, text = self._file + (prefix["source"] or "").strip(), line[prefix.end() :]
         local = int(prefix["local"][:7]) if prefix["local"] else None if self._local_rank < 0 else self._local_rank

@@ -8,6 +8,7 @@ from forgelaunch.launcher.invocation import Invocation
 from forgelaunch.protocol.local import PACKAGE
 from forgelaunch.runs.events import EventStream
 from forgelaunch.settings import layers
+from forgelaunch.settings.schema import Settings
 from forgelaunch.waiting import output_of
 
 _GIT_S = 30.0
@@ -20,6 +21,7 @@ async def record(asked: Invocation, events: EventStream) -> None:
         return
     described = layers.describe(asked.resolved)
     given = [(name, each["value"]) for name, each in described.items() if each["source"] != "default"]
+    given = [(name, value) for name, value in given if value is not False or getattr(Settings, name, None)]
     settings = {name: layers.shown(value)[:_LONGEST_VALUE] for name, value in given[:_MOST_SETTINGS]}
     events.add_provenance(folder=os.getcwd(), settings=settings)
     scripts = os.path.dirname(os.path.abspath(asked.entry.target))
