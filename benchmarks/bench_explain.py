@@ -65,7 +65,7 @@ def record(options: argparse.Namespace) -> None:
         one_node = ["--standalone", "--nproc-per-node=4", *["--log-dir=logs", "--tee=3"] * (number % 3 == 2)]
         nodes = [[*two_nodes, f"--node-rank={rank}"] for rank in (0, 1)] if number % 3 == 1 else [one_node]
         with tempfile.TemporaryDirectory() as folder:
-            _run_nodes(options.torchrun, nodes, job, Path(folder))
+            _run_nodes(options.torchrun, nodes, job, Path(folder), timing="timing on" in name)
             plain = {
                 folder: "/home/user",
                 prefix: "/opt/env",
@@ -87,13 +87,14 @@ def record(options: argparse.Namespace) -> None:
     (LOGS / name).write_bytes(gzip.compress(json.dumps(logs).encode(), mtime=0))
 
 
-def _run_nodes(torchrun: str, nodes: list[list[str]], job: list[str], folder: Path) -> None:
+def _run_nodes(torchrun: str, nodes: list[list[str]], job: list[str], folder: Path, *, timing: bool) -> None:
     (folder / "job.py").write_text(JOB)
     (folder / "on_gloo.py").write_text(ON_GLOO)
     processes, deadline = [], time.monotonic() + PATIENCE_S
     for number, flags in enumerate(nodes):
         variables = {"NCCL_SOCKET_IFNAME": "=lo", "GLOO_SOCKET_IFNAME": "lo", "TMPDIR": str(folder)}
         variables |= {"CUDA_VISIBLE_DEVICES": ("0,1", "2,3")[number]} if len(nodes) > 1 and gpukit.is_emulated() else {}
+        variables |= {"TORCH_NCCL_ENABLE_TIMING": "1"} if timing else {}
         with open(folder / f"node{number}.out", "wb") as log:
             processes.append(
                 start(torchrun, *flags, *job, cwd=folder, env=os.environ | variables, stdout=log, stderr=log)

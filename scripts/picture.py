@@ -63,16 +63,15 @@ def screen_of(command: list[str]) -> str:
 
 def draw_report(target: Path) -> None:
     """The HTML report of a job whose rank 5 is slow and leaks, and which has restarted once."""
-    with workspace():
+    with workspace(), Lab(1) as lab:
         Path("train.py").write_text(SLOW_AND_LEAKY)
         flags = ["--name=llama", "--nproc-per-node=8", "--max-restarts=1", "--skip-check=cpus"]
-        named = ["unshare", "--uts", "sh", "-c", 'hostname node01; exec "$@"', "-"]
-        subprocess.run([*named, FORGELAUNCH, "run", *flags, "train.py"], check=True)
+        subprocess.run([*lab.on("node01"), FORGELAUNCH, "run", *flags, "train.py"], check=True)
         subprocess.run([FORGELAUNCH, "report", "--output=report.html"], check=True)
         with sync_playwright() as playwright:
             offline = ["--host-resolver-rules=MAP * ~NOTFOUND"]
             browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=offline)
-            tab = browser.new_page(viewport={"width": 960, "height": 900})
+            tab = browser.new_page(viewport={"width": 960, "height": 1040})
             tab.goto(Path("report.html").absolute().as_uri())
             tab.screenshot(path=target)
 

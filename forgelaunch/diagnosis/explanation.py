@@ -141,14 +141,14 @@ def _among_waiters(failed: list[RankResult], log: TorchrunLog) -> Fault | None:
     roles = {each.rank: exits.role_of(each) for each in failed if not exits.is_root(each)}
     if not roles:
         return None
-    size = max(log.least_size, max(log.ranks) + 1, sum(each.others + 1 for each in log.deaths[:1]))
+    size = _least_size(log)
     hosts = dict.fromkeys(range(size), _UNNAMED) | {rank: each.host or _UNNAMED for rank, each in log.ranks.items()}
     silent, first = (
         sorted(hosts.keys() - roles.keys()),
         min((each for each in failed if each.rank in roles), key=lambda each: each.order),
     )
     detail = f"Rank {first.rank} ended with:\n{exits.describe_exit(first, '')[3] or exits.error_text(first)}"
-    if not silent and (odd := _elsewhere(roles, log, hosts)):
+    if not silent and (odd := _elsewhere(roles, log, hosts) or _not_started(log, hosts)):
         return replace(odd, detail=detail)
     timed_out = "timeout" in roles.values()
     is_certain = len(silent) == 1 and len(roles) == len(failed) and "mismatch" not in roles.values()
@@ -167,6 +167,14 @@ def _among_waiters(failed: list[RankResult], log: TorchrunLog) -> Fault | None:
     return Fault(
         FaultKind.HANG if timed_out else FaultKind.ERROR, summary, _FOR_A_HANG if timed_out else _RUN_AGAIN, detail
     )
+
+
+def _least_size(log: TorchrunLog) -> int:
+    """Older versions give only the process ids of the workers that they stop. A restart would count those twice."""
+    summarised = {(each.source, each.pid) for each in log.ranks.values() if each.pid}
+    has_restarted = not {each.pid for each in log.deaths} <= {pid for _, pid in summarised}
+    counted = log.deaths[0].others + 1 if has_restarted else len(summarised | log.stopped)
+    return max(log.least_size, max(log.ranks) + 1, counted)
 
 
 def _the_silent_one(
@@ -216,6 +224,16 @@ def _elsewhere(waiters: Collection[int], log: TorchrunLog, hosts: Mapping[int, s
     return about_ranks(
         FaultKind.HANG, summary, "Every rank must call the same collectives, with the same sizes.", odd, hosts
     )
+
+
+def _not_started(log: TorchrunLog, hosts: Mapping[int, str]) -> Fault | None:
+    """Every other rank's GPU is inside a collective. Sends and receives are numbered apart, so they do not tell."""
+    late = [rank for rank, each in log.ranks.items() if not each.has_started]
+    has_transfers = any(not each.work or re.match("SEND|RECV|COALESCED", each.work[2]) for each in log.ranks.values())
+    if len(late) != 1 or len(hosts) < 2 or log.ranks[late[0]].has_started is None or has_transfers:
+        return None
+    summary = f"{who(late, hosts)} has issued the collective, but its GPU never began it, so the others timed out."
+    return about_ranks(FaultKind.HANG, summary, "An earlier kernel is stuck there. Look for Xids on it.", late, hosts)
 
 
 def _place(error: PrintedTraceback | None) -> str:

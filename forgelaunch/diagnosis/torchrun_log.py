@@ -10,21 +10,16 @@ from dataclasses import dataclass, field
 
 from forgelaunch.diagnosis import signatures
 
-_DECISIVE = (
-    "failed (exitcode",
-    "Fatal Python error",
-    "ChildFailedError",
-    "]: Traceback",
-    "collective operation timeout",
-)
-_SIGNS = (
-    *(*_DECISIVE, "Traceback (most", "Root Cause", "Failures:", "Sending process", "what():", "[Gloo] Rank"),
-    *("DUE TO", "oom_kill", "oom-kill", "orcefully exiting", "async exception", "Last enqueued NCCL", "SyntaxError"),
+_TRACEBACK = "Traceback (most recent call last):"
+_DECISIVE = ("failed (exitcode", "Fatal Python error", "ChildFailedError", "]: Traceback", "Watchdog caught")
+_SIGNS = (  # each is searched for in every byte, which is quicker the longer it is
+    *(_TRACEBACK, '.py", line ', "Fatal Python error", "terminate called after throwing", "ProcessGroupNCCL.cpp"),
+    *("elastic/multiprocessing/api.py", "elastic.multiprocessing.", "first observed failure", "Failures:"),
+    *("connected peer ranks", " CANCELLED AT ", "kill event"),
 )
 _QUIET_LINES, _OPEN_LINES = 40, 2000  # after a sign, and after the last line of an unfinished traceback
 _MOST_LINES, _KEPT_BLOCKS, _MOST_DECISIVE_BLOCKS = 600_000, 4, 48
 _LONGEST_LINE, _TRACEBACK_LINES, _MOST_RANKS, _MOST_KEPT_BYTES = 1500, 120, 1 << 17, 20 << 20
-_TRACEBACK = "Traceback (most recent call last):"
 
 _COLOUR = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]")
 # What Kubernetes, srun, mpirun, pdsh and Compose put before a line, and then torchrun's --tee, and then torch.
@@ -40,6 +35,7 @@ _FIELD = re.compile(r" +(host|rank|exitcode) +: (\S+)(?: \((?:pid|local_rank): (
 _FAILED = re.compile(r"failed \(exitcode: (-?\d{1,4})\) local_rank: (\d{1,7}) \(pid: (\d+)\)")
 _STOPPED = re.compile(r"(?:Sending|Unable to shutdown) process (\d+) ")
 _WORK = re.compile(r"(?:GUID (\S+) Rank \d+\] )?Watchdog caught.*?SeqNum=(\d+), OpType=(\w+)(?:, NumelIn=(\d+))?")
+_STARTED = re.compile(r"work sequence id: (\d{1,18}) .* last started work: (\d{1,18})")
 _PEERS = re.compile(r"\[Gloo\] Rank \d+ is connected to (\d{1,7}) peer")
 _SLURM = re.compile(r"CANCELLED AT \S+ DUE TO ([A-Z ]+[A-Z])|Detected \d+ (oom)[_-]kill")
 _AGENT = re.compile(r"torch/distributed/(run|launcher/api)\.py")
@@ -64,6 +60,8 @@ class LoggedRank:
     """The first time-out or error that torch's NCCL watchdog has printed."""
     work: tuple[str, ...] = ()
     """The group, number, operation and size of the collective that timed out."""
+    has_started: bool | None = None
+    """Whether its GPU had begun any collective that timed out. Only NCCL's timing tells."""
     is_alive: bool = False
     """It has heard of another rank's time-out."""
     host: str = ""
@@ -218,6 +216,8 @@ class TorchrunLog:
 
     def _take_from_rank(self, text: str, known: LoggedRank) -> None:
         known.is_alive |= "dump signal" in text
+        if started := _STARTED.search(text):
+            known.has_started = known.has_started or int(started[2]) >= int(started[1])
         is_watchdogs = any(
             words in text for words in ("Watchdog caught", "async exception", "watchdog thread terminated")
         )

@@ -45,7 +45,7 @@ def opened(browser, path):
 
 def large_report(size):
     course, odd = Course(), size // 3
-    for second in range(0, 5000, 10):
+    for second in range(1, 5000, 10):
         course.add(second, 0.5, {str(rank): (1000 + second * (rank == odd)) << 20 for rank in range(size)})
     waits = (0.02 if rank == odd else 0.3 for rank in range(size))
     ranks = tuple(
@@ -54,7 +54,7 @@ def large_report(size):
     nodes = tuple(NodeReport(f"node{number}", 8) for number in range(size // 8))
     performance = Performance(ranks=ranks, course=tuple(course.moments))
     return Report(
-        status=Status.OK, exit_code=0, run_id="a", started=0.0, ended=5000.0, nodes=nodes, performance=performance
+        status=Status.OK, exit_code=0, run_id="a", started=1.0, ended=5000.0, nodes=nodes, performance=performance
     )
 
 
@@ -64,6 +64,7 @@ def test_the_odd_rank_stands_out_in_light_and_dark(browser, tmp_path, size):
     tab = opened(browser, path)
     assert [row.split()[0] for row in tab.locator("tr.odd").all_inner_texts()] == [str(size // 3)]
     assert (tab.locator("polyline.odd").count(), tab.locator("mark").inner_text()) == (1, f"rank {size // 3}")
+    assert 250 < tab.locator("polyline.odd").bounding_box()["width"] < 360
     assert tab.evaluate(CONTRAST) < -0.7
     tab.emulate_media(color_scheme="light")
     assert tab.evaluate(CONTRAST) > 0.7

@@ -16,7 +16,7 @@ from forgelaunch.diagnosis.torchrun_log import TorchrunLog
 
 LOGS = recorded()
 # Every rank waits there, or the one that notices is not the odd one.
-SHOW_NO_CULPRIT = re.compile(r"gloo.*: (resize|skip)$|skips a send|wedged")
+SHOW_NO_CULPRIT = re.compile(r"gloo.*: (resize|skip)$|skips a send|wedged in a|nccl-2.11.*wedged")
 RAISES = LOGS["gloo-2.13.0: an exception"]["files"]["node0.out"]
 DRESSINGS = {
     "srun": lambda node, line: f"{node:2}: {line}",
