@@ -72,7 +72,9 @@ def same_file(saves: Mapping[int, Save], hosts: Mapping[int, str]) -> Fault | No
     if len(saves) < 2:
         return None
     save = saves[min(saves)]
-    summary = f"{ranks_text(saves).capitalize()} write to {save.path} at the same time, which can leave it corrupt."
+    summary = (
+        f"{ranks_text(saves).capitalize()} write to {save.path} with no barrier between them, which can corrupt it."
+    )
     evidence = f"\nEach calls torch.save for it at {save.site}." if save.site else ""
     fix = "Save on one rank only, or put the rank in the file's name."
     return about_ranks(FaultKind.SAME_FILE, summary + evidence, fix, saves, hosts)

@@ -11,10 +11,12 @@ from forgelaunch.text import listed, ranks_text
 
 def same_batches(batches: Mapping[int, Batches], hosts: Mapping[int, str]) -> Fault | None:
     """Equal inputs may yet be sliced inside the model, so the losses must be equal too, unless dropout parts them."""
+    seeds = {each.dropout_seed for each in batches.values()}
     alike = collections.defaultdict(list)
     for rank, each in batches.items():
         if len(set(each.inputs or each.outcomes)) > 1:  # one batch again and again is a test of speed
-            alike[each.team, each.steps, each.inputs, () if each.has_dropout else each.outcomes].append(rank)
+            outcomes = () if each.dropout_seed and len(seeds) == len(batches) else each.outcomes
+            alike[each.team, each.steps, each.inputs, outcomes].append(rank)
     if not (groups := [ranks for ranks in alike.values() if len(ranks) > 1]):
         return None
     first = batches[groups[0][0]]

@@ -1,6 +1,7 @@
 """Putting the ranks' observations of one attempt side by side, so that each mistake brings one warning. Pure."""
 
 import collections
+import math
 from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Generic, TypeVar
@@ -62,6 +63,7 @@ class Judge:
         self._suspected: dict[tuple[str, str], Divergence] = {}
         self._orders: dict[str, dict[int, list[Epoch]]] = collections.defaultdict(dict)
         self._first_outset: Outset | None = None
+        self._began_again: Fault | None = None  # held back, since a script may load its checkpoint after a warm-up
         self._settled: set[FaultKind] = set()
 
     @property
@@ -90,7 +92,7 @@ class Judge:
                 self._saves.add(save.place, rank, save, size, now)
 
     def findings(self, now: float, *, has_finished: bool = False) -> list[Fault | Divergence]:
-        """Once the script `has_finished`, nothing can come that would explain a suspicion away."""
+        """`now` is infinite at the attempt's end. Once the script `has_finished`, suspicions are final."""
         found = []
         for each in filter(None, self._judge(now, has_finished)):
             kind = each.kind if isinstance(each, Fault) else FaultKind.REPLICAS_DIFFER
@@ -113,6 +115,8 @@ class Judge:
         for epochs in self._epochs.take_ripe(now):
             yield from self._judge_epochs(epochs)
         yield from (checkpoints.same_file(each, hosts) for each in self._saves.take_ripe(now))
+        if now == math.inf:
+            yield self._began_again
         if has_finished:
             yield from (learning.not_trained(each, hosts, is_last=True) for each in self._last_checks.values())
             yield from self._suspected.values()
@@ -128,8 +132,8 @@ class Judge:
         if warning := checkpoints.different_steps(outsets, self._hosts):
             self._settled.add(FaultKind.REPLICAS_DIFFER)
             yield warning
-        if self._earlier:
-            yield checkpoints.began_again(self._earlier, outsets, self._hosts)
+        elif self._earlier:
+            self._began_again = checkpoints.began_again(self._earlier, outsets, self._hosts)
 
     def _has_loaded_on_some(self, outsets: dict[int, Outset]) -> bool:
         if all(each.resumed_from for each in outsets.values()):
@@ -143,6 +147,10 @@ class Judge:
         self._holders[first.optimizer] = max(self._holders[first.optimizer], len(checks))
         self._last_checks[first.optimizer] = checks
         yield learning.not_trained(checks, self._hosts, is_last=False)
+        if any(each.habits.rewrites_weights for each in checks.values()):
+            self._began_again = None
+        if first.steps >= replicas.PATIENT_STEPS:
+            yield self._began_again
         if FaultKind.REPLICAS_DIFFER in self._settled:
             return
         found, before = replicas.splits(checks), self._suspected

@@ -87,7 +87,7 @@ def _of_the_rest(copies: list[Copy]) -> Iterator[Split]:
     for alike in _grouped(copies, lambda each: each.part.gradients):
         if _share_gradients(alike) and _differ(alike) and (_have_just_parted(alike) or _differ_where_trained(alike)):
             yield Split(alike, is_certain=True)
-    if all(each.check.habits.shards_data_only for each in copies) and _train_apart(copies):
+    if all(each.check.habits.shards_data_only and not each.part.may_be_own for each in copies) and _train_apart(copies):
         yield Split(copies, is_certain=False)
 
 
@@ -97,7 +97,7 @@ def _of_one(copies: list[Copy]) -> Iterator[Split]:
         for alike in _grouped(began_equal, lambda each: each.part.signs):
             if alike[0].part.signs and _differ(alike):
                 yield Split(alike, is_certain=True)
-        if not began_equal[0].part.began_constant and _train_apart(began_equal):
+        if not began_equal[0].part.may_be_own and _train_apart(began_equal):
             yield Split(began_equal, is_certain=False)
 
 

@@ -27,7 +27,8 @@ class Part:
     """How many ranks hold them, where DDP or a DTensor says so."""
     moved: float = 0.0
     """How far a sample of them is from its start. 0 where rounding would blur that."""
-    began_constant: bool = False
+    may_be_own: bool = False
+    """Ranks may begin equal in it and mean to part: it began constant, or is in no module, as an input is."""
     signs: int = 0
     """Of a single parameter's gradient at all checks so far, once they are too many to agree by chance."""
     forward: Forward = "unseen"
@@ -109,7 +110,8 @@ class Batches:
     """Empty for a compiled model."""
     outcomes: tuple[int, ...]
     """Of the losses and some activations."""
-    has_dropout: bool = False
+    dropout_seed: int = 0
+    """0 for a model that has no dropout."""
 
 
 @dataclass(frozen=True, kw_only=True)

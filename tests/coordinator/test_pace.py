@@ -74,7 +74,7 @@ def test_a_healthy_job_is_sampled_without_a_look_at_its_frames_or_its_random_num
     """)
     )
     assert work.run(1, "--no-health", *flags, script).ends(0).report["performance"]["steps"] == steps
-    assert work.notes("seen") == {0: [[], True, 0 if flags else 2]}
+    assert work.notes("seen") == {0: [[], True, 0 if flags else 3]}
 
 
 @pytest.mark.compiler

@@ -19,7 +19,7 @@ APART = [1, 2, 3, 4]
 
 def checks(basis, steps=1, *, weights=APART, gradients=APART, losses=APART, moved=(1,) * 4, habits=None, **more):
     """Of four ranks that began equal."""
-    part = Part("key", basis, 0, previous=9, start=9, copies=4, began_constant=more.pop("began_constant", False))
+    part = Part("key", basis, 0, previous=9, start=9, copies=4, may_be_own=more.pop("may_be_own", False))
     return {
         rank: WeightCheck(
             optimizer="a:1",
@@ -50,7 +50,7 @@ def test_under_ddp_the_ranks_outside_the_one_largest_side_are_named(weights):
 @pytest.mark.parametrize(
     "innocent",
     [
-        {"began_constant": True},
+        {"may_be_own": True},
         {"losses": [5, 5, 6, 6]},
         {"losses": [0, 0, 0, 4]},
         {"in_world": False},

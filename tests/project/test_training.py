@@ -196,6 +196,47 @@ def test_uneven_inputs_and_an_optimizer_that_one_rank_has_are_no_fault(work):
     assert warnings(work.run(2, script(work, body, model))) == []
 
 
+def test_unusual_scripts_are_left_alone_and_a_flop_counter_on_one_rank_blinds_nothing(work):
+    body = """
+        import contextlib, torch._dynamo
+        from torch.utils.flop_counter import FlopCounterMode
+        torch._dynamo.config.error_on_recompile = True
+        optimizer.add_param_group({"params": nn.LazyLinear(2).parameters()})
+        model, evaluate = nn.parallel.DistributedDataParallel(net), torch.compile(lambda x: net(x), backend="eager")
+        for step in range(1, 25):
+            with FlopCounterMode(display=False) if (step, RANK) == (6, 0) else contextlib.nullcontext():
+                take_step(model, step)
+            if step == 1:
+                net(torch.arange(20.0).unfold(0, 8, 1))
+            with torch.no_grad():
+                evaluate(torch.ones(8)) if step > 1 else None
+                net[0].bias += (step, RANK) == (20, 1)
+    """
+    assert "between 19 and 20" in only_warning(work.run(2, script(work, body)), "replicas-differ", [0, 1])
+
+
+def test_a_sweep_an_attack_on_inputs_and_a_graph_that_each_rank_slices_are_no_fault(work):
+    body = """
+        from torch.utils.data import DataLoader, DistributedSampler
+        data = torch.utils.data.TensorDataset(torch.randn(48, 8))
+        loader = DataLoader(data, 4, sampler=DistributedSampler(data))
+        for trial in range(3):
+            model = nn.parallel.DistributedDataParallel(nn.Sequential(nn.Linear(8, 8), nn.Dropout(0.1)))
+            optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+            for step, _ in enumerate(loader):
+                model(data.tensors[0] + step)[RANK::2].square().mean().backward()
+                optimizer.step()
+        for _ in range(3):
+            for (inputs,) in loader:
+                net(inputs).sum().backward()
+        attack = torch.optim.Adam([noise := torch.randn(4, 8, requires_grad=True)])
+        for _ in range(15):
+            net(inputs + noise).sum().backward()
+            attack.step()
+    """
+    assert warnings(work.run(2, script(work, body))) == []
+
+
 def test_fail_on_not_finite_goes_back_to_the_last_good_checkpoint(work):
     body = """
         signal.signal(signal.SIGTERM, lambda *_: torch.save("spoilt", "state.pt"))

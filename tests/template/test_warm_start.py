@@ -214,4 +214,4 @@ def test_the_first_step_is_timed_with_no_break_in_a_compiled_optimizer(work):
     """)
     work.run(1, "--no-health", script).ends(0)
     (with_ours, hooks), (without, _) = work.notes("breaks")[0]
-    assert (with_ours, hooks) == (without, 2)
+    assert (with_ours, hooks) == (without, 3)

@@ -35,17 +35,20 @@ class _Pass:
     yielded: int = 0
     first_trained: int | None = None
     """How many batches the script had taken when it first trained."""
+    has_stepped: bool = False
     is_told: bool = False
 
 
 class Epochs:
-    """A pass is trained on if a backward pass comes between two of its batches, and no other loader's does."""
+    """A pass is trained on if one of its batches is the last to be fetched before a backward pass and a step."""
 
     def __init__(self, world_size: int, tell: Callable[[Epoch], None]) -> None:
         self._world_size, self._tell = world_size, tell
         self._passes = weakref.WeakKeyDictionary[Any, _Pass]()
         self._loaders: dict[int, tuple[Any, _Loader]] = {}
         self._latest: _Pass | None = None
+        self._in_backward: _Pass | None = None
+        self._models = 0
         self.shards_for_all = False
 
     def take_indices(self, iterator: Any, indices: object) -> None:
@@ -58,7 +61,7 @@ class Epochs:
         if indices is not None and current.batches <= 2:
             listed = indices[:_ORDER] if isinstance(indices, list) else [indices]
             current.indices += [each for each in listed if isinstance(each, int)]
-        if (loader := current.loader) and current.first_trained is not None:
+        if (loader := current.loader) and current.has_stepped:
             self._confirm(current, loader)
             loader.has_finished_one |= indices is None
         current.yielded = private.batches_yielded(iterator)
@@ -68,14 +71,24 @@ class Epochs:
     def before_backward(self) -> None:
         if self._latest and self._latest.first_trained is None:
             self._latest.first_trained = self._latest.yielded
-        self._latest = None
+        self._latest, self._in_backward = None, self._latest or self._in_backward
+
+    def after_step(self) -> None:
+        if self._in_backward:
+            self._in_backward.has_stepped = True
+
+    def begin_again(self) -> None:
+        """The script trains another model, as in a sweep, which may well have the first one's order."""
+        self._models += 1
+        for _, loader in self._loaders.values():
+            loader.epochs, loader.has_finished_one = 0, False
 
     def _confirm(self, current: _Pass, loader: _Loader) -> None:
         if current.is_told or current.batches < 2 or len(current.indices) < 2 or loader.epochs >= _MOST_EPOCHS:
             return
         current.is_told, loader.epochs = True, loader.epochs + 1
         epoch = Epoch(
-            loader=loader.key,
+            loader=f"{loader.key}:{self._models}",
             number=loader.epochs,
             order=digest(current.indices),
             follows_whole_epoch=loader.has_finished_one,

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from forgelaunch.protocol.training import Batches, Part
+from forgelaunch.worker.activity import cuda_is_initialized
 from forgelaunch.worker.training import code, private, readout
 from forgelaunch.worker.training.models import Models, Module
 from forgelaunch.worker.training.readout import Readout, Tensor, Values, digest, plain
@@ -34,7 +35,7 @@ class ForwardWatch:
         self._wrapper_of: dict[int, int] = {}  # the ids of DDP's submodules, and of their DDP
         self._bypasses: dict[int, tuple[str, str]] = {}
         self._wrappers_called: set[int] = set()
-        self._has_dropout = False
+        self._dropout_seed = 0
         self.team = ""
         self._collectives = 0
         self._collectives_at_input: int | None = None
@@ -59,11 +60,16 @@ class ForwardWatch:
         self.team = self._models.team()
         if not self._models.are_compiled():
             self._wrapper_of = {id(sub): id(each) for each in self._models.wrappers() for sub in each.module.modules()}
+            private.call_before_compiling(self.unhook)
             self._handle = sys.modules["torch"].nn.modules.module.register_module_forward_pre_hook(self._hook)
 
+    def unhook(self, *_: object) -> None:
+        """At once, if the script compiles something in a step that is being watched."""
+        if handle := self._handle:
+            handle.remove()
+
     def stop(self) -> None:
-        if self._handle:
-            self._handle.remove()
+        self.unhook()
         if self._current and self._current.outcomes:
             self._steps.append(self._current)
         self._handle = self._current = self._collectives_at_input = None
@@ -72,7 +78,9 @@ class ForwardWatch:
         torch, step = sys.modules["torch"], self._current
         if step is None or not torch.is_grad_enabled() or torch.jit.is_tracing():
             return
-        self._has_dropout |= "Drop" in type(module).__name__ and module.training and getattr(module, "p", 1) > 0
+        if "Drop" in type(module).__name__ and module.training and isinstance(share := vars(module).get("p"), float):
+            seeds = torch.initial_seed(), cuda_is_initialized() and torch.cuda.initial_seed()
+            self._dropout_seed = digest(seeds) if share else self._dropout_seed
         if wrapper := self._wrapper_of.get(id(module)):
             if private.is_inside_ddp():
                 self._wrappers_called.add(wrapper)
@@ -111,7 +119,7 @@ class ForwardWatch:
             return None
         inputs = tuple(digest(step.inputs) for step in steps if has_inputs)
         outcomes = tuple(digest(step.outcomes) for step in steps)
-        return Batches(team, tuple(step.number for step in steps), inputs, outcomes, self._has_dropout and has_inputs)
+        return Batches(team, tuple(step.number for step in steps), inputs, outcomes, self._dropout_seed * has_inputs)
 
     def _take_input(self, step: _Step, argument: Any) -> None:
         """What no trained weight has touched is data. Some later activations show a model that slices its batch."""

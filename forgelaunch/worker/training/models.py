@@ -16,7 +16,7 @@ from forgelaunch.worker.training import private
 from forgelaunch.worker.training.readout import Tensor, digest
 
 Module = Any
-_MEANT_TO_DIFFER = re.compile(r"expert|moe|personal|local_|per_rank", re.I)
+_MEANT_TO_DIFFER = re.compile(r"expert|moe|personal|per_rank", re.I)
 _WRAPPERS_NAMES = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
 
 
@@ -29,6 +29,7 @@ class Placement:
     copies: int = 0
     identity: str = ""
     """Tells it from parameters of the same shape, where each rank's optimizer has only some of them."""
+    is_in_module: bool = True
     wrapper: int = 0
     """The id of its DDP."""
 
@@ -37,7 +38,7 @@ class Models:
     def __init__(self) -> None:
         self._modules = weakref.WeakValueDictionary[int, Module]()
 
-    def note(self, module: Module, *_: object) -> None:
+    def note(self, module: Module) -> None:
         """It has been given a parameter or a submodule."""
         self._modules[id(module)] = module
 
@@ -72,7 +73,7 @@ class Models:
                 placement = Placement(name, "mesh" if len(ranks) > 1 else "alone", _holders(ranks), len(ranks), name)
             elif is_expert and (placement is None or placement.basis == "added"):
                 placement = Placement(name, "alone")
-            found.append(replace(placement, name=name) if placement else Placement(name))
+            found.append(replace(placement, name=name) if placement else Placement(name, is_in_module=bool(path)))
         return found
 
     def _all(self) -> list[Module]:
@@ -105,7 +106,7 @@ class Models:
                 basis: Basis = "ddp" if id(parameter) in state.parameters else "added"
                 if name in state.ignored or state.has_unknown_hook or len(state.ranks) < 2:
                     basis = "alone"
-                found[id(parameter)] = Placement(name, basis, holders, len(state.ranks), name, id(wrapper))
+                found[id(parameter)] = Placement(name, basis, holders, len(state.ranks), name, wrapper=id(wrapper))
         return found
 
 

@@ -7,6 +7,7 @@ nothing in a graph that is being compiled or captured. An error of ours turns it
 import _thread
 import collections
 import functools
+import math
 import os
 import signal
 import sys
@@ -27,7 +28,7 @@ from forgelaunch.worker.training.forward import WATCHED_STEPS, ForwardWatch
 from forgelaunch.worker.training.losses import Losses
 from forgelaunch.worker.training.models import Models, parameters_of
 from forgelaunch.worker.training.outbox import Outbox
-from forgelaunch.worker.training.readout import Readout, Values, digest, plain
+from forgelaunch.worker.training.readout import Readout, Values, digest, plain, shape_of
 from forgelaunch.worker.training.saves import Saves
 from forgelaunch.worker.training.weights import OptimizerWatch, StepFindings
 
@@ -52,7 +53,7 @@ class TrainingObserver:
         self._step = self._first_loss = self._first_weights = 0
         self._has_run_backward = self._has_partial_backward = self._has_loaded = self._has_told_batches = False
         self._synced: dict[int, bool] = {}
-        self._must_hold = False
+        self._must_hold = self._has_read_hints = False
 
     def install(self) -> None:
         """As soon as torch has been imported."""
@@ -60,12 +61,13 @@ class TrainingObserver:
             return
         torch, safely = sys.modules["torch"], self._safely
         self._forward = ForwardWatch(self._models, self._readout, safely(self._before_module, reads_tensors=True))
-        note = safely(self._models.note, reads_tensors=False)
+        note = safely(self._note_module, reads_tensors=False)
         torch.nn.modules.module.register_module_module_registration_hook(note)
         torch.nn.modules.module.register_module_parameter_registration_hook(note)
         optimizers = sys.modules["torch.optim.optimizer"]
         optimizers.register_optimizer_step_pre_hook(safely(self._before_step, reads_tensors=True))
         optimizers.register_optimizer_step_post_hook(safely(self._after_step, reads_tensors=True))
+        optimizers.register_optimizer_step_post_hook(safely(self._count_step, reads_tensors=False))
         before, after = (safely(each, reads_tensors=True) for each in (self._before_backward, self._after_backward))
         private.follow_backward(before, after)
         private.follow_samplers(safely(self._epochs.take_indices, reads_tensors=False))
@@ -94,14 +96,13 @@ class TrainingObserver:
         return hook
 
     def _run(self, action: Callable[..., None], arguments: tuple[object, ...], reads_tensors: bool) -> None:
-        if self._forward is None or os.getpid() != self._pid or not self._busy.acquire(blocking=False):
+        if self._forward is None or os.getpid() != self._pid:
             return
         try:
             if not reads_tensors:
                 action(*arguments)
             elif not (steps.is_capturing() or private.is_in_backward_or_traced()):
-                action(*arguments)
-                self._readout.collect()
+                self._with_readout(action, *arguments)
             self.outbox.send_if_due()
         except Exception as error:
             if _is_the_scripts(error):
@@ -109,10 +110,17 @@ class TrainingObserver:
             self._turn_off()
             if "CUDA" not in str(error):  # a GPU that has failed or is full will tell the script itself
                 tell_node(self._order.inbox, WorkerWarning(internal_error("in its look at the training", error)), 0)
-        finally:
-            self._busy.release()
         if self._must_hold:
             self._hold()
+
+    def _with_readout(self, action: Callable[..., None], *arguments: object) -> None:
+        """One thread at a time. Where a script trains in several, the others' steps go unread."""
+        if self._busy.acquire(blocking=False):
+            try:
+                action(*arguments)
+                self._readout.collect()
+            finally:
+                self._busy.release()
 
     def _turn_off(self) -> None:
         forward, self._forward = self._forward, None
@@ -125,6 +133,11 @@ class TrainingObserver:
         self._must_hold = False
         self.outbox.send(_LAST_S)
         sleep(_HOLD_S)
+
+    def _note_module(self, module: Any, name: str, member: object) -> None:
+        self._models.note(module)
+        if name == "_orig_mod" and self._forward:  # torch.compile warns of a global hook before it traces
+            self._forward.unhook()
 
     def _before_module(self, module: Any, arguments: tuple[object, ...]) -> None:
         if self._forward:
@@ -160,13 +173,21 @@ class TrainingObserver:
         assert self._forward
         if steps.is_nested():
             return
-        if not self._step:
-            self._hints = code.hints()
         if watch := self._watch_of(optimizer):
             if watch.is_checking:
                 self._synced = {id(each): private.has_synced(each) for each in self._models.wrappers()}
             watch.after_step(optimizer, self._scripts_step())
-        if self._step != self._counter.count:
+
+    def _count_step(self, optimizer: Any, *_: object) -> None:
+        assert self._forward
+        if steps.is_nested() or steps.is_capturing():
+            return
+        if watch := self._watch_of(optimizer) or self._new_watch(optimizer):
+            watch.count_step(optimizer)
+        self._epochs.after_step()
+        if not self._has_read_hints:
+            self._hints, self._has_read_hints = code.hints(), True
+        if self._step != self._counter.count and not private.is_in_backward_or_traced():
             self._step = self._counter.count
             self._forward.begin_step(self._step + 1)
             if self._step >= WATCHED_STEPS[-1] and not self._has_told_batches:
@@ -177,7 +198,7 @@ class TrainingObserver:
             self._has_loaded = True
             return
         if self._order.holds_not_finite:  # the save would wait for the GPU anyway
-            self._await_readout(_HOLD_S)
+            self._with_readout(self._await_readout, _HOLD_S)
         self._saves.take(target, self._counter.count)
 
     def _finish(self, seconds: float) -> None:
@@ -206,9 +227,16 @@ class TrainingObserver:
     def _new_watch(self, optimizer: Any) -> OptimizerWatch | None:
         if len(self._watches) >= _MOST_OPTIMIZERS or not (parameters := parameters_of(optimizer)):
             return None
-        self._shapes[shapes := digest([tuple(each.shape) for each in parameters])] += 1
+        sizes = [shape_of(each) for each in parameters]
+        self._shapes[shapes := digest(sizes)] += 1
+        if self._shapes[shapes] > 1:
+            self._epochs.begin_again()
         key, tell = f"{shapes:x}:{self._shapes[shapes]}", StepFindings(self._tell_check, self._losses.spoil)
-        self._watches.append(watch := OptimizerWatch(key, self._models, self._readout, self._order.world_size, tell))
+        self._watches.append(
+            watch := OptimizerWatch(
+                key, sum(map(math.prod, sizes)), self._models, self._readout, self._order.world_size, tell
+            )
+        )
         self._optimizers[id(optimizer)] = weakref.ref(optimizer), watch
         return watch
 

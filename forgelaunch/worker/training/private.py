@@ -27,6 +27,13 @@ def has_compiled() -> bool:
     return bool(getattr(sys.modules.get("torch._dynamo.convert_frame"), "FRAME_COUNTER", 0))
 
 
+def call_before_compiling(callback: Callable[..., None]) -> None:
+    """Before any frame is traced. torch.compiler.reset forgets it."""
+    handler = getattr(sys.modules.get("torch._dynamo.callback"), "callback_handler", None)
+    if handler and callback not in handler.start_callbacks:
+        handler.register_start_callback(callback)
+
+
 def is_in_backward_or_traced() -> bool:
     """A dispatch mode would see our operators, and selective checkpointing would then expect them again."""
     native = sys.modules["torch"]._C
@@ -97,7 +104,9 @@ def follow_files(before: Callable[[object, str], None]) -> None:
 
     def following(stock: Callable[..., Any]) -> Callable[..., Any]:
         def opening(target: object, *mode: str) -> Any:
-            before(target, mode[0] if mode else "w")
+            saver = sys._getframe(1).f_back
+            if not (saver and saver.f_code.co_filename.endswith("torch/storage.py")):  # which pickles a tensor so
+                before(target, mode[0] if mode else "w")
             return stock(target, *mode)
 
         _keep_from_compiler(opening)

@@ -31,6 +31,11 @@ def plain(tensor: object) -> Tensor | None:
     return local.detach()
 
 
+def shape_of(parameter: Tensor) -> tuple[int, ...]:
+    """That of a lazy module has none until it has run."""
+    return (0,) if sys.modules["torch"].nn.parameter.is_lazy(parameter) else tuple(parameter.shape)
+
+
 def is_freed(tensor: Tensor) -> bool:
     return bool(tensor.untyped_storage().nbytes() == 0)
 
@@ -52,9 +57,11 @@ def extremes(tensor: Tensor) -> Tensor | None:
 
 def sample(tensor: Tensor | None) -> Tensor | None:
     """A view of a few values that are spread over it. An odd stride keeps them out of a single column."""
-    if tensor is None or tensor.element_size() == 1 or 0 in tensor.stride():
+    if tensor is None or tensor.element_size() == 1:
         return None
-    size = tensor.numel()
+    # The values of an expanded or unfolded view overlap.
+    span = 1 + sum((length - 1) * stride for length, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    size = min(tensor.numel(), span)
     return tensor.as_strided((min(size, SAMPLE),), (max(1, (size // SAMPLE - 1) | 1),))
 
 

@@ -24,7 +24,8 @@ class Saves:
         if self._by_line[site, step > 0] > _MOST_FROM_A_LINE:
             return
         name = target if isinstance(target, str | os.PathLike) else getattr(target, "name", None)
-        if not isinstance(name, str | os.PathLike) or not (file := _identity(path := os.fsdecode(name))):
+        takes_turns = f" {os.getpid()} " in linux.read("/proc/locks")
+        if takes_turns or not isinstance(name, str | os.PathLike) or not (file := _identity(path := os.fsdecode(name))):
             self._tell(Save(step))
         else:
             self._tell(Save(step, path[-300:], f"{digest(file):x}:{step}:{private.collectives_issued()}", site))

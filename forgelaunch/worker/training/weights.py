@@ -17,7 +17,7 @@ from typing import Any
 from forgelaunch.protocol.training import Basis, Outset, Part, WeightCheck
 from forgelaunch.worker.training import private, readout
 from forgelaunch.worker.training.models import Models, Placement, parameters_of
-from forgelaunch.worker.training.readout import Readout, Tensor, Values, digest, plain, sample
+from forgelaunch.worker.training.readout import Readout, Tensor, Values, digest, plain, sample, shape_of
 
 LONGEST_PERIOD = 128
 _SMALL_MODEL, _SMALL_JOB = 4 << 20, 64
@@ -60,10 +60,12 @@ class StepFindings:
 
 
 class OptimizerWatch:
-    def __init__(self, key: str, models: Models, values: Readout, world_size: int, tell: StepFindings) -> None:
+    def __init__(
+        self, key: str, size: int, models: Models, values: Readout, world_size: int, tell: StepFindings
+    ) -> None:
         self._key, self._models, self._readout, self._world_size, self._tell = key, models, values, world_size, tell
         self._steps = self._previous_step = 0
-        self._is_small = False
+        self._is_small = size <= _SMALL_MODEL and world_size <= _SMALL_JOB
         self._reading: list[_Parameter] | None = None  # of the step that is under way
         self._first: list[_Parameter] = []
         self._last: list[_Parameter] = []
@@ -74,7 +76,7 @@ class OptimizerWatch:
         self._all_rates = self._writes = 0
         self._probes: list[tuple[int, int, str]] = []  # each one's group, its place in that, and its name
         self._probed: list[Values] = []
-        self.has_moved = self.is_rewritten = False
+        self.has_moved = self.is_rewritten = self._has_seen_step = False
 
     @property
     def is_checking(self) -> bool:
@@ -89,10 +91,16 @@ class OptimizerWatch:
         if self._reading is not None:
             self._read_gradients(optimizer, self._reading, step - 1)
             self._choose_probes(optimizer, self._reading)
-        self._steps, self._reading, self._rates = self._steps + 1, None, _rates(optimizer)
-        self._all_rates = hash((self._all_rates, self._rates))
+        self._has_seen_step = True
         names = [name for _, _, name in self._probes]
         self._readout.fetch(self._sample_probes(optimizer), lambda values: self._take_probes(values, names, step))
+
+    def count_step(self, optimizer: Any) -> None:
+        """Also of one in which nothing could be read, as under a FLOP counter, so that the ranks stay in step."""
+        if not self._has_seen_step:
+            self._probed = []
+        self._steps, self._reading, self._rates, self._has_seen_step = self._steps + 1, None, _rates(optimizer), False
+        self._all_rates = hash((self._all_rates, self._rates))
 
     def _read_weights(self, optimizer: Any) -> list[_Parameter]:
         parameters = parameters_of(optimizer)
@@ -101,16 +109,14 @@ class OptimizerWatch:
         for parameter, placement in zip(parameters, self._models.placements(parameters), strict=True):
             tensor = plain(parameter)
             is_precise = tensor is not None and (tensor.is_cpu or tensor.element_size() >= 4)
-            reading.append(_Parameter(placement, tuple(parameter.shape), is_precise))
+            reading.append(_Parameter(placement, shape_of(parameter), is_precise))
             wanted += [None] * 3 if tensor is None else [each(tensor) for each in _READINGS]
             # Of a kind that cannot be read, nobody can say that it stands still.
             self.has_moved |= tensor is None and not _is_empty(parameter)
         own = {id(each) for each in parameters}
         others = itertools.islice((each for each in self._models.trainable() if id(each) not in own), _MOST_OTHERS)
         if not self._steps:
-            size = sum(each.numel() for each in parameters)
-            self._is_small = size <= _SMALL_MODEL and self._world_size <= _SMALL_JOB
-            self._writes = digest([each._version for each in parameters])
+            self._writes = digest([each._version for each in parameters if 0 not in shape_of(each)])
 
         def take(values: list[Values]) -> None:
             for number, each in enumerate(reading):
@@ -191,7 +197,7 @@ class OptimizerWatch:
             gradients=digest(gradients) if any(map(any, gradients)) else 0,
             copies=now[0].placement.copies,
             moved=float(f"{moved:.4g}") if math.isfinite(moved) else 0.0,
-            began_constant=basis == "single" and len(set(first[0].extremes)) < 2,
+            may_be_own=not first[0].placement.is_in_module or (basis == "single" and len(set(first[0].extremes)) < 2),
             signs=now[0].signs if basis == "single" and now[0].telling_signs >= _TELLING_SIGNS else 0,
         )
 
@@ -218,7 +224,9 @@ class OptimizerWatch:
         self._probed = values
 
     def _notice_rewriting(self, values: list[Values]) -> None:
-        self.is_rewritten |= any(a and b and a != b for a, b in zip(values, self._probed, strict=False))
+        """Going back to the first weights, after a warm-up, is no averaging."""
+        changed = [now for now, before in zip(values, self._probed, strict=False) if now and before and now != before]
+        self.is_rewritten |= any(all(now != first.values for first in self._first) for now in changed)
 
 
 _READINGS = (readout.checksum, readout.extremes, sample)
@@ -231,6 +239,8 @@ def _rates(optimizer: Any) -> tuple[float, ...]:
 
 
 def _is_empty(parameter: Tensor) -> bool:
+    if 0 in shape_of(parameter):
+        return True
     local = private.local_tensor(parameter)
     is_ordinary = type(local) is sys.modules["torch"].nn.Parameter and not local.is_sparse
     return not local.numel() or (is_ordinary and (local.is_cpu or local.is_cuda) and readout.is_freed(local))
