@@ -4,6 +4,7 @@ import asyncio
 import collections
 import contextlib
 import itertools
+import os
 import shutil
 import time
 from collections.abc import Callable, Sequence
@@ -71,6 +72,9 @@ class MemoryWatch:
         gained = sum(max(0, children[pid].own - first) for pid, first in seen.children.items())
         rank.peak_memory_bytes, seen.room = max(rank.peak_memory_bytes, own.peak), room
         seen.readings.append((now, (own.own + own.shared, gained)))
+        if rank.progress.doing == "compiling":  # which takes memory steadily, and then ends
+            for holder in ("rank", "loaders"):
+                self._series.pop((holder, rank), None)
         self._series["rank", rank].add(now, own.own)
         self._series["loaders", rank].add(now, gained)
         self._series["mapped", rank].add(now, own.shared + sum(each.shared for each in children.values()))
@@ -123,10 +127,16 @@ class MemoryWatch:
 
 
 def _children(pid: int) -> list[int]:
-    """With theirs, since a fork server may stand between a rank and its loaders."""
+    """With theirs, since a fork server may stand between a rank and its loaders. Other programs are left out."""
     found = [pid]
     with contextlib.suppress(OSError):
         for parent in found:
             for path in Path(f"/proc/{parent}/task").glob("*/children"):
                 found += map(int, linux.read(path).split())
-    return found[1:]
+    return [each for each in found[1:] if _program_of(each) == _program_of(pid)]
+
+
+def _program_of(pid: int) -> str:
+    with contextlib.suppress(OSError):
+        return os.readlink(f"/proc/{pid}/exe")
+    return ""
