@@ -202,6 +202,7 @@ def test_unusual_scripts_are_left_alone_and_a_flop_counter_on_one_rank_blinds_no
         from torch.utils.flop_counter import FlopCounterMode
         torch._dynamo.config.error_on_recompile = True
         optimizer.add_param_group({"params": nn.LazyLinear(2).parameters()})
+        optimizer.add_param_group({"params": [unused := nn.Parameter(torch.full((4,), torch.nan))]})
         model, evaluate = nn.parallel.DistributedDataParallel(net), torch.compile(lambda x: net(x), backend="eager")
         for step in range(1, 25):
             with FlopCounterMode(display=False) if (step, RANK) == (6, 0) else contextlib.nullcontext():

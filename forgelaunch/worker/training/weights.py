@@ -167,7 +167,9 @@ class OptimizerWatch:
         for now, first, last in zip(reading, self._first, self._last, strict=True):
             self.has_moved |= now.checksum != first.checksum
             _follow_signs(now, last)
-            if _is_spoilt(now.extremes, first.extremes):
+            # A parameter that is never trained may hold NaN from the start, as torch.empty leaves it.
+            is_unused = not any(now.gradient) and now.checksum == first.checksum
+            if _is_spoilt(now.extremes, first.extremes) and not is_unused:
                 self._tell.not_finite(check.step, now.placement.name)
         members = _members(reading, max(2, min(_MOST_SINGLES, _SINGLES_IN_A_JOB // self._world_size)))
         parts = {key: self._part(key, basis, numbers, reading) for (key, basis), numbers in members.items()}
