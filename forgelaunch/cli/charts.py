@@ -67,25 +67,26 @@ def step_chart(now: Report, end: float) -> Chart | None:
     return Chart([Curve(_polyline(points, start, end, top))], f"{top:.3g} s", note)
 
 
-def memory_chart(course: Sequence[Moment], start: float, end: float) -> Chart | None:
+def memory_chart(course: Sequence[Moment], size: int, start: float, end: float) -> Chart | None:
+    """The median stands for the ranks that have no curve of their own."""
     if not course:
         return None
     by_rank: dict[str, list[tuple[float, float]]] = {}
     excess: dict[str, float] = {}
     for moment in course:
-        for rank, size in moment.memory_bytes.items():
-            by_rank.setdefault(rank, []).append((moment.time, size))
+        for rank, held in moment.memory_bytes.items():
+            by_rank.setdefault(rank, []).append((moment.time, held))
             # Two ranks have no typical one, so the larger is compared with the smaller.
             usual = moment.median_memory_bytes if len(moment.memory_bytes) > 2 else min(moment.memory_bytes.values())
-            excess[rank] = size / max(1, usual)
-    top = 1.15 * max(size for points in by_rank.values() for _, size in points) or 1
+            excess[rank] = held / max(1, usual)
+    top = 1.15 * max(held for points in by_rank.values() for _, held in points) or 1
     ranks = sorted(by_rank, key=lambda rank: -excess[rank] * len(by_rank[rank]))[:_MOST_LINES]
     curves = [
         Curve(_polyline(by_rank[rank], start, end, top), f"rank {rank}", excess[rank] > _ODD_MEMORY)
         for rank in reversed(ranks)
     ]
     median = Curve(_polyline([(each.time, each.median_memory_bytes) for each in course], start, end, top), "median")
-    return Chart([median, *curves], size_text(top))
+    return Chart([median, *curves] if len(curves) < size else curves, size_text(top))
 
 
 def _polyline(points: Sequence[tuple[float, float]], start: float, end: float, top: float) -> str:

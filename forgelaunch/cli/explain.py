@@ -3,6 +3,7 @@
 import codecs
 import contextlib
 import gzip
+import itertools
 import json
 import os
 import re
@@ -19,33 +20,41 @@ from forgelaunch.diagnosis.torchrun_log import TorchrunLog
 from forgelaunch.errors import BadInput
 from forgelaunch.protocol import report
 from forgelaunch.runs.secrets import Secrets
-from forgelaunch.text import masked_output
+from forgelaunch.text import listed, masked_output
 
-_BLOCK_BYTES = 1 << 18
+_BLOCK_BYTES, _OPENING = 1 << 18, 1000
 _SAME_JOB_S = 600
+_EMPTY = "the log is empty. torchrun writes its errors to standard error, so keep that too."
 _NO_FAILURE = "the log shows no failure of a job. For one that hangs without a word, use `forgelaunch run`."
 
 
 def explain(names: list[str], *, as_json: bool) -> None:
     if not names and os.isatty(0):
         raise BadInput("give a log, as in `forgelaunch explain slurm-812.out`, or pipe one in")
-    log = TorchrunLog()
+    log, openings = TorchrunLog(), {}
     for path in [each for name in names or ["-"] for each in _files(name)]:
         in_log_dir = re.search(r"attempt_\d+/(\d{1,7})/std\w+\.log$", path)
         try:
             with _opened(path) as file:
-                log.read(_blocks(file), path, int(in_log_dir[1]) if in_log_dir else None)
+                openings[path] = (first := next(blocks := _blocks(file)))[:_OPENING]
+                log.read(itertools.chain([first], blocks), path, int(in_log_dir[1]) if in_log_dir else None)
         except (OSError, EOFError, zlib.error) as error:
             raise BadInput(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
     if fault := Secrets(os.environ).masked(explanation.explain(log)):
         texts = ("\n".join(map(masked_output, text.split("\n"))) for text in (fault.summary, fault.detail))
         fault = replace(fault, summary=next(texts), detail=next(texts))
+    elif any(openings.values()) and not any(map(_is_text, openings.values())):
+        raise BadInput(f"there is no text in {listed(openings)}. A compressed log needs the ending .gz")
     if as_json:
         streams.write(1, report.to_json({"fault": fault}).encode())
+    elif fault:
+        drawing.show(1, *drawing.fault(fault, "failed: ", "bold red"))
     else:
-        drawing.show(
-            1, *(drawing.fault(fault, "failed: ", "bold red") if fault else [drawing.line("", "", _NO_FAILURE)])
-        )
+        drawing.show(1, drawing.line("", "", _NO_FAILURE if any(openings.values()) else _EMPTY))
+
+
+def _is_text(opening: str) -> bool:
+    return opening.count("\ufffd") + opening.count("\0") < len(opening) / 4
 
 
 def _files(name: str) -> list[str]:

@@ -30,7 +30,7 @@ from forgelaunch.errors import JobFailed
 from forgelaunch.protocol import report
 from forgelaunch.protocol.local import PACKAGE
 from forgelaunch.settings.schema import OPTIONS, Settings
-from forgelaunch.text import last_lines
+from forgelaunch.text import last_lines, ranks_text
 
 _SCRIPT = os.path.join(PACKAGE, "worker", "called", "main.py")
 _NOT_FOR_A_FUNCTION = ("detach", "module", "no_python", "run_path")
@@ -57,8 +57,9 @@ def launch(function: Callable[..., Any], arguments: tuple[Any, ...], settings: M
         size = sum(node.workers or 0 for node in ended.nodes if node.role == "active")
         values = [folder / f"value-{rank}" for rank in range(size)]
         os.listdir(folder)  # makes NFS look again
-        if code or not all(path.exists() for path in values):
-            raise JobFailed(_verdict(ended, code), json.loads(report.to_json(ended)))
+        missing = [rank for rank, path in enumerate(values) if not path.exists()]
+        if code or missing:
+            raise JobFailed(_verdict(ended, code, missing), json.loads(report.to_json(ended)))
         return [cloudpickle.loads(path.read_bytes()) for path in values]
 
 
@@ -178,9 +179,9 @@ class _OutputCopy:
         self.last_words = (self.last_words + text)[-_LAST_WORDS:]
 
 
-def _verdict(ended: report.Report, code: int) -> str:
+def _verdict(ended: report.Report, code: int, missing: list[int]) -> str:
     if not code:
-        return "A rank has exited with status 0 before its function returned, so it has no value."
+        return f"The function has not returned on {ranks_text(missing)}, which exited with status 0 instead."
     if fault := ended.fault:
         return "\n".join(filter(None, [fault.summary, fault.detail, fault.fix]))
     return f"The job has ended as {ended.status}, with exit status {code}."

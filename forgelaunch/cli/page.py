@@ -77,7 +77,7 @@ def _facts(now: Report, paths: RunPaths) -> dict[str, Any]:
         "pace": verdict.pace_text(now),
         "spans": charts.attempt_spans(now, _events(paths), end),
         "steps": charts.step_chart(now, end),
-        "memory": charts.memory_chart(performance.course, now.started or end, end),
+        "memory": charts.memory_chart(performance.course, len(performance.ranks), now.started or end, end),
         "size": len(performance.ranks),
         "odd": odd,
         "ranks": charts.shown_ranks(performance.ranks, odd),

@@ -156,7 +156,8 @@ class Detached:
     """Until the start is over, forgelaunch's own lines still go to standard error."""
 
     def __init__(self, verdict_pipe: int, output: int) -> None:
-        self._verdict_pipe, self._output = verdict_pipe, output
+        self._verdict_pipe = verdict_pipe
+        self._output: int | None = output
         self._leaving: asyncio.TimerHandle | None = None
         self._leaves_by = math.inf
         self._has_left = False
@@ -169,6 +170,9 @@ class Detached:
                 moment = min(self._leaves_by, loop.time() + _EARLY_FAILURE_S)
             case events.AttemptEnded() if self._leaving:  # a verdict or another start follows
                 moment = self._leaves_by
+            case events.Ended():  # a sweep collects the ids of its short runs too
+                self._print_id(record.run_id)
+                return
             case _:
                 return
         if self._leaving:
@@ -182,10 +186,15 @@ class Detached:
         console.after_own(lambda: self._let_go(run_id))
 
     def _let_go(self, run_id: str) -> None:
-        streams.write(self._output, f"{run_id}\n".encode())
-        os.close(self._output)
+        self._print_id(run_id)
         _redirect_to_null(2)
         streams.write(self._verdict_pipe, b"\0")
+
+    def _print_id(self, run_id: str) -> None:
+        output, self._output = self._output, None
+        if output is not None:
+            streams.write(output, f"{run_id}\n".encode())
+            os.close(output)
 
 
 def _await_start(launcher: int, verdict_pipe: int) -> int:

@@ -20,7 +20,7 @@ _LAST_WORK_S = 30.0  # the launcher's, after its verdict
 
 
 def stop(run: str | None, signal_text: str) -> int:
-    return _stop(_signal(signal_text), *folder.find(run, _refuse))
+    return _stop(_signal(signal_text), *_find(run))
 
 
 def stop_all(name: str | None, signal_text: str) -> int:
@@ -35,15 +35,13 @@ def stop_all(name: str | None, signal_text: str) -> int:
 
     number = _signal(signal_text)
     if not (runs := folder.live(name)):
-        return _say("there are no live runs")
+        return _say(f"no live run fits {name!r}, so none was stopped" if name else "there are no live runs")
     with ThreadPoolExecutor(len(runs)) as pool:
         return max(pool.map(stop_one, runs))
 
 
 def wait(run: str | None) -> int:
-    path, stored = folder.find(run, _refuse)
-    if run is None and len(folder.live(None)) > 1:
-        _say(f"several runs are live; waiting for the newest, {stored.run_id}")
+    path, stored = _find(run)
     while True:
         while folder.is_running(path) and (report.read(RunPaths(path).report) or stored).run_id == stored.run_id:
             time.sleep(_LOOK_S)
@@ -72,6 +70,13 @@ def _stop(number: int, path: Path, stored: Report) -> int:
     if is_notice:
         return _say(f"{signal_name(number)} was passed on to run {stored.run_id}")
     return _await_end(path, stored)
+
+
+def _find(run: str | None) -> tuple[Path, Report]:
+    path, stored = folder.find(run, _refuse)
+    if run is None and len(folder.live(None)) > 1:
+        _say(f"several runs are live; taking the newest, {stored.run_id}")
+    return path, stored
 
 
 def _refuse(doubt: str) -> None:

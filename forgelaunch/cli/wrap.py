@@ -23,8 +23,9 @@ def wrap(words: list[str]) -> NoReturn:
     if not command or command[0].startswith("-"):
         raise BadInput("wrap takes a command, and no options. Give settings as FORGELAUNCH_ variables, or in a file")
     if not (program := shutil.which(command[0])):
-        is_file = os.path.isfile(command[0])
-        raise BadInput(f"there is no program {command[0]}" + is_file * f"; try `forgelaunch wrap bash {command[0]}`")
+        how = f"./{command[0]}" if os.access(command[0], os.X_OK) else f"bash {command[0]}"
+        hint = f"; try `forgelaunch wrap {how}`" if os.path.isfile(command[0]) else ""
+        raise BadInput(f"there is no program {command[0]}{hint}")
     variables = {**os.environ, "FORGELAUNCH_WRAP": sys.executable}
     keeps_path = not variables.get("PYTHONPATH") and gives_a_default_path([program, *command[1:]])
     for name in ("PATH",) if keeps_path else ("PATH", "PYTHONPATH"):

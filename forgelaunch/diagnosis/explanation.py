@@ -16,10 +16,11 @@ from forgelaunch.protocol.fault import Fault, FaultKind, Scope, about_ranks, who
 from forgelaunch.text import ending_text, listed, ranks_text
 
 _UNNAMED = "an unnamed host"
-_RUN_AGAIN = "Run it again with `forgelaunch run` in place of `torchrun`, or with `forgelaunch wrap` before its script."
+_RUN_AGAIN = "To learn more, run it again with `forgelaunch run` in place of `torchrun`, or under `forgelaunch wrap`."
 _FOR_A_HANG = "Run it again with `forgelaunch run --hang-timeout 10m`, which shows each rank's stack."
 _KILLED_FIX = "The kernel does that when memory runs out. Look at `dmesg` on that host, or at the job's `sacct`."
 _CRASH_FIX = "`forgelaunch run`, or PYTHONFAULTHANDLER=1, shows the line at which it crashed."
+_MOST_LINES_TO_DIE = 100  # of other output, between a fatal traceback and torchrun's word of that worker's end
 _FRAME = re.compile(r' +File "(.*)", line (\d+)')
 _COLLECTIVE = re.compile(r'distributed_c10d\.py", line \d+, in (\w+)')
 _SLURMS = {"oom": FaultKind.OOM, "NODE FAILURE": FaultKind.LOST, "TIME LIMIT": FaultKind.TIMEOUT}
@@ -32,13 +33,15 @@ def explain(log: TorchrunLog) -> Fault | None:
     failed = [each for each in results if exits.code_of(each)]
     fault: Fault | None
     if any(exits.is_root(each) and _is_told(each, log) for each in failed):
-        fault = _own_failure([each for each in results if not exits.is_root(each) or _is_told(each, log)])
+        fault = _own_failure([each for each in results if not exits.is_root(each) or _is_told(each, log)], log)
     else:
         fault = _from_outside(log) or _among_waiters(failed, log) or _without_cause(failed, log)
     if fault is None:
         return None
     hosts, summary = tuple(each for each in fault.hosts if each != _UNNAMED), fault.summary
     summary = summary.replace(f" on {_UNNAMED}", "").replace(f" and {_UNNAMED}", "")
+    if any(each.pid for each in log.deaths) and not (log.slurm or any(each.pid for each in log.ranks.values())):
+        summary += "\ntorchrun's closing summary is missing, so it may have restarted the workers, and gone on."
     return replace(fault, summary=summary, hosts=hosts, exclude=fault.exclude if hosts else (), scope=Scope.ATTEMPT)
 
 
@@ -60,7 +63,9 @@ def _result(rank: int, known: LoggedRank, log: TorchrunLog) -> RankResult:
     # torchrun kills those that will not stop, and only its lines before the summary say which.
     was_stopped |= known.code == -signal.SIGKILL and not (known.is_first or log.deaths)
     error = known.error or (_unowned_error(known, log) if (known.code or 0) > 0 and not was_stopped else None)
-    ended = ScriptEnded(rank, 1, (error.message,), "\n".join(error.lines)) if error else None
+    if error and not known.error and _is_long_before_its_end(error, known, log):
+        error = None
+    ended = ScriptEnded(rank, 1, (error.message,), "\n".join([*error.lines[:-1], error.message])) if error else None
     aborted = log.aborts.get(known.source, "") if (known.code or 0) < 0 else ""
     exited = None if known.code is None else Exited(rank, known.code, was_stopped, log.slurm == "oom", aborted)
     # A rank that dies of a signal prints nothing, and its peers' errors come before torchrun's word of it.
@@ -97,22 +102,36 @@ def _unowned_error(known: LoggedRank, log: TorchrunLog) -> PrintedTraceback | No
     return own[-1] if own and known.code == 1 else None
 
 
+def _is_long_before_its_end(error: PrintedTraceback, known: LoggedRank, log: TorchrunLog) -> bool:
+    """Then the script may have caught it, and on any rank."""
+    deaths = (each for each in log.deaths[:64] if each.pid == known.pid)
+    return any(each.line_number - error.line_number > _MOST_LINES_TO_DIE for each in deaths)
+
+
 def _is_told(result: RankResult, log: TorchrunLog) -> bool:
     """With its output elsewhere, a rank that exits with 1 or aborts may as well have been waiting for another."""
     if result.script_ended or result.logged or not result.exited:
         return True
     if result.exited.code == -signal.SIGABRT:
         return bool(result.exited.stderr)
-    return result.exited.code != 1 or any(each.error for each in log.ranks.values())
+    return result.exited.code != 1 or any(each.error for each in log.ranks.values()) or _has_printed(result, log)
 
 
-def _own_failure(results: list[RankResult]) -> Fault:
+def _has_printed(result: RankResult, log: TorchrunLog) -> bool:
+    """The output of its torchrun's workers is in the log, so it would have shown why it waited."""
+    return _unowned_error(log.ranks[result.rank], log) is not None
+
+
+def _own_failure(results: list[RankResult], log: TorchrunLog) -> Fault:
     fault = failures.blame(results, [], "").fault
     first = next((each for each in results if each.rank in fault.ranks), None)
     if first and exits.killed_by(first) == signal.SIGKILL and fault.kind == FaultKind.KILLED:
         return replace(fault, fix=_KILLED_FIX)
     if first and exits.killed_by(first) in linux.CRASH_SIGNALS:
         return replace(fault, kind=FaultKind.CRASH, fix=fault.fix or ("" if fault.detail else _CRASH_FIX))
+    if first and not first.script_ended and (earlier := _unowned_error(log.ranks[first.rank], log)):
+        printed = fold_frames("\n".join(earlier.lines))
+        return replace(fault, detail=f"This came well before, has no rank, and may have been caught:\n{printed}")
     return fault
 
 
@@ -122,10 +141,11 @@ def _from_outside(log: TorchrunLog) -> Fault | None:
         reason = "it ran out of memory" if log.slurm == "oom" else log.slurm.lower()
         fixes = {
             "oom": "Use less host memory, or raise --mem.",
-            "TIME LIMIT": f"If it should have been done: {_FOR_A_HANG}",
+            "TIME LIMIT": f"Raise --time, unless it hung. {_FOR_A_HANG}",
         }
         kind = _SLURMS.get(log.slurm, FaultKind.KILLED)
-        return Fault(kind, f"SLURM has ended the job: {reason}.", fixes.get(log.slurm, "Look at the job's `sacct`."))
+        fix, detail = fixes.get(log.slurm, "Look at the job's `sacct`."), log.srun and f"srun says: {log.srun}"
+        return Fault(kind, f"SLURM has ended the job: {reason}.", fix, detail)
     if log.launchers_error and not log.deaths and not any(each.watchdog for each in log.ranks.values()):
         is_signal = "SignalException" in log.launchers_error
         summary = "torchrun was told to stop" if is_signal else "torchrun itself has failed"
@@ -196,7 +216,11 @@ def _the_silent_one(
     if not has_summary and not log.deaths:
         summary = f"{subject} has ended with no word, and {ranks_text(waiters)} lost the connection to it."
         return about_ranks(
-            FaultKind.EXIT, summary, f"torchrun's own output has its status. {_RUN_AGAIN}", [rank], hosts
+            FaultKind.EXIT,
+            summary,
+            f"Give torchrun's own output too, which has its status. {_RUN_AGAIN}",
+            [rank],
+            hosts,
         )
     return None
 
@@ -251,10 +275,13 @@ def _without_cause(failed: list[RankResult], log: TorchrunLog) -> Fault | None:
         noticed = f"rank {first.rank} {ending_text(first.exited.code if first.exited else 1)}"
     elif log.deaths:
         noticed = f"a worker with the local rank {log.deaths[0].local_rank} {ending_text(log.deaths[0].code)}"
+    elif log.srun:
+        summary = f"The log has no word of a failure from torchrun, but srun says: {log.srun}"
+        return Fault(FaultKind.EXIT, summary, "Read the lines just before that, and the job's `sacct`.", printed)
     else:
         return None
     if printed and not failed:
         summary = f"A worker raised {log.unowned[-1].message}\nThe log does not show its rank: {noticed}."
         return Fault(FaultKind.ERROR, summary, signatures.explain(log.unowned[-1].message), printed)
     summary = f"The log lacks the cause. torchrun first noticed that {noticed}, which may only have followed another."
-    return Fault(FaultKind.EXIT, summary, f"Give the workers' own output too, or the --log-dir. Or: {_RUN_AGAIN}")
+    return Fault(FaultKind.EXIT, summary, f"Give the workers' own output too, or the --log-dir. {_RUN_AGAIN}")

@@ -15,7 +15,7 @@ _DECISIVE = ("failed (exitcode", "Fatal Python error", "ChildFailedError", "]: T
 _SIGNS = (  # each is searched for in every byte, which is quicker the longer it is
     *(_TRACEBACK, '.py", line ', "Fatal Python error", "terminate called after throwing", "ProcessGroupNCCL.cpp"),
     *("elastic/multiprocessing/api.py", "elastic.multiprocessing.", "first observed failure", "Failures:"),
-    *("connected peer ranks", " CANCELLED AT ", "kill event"),
+    *("connected peer ranks", " CANCELLED AT ", "kill event", "srun: error: "),
 )
 _QUIET_LINES, _OPEN_LINES = 40, 2000  # after a sign, and after the last line of an unfinished traceback
 _MOST_LINES, _KEPT_BLOCKS, _MOST_DECISIVE_BLOCKS = 600_000, 4, 48
@@ -38,7 +38,8 @@ _WORK = re.compile(r"(?:GUID (\S+) Rank \d+\] )?Watchdog caught.*?SeqNum=(\d+), 
 _STARTED = re.compile(r"work sequence id: (\d{1,18}) .* last started work: (\d{1,18})")
 _PEERS = re.compile(r"\[Gloo\] Rank \d+ is connected to (\d{1,7}) peer")
 _SLURM = re.compile(r"CANCELLED AT \S+ DUE TO ([A-Z ]+[A-Z])|Detected \d+ (oom)[_-]kill")
-_AGENT = re.compile(r"torch/distributed/(run|launcher/api)\.py")
+_SRUN = re.compile(r"(?:^|srun: )error: (\S+: tasks? [\d,-]+: .*|Node failure on \S+)")
+_AGENT = re.compile(r'torch/distributed/(run|launcher/api)\.py|bin/torchrun"|\.ChildFailedError')
 
 
 @dataclass
@@ -49,6 +50,8 @@ class PrintedTraceback:
     local_rank: int | None = None
     source: str = ""
     order: int = 0
+    line_number: int = 0
+    """Unlike `order`, it counts the lines that were skipped."""
 
 
 @dataclass
@@ -83,6 +86,7 @@ class Death:
     pid: str
     others: int
     """How many others it then told to stop."""
+    line_number: int = 0
 
 
 class TorchrunLog:
@@ -95,14 +99,14 @@ class TorchrunLog:
         """The source and the process id of each worker that torchrun has told to stop."""
         self.aborts: dict[str, str] = {}
         """By source: the last words of a C++ exception or of faulthandler."""
-        self.launchers_error = self.slurm = ""
+        self.launchers_error = self.slurm = self.srun = ""
         self.least_size = 0
         self._open: dict[object, PrintedTraceback] = {}
         self._closed: dict[object, PrintedTraceback] = {}
         self._entry: dict[str, dict[str, str]] = collections.defaultdict(dict)
         self._closings = collections.Counter[str]()
         self._file, self._local_rank = "", -1
-        self._lines = self._kept_bytes = self._lines_left = 0
+        self._lines = self._skipped_lines = self._kept_bytes = self._lines_left = 0
 
     def read(self, blocks: Iterable[str], name: str, local_rank: int | None = None) -> None:
         """`blocks` end at the ends of lines. `local_rank` is known for a file of a --log-dir."""
@@ -130,7 +134,8 @@ class TorchrunLog:
         position, upcoming = 0, iter(sorted(signs))
         while position < len(block):
             if self._lines_left <= 0:
-                position = next((at for at in upcoming if at >= position), len(block))
+                position, left = next((at for at in upcoming if at >= position), len(block)), position
+                self._skipped_lines += block.count("\n", left, position) if self.unowned else 0
                 self._open.clear()
                 self._closed.clear()
             if position in signs:
@@ -172,7 +177,7 @@ class TorchrunLog:
         found.lines.append(text[-len(_TRACEBACK) :] if text.endswith(_TRACEBACK) else text)
         del found.lines[_TRACEBACK_LINES // 2 : -_TRACEBACK_LINES // 2]
         if not (begins or text.startswith(" ")):
-            found.message, found.order = text, self._lines
+            found.message, found.order, found.line_number = text, self._lines, self._lines + self._skipped_lines
             self._close(self._open.pop(key), rank)
             self._closed[key], self._lines_left = found, _OPEN_LINES if self._open else _QUIET_LINES
         return True
@@ -200,7 +205,8 @@ class TorchrunLog:
         elif text.startswith("Root Cause"):
             self._entry[source]["is first"] = "yes"
         elif "exitcode" in text and (failed := _FAILED.search(text)):
-            self.deaths += [Death(int(failed[1]), int(failed[2]), failed[3], self._closings.pop(source, 0))]
+            others, line_number = self._closings.pop(source, 0), self._lines + self._skipped_lines
+            self.deaths += [Death(int(failed[1]), int(failed[2]), failed[3], others, line_number)]
             del self.deaths[_MOST_RANKS:]
         elif " process " in text and (stopped := _STOPPED.search(text)) and len(self.stopped) < _MOST_RANKS:
             self._closings[source] += (source, stopped[1]) not in self.stopped
@@ -213,6 +219,8 @@ class TorchrunLog:
             self.least_size = max(self.least_size, min(_MOST_RANKS, int(peers[1]) + 1))
         elif ("DUE TO" in text or "oom" in text) and (said := _SLURM.search(text)):
             self.slurm = self.slurm or said[1] or said[2]
+        elif not self.srun and (ended := _SRUN.search(text)):
+            self.srun = ended[1]
 
     def _take_from_rank(self, text: str, known: LoggedRank) -> None:
         known.is_alive |= "dump signal" in text

@@ -69,6 +69,7 @@ class Resolved:
 def resolve(flags: Mapping[str, Any], config: str | None, environ: Mapping[str, str]) -> Resolved:
     files, unread = _files(config, environ)
     notes = [f"The file system of {path} does not answer, so any settings there are not used." for path in unread]
+    notes += _misspelt_variables(environ)
     layers = [_from_deepspeed(path, environ, notes) for path in deepspeed_env_paths(environ, with_home=not unread)]
     layers += [list(parse_file(_read(path), path)) for path in files]
     layers += [list(_from_environment(environ)), list(_from_flags(flags))]
@@ -246,6 +247,15 @@ def _from_environment(environ: Mapping[str, str]) -> Iterator[Value]:
                 continue
             converted = tuple(convert(option.kind, item, variable) for item in _items(option.kind, text, variable))
             yield Value(name, converted if option.kind.many else converted[0], Origin(f"${variable}"))
+
+
+def _misspelt_variables(environ: Mapping[str, str]) -> Iterator[str]:
+    """Not every variable with our prefix is a setting, so only those that nearly are one get a note."""
+    for variable in environ:
+        name = variable.removeprefix("FORGELAUNCH_").lower()
+        if variable.startswith("FORGELAUNCH_") and name not in OPTIONS:
+            for close in difflib.get_close_matches(name[:80], OPTIONS, 1, cutoff=0.85):
+                yield f"{variable} is no setting. Did you mean FORGELAUNCH_{close.upper()}?"
 
 
 def _items(kind: Kind, text: str, variable: str) -> list[str]:

@@ -35,6 +35,20 @@ def test_importing_forgelaunch_loads_next_to_nothing(work):
     assert work.spawn(sys.executable, "-c", code).ends(0).out.split() == ["forgelaunch", "forgelaunch.errors"]
 
 
+def test_a_rank_that_has_no_value_to_send_is_named(work):
+    code = """if True:
+        import forgelaunch, os, sys, threading
+        for ending in (sys.exit, threading.Lock):
+            try:
+                forgelaunch.launch(lambda: int(os.environ["RANK"]) and ending(), nproc_per_node=2, no_health=True)
+            except forgelaunch.JobFailed as error:
+                print(error.verdict)
+    """
+    said = work.spawn(sys.executable, "-c", code).ends(0).out
+    assert "has not returned on rank 1" in said
+    assert "cannot be sent back" in said
+
+
 def test_the_job_ends_with_a_caller_that_is_killed(work):
     caller = work.spawn(sys.executable, "-c", f"import forgelaunch, time; {SLEEPS}")
     caller.sees("asleep")

@@ -28,6 +28,7 @@ def test_a_sweep_is_waited_for_and_stopped(work):
     assert sorted(following.ends(0).out.splitlines()) == [
         f"[rank {rank}] {line}" for rank in (0, 1) for line in (f"line 4 of {rank}", "unfinished")
     ]
+    assert "none was stopped" in work.forgelaunch("stop", "--all", "swep").ends(0).err
     assert waiting[1].process.poll() is None
     assert work.forgelaunch("stop", "--all").ends(0).err.count("has ended") == 2
     assert [each.ends(143).process.returncode for each in waiting[1:]] == [143, 143]

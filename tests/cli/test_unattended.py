@@ -66,9 +66,9 @@ def test_a_detached_run_outlives_the_login_and_is_found_read_signalled_and_stopp
 def test_a_detached_start_that_fails_is_reported_with_its_status(work, flags, body, code, said):
     launch = work.run(1, "--no-health", "--detach", *flags, work.script(body))
     launch.process.wait()
-    if body and launch.process.returncode == 0:  # so loaded that the script took seconds to reach its first line
+    if code != 2:
         wait_for(lambda: stored(work, launch.out.strip())["exit_code"] == code)
-    else:
+    if not body or launch.process.returncode:  # under load, the script may take seconds to reach its first line
         assert said in launch.ends(code).err
 
 

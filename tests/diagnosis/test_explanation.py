@@ -90,9 +90,31 @@ def test_an_error_that_was_only_printed_is_no_failure_and_no_cause():
     assert verdict(caught * 300 + RAISES) == verdict(RAISES)
 
 
+def test_a_traceback_long_before_a_ranks_exit_is_not_said_to_be_its_own():
+    caught = 'Traceback (most recent call last):\n  File "train.py", line 7, in <module>\nOSError: skipped\n'
+    ending = RAISES[RAISES.rfind("\n", 0, RAISES.index("failed (exitcode")) + 1 :]
+    ending = "".join(line for line in ending.splitlines(keepends=True) if not line.startswith("[rank"))
+    soon, late = (verdict(caught + "step\n" * steps + ending) for steps in (3, 300))
+    assert "raised OSError" in soon.summary
+    assert ("exited with status 1" in late.summary, "may have been caught" in late.detail) == (True, True)
+
+
+def test_torchruns_own_traceback_is_no_workers_even_if_it_was_trimmed():
+    trimmed = re.sub(r'(?m)^  File ".*(torch/distributed|bin/torchrun).*\n(    .*\n)*', "", RAISES)
+    log = TorchrunLog()
+    log.read([trimmed], "pasted")
+    assert (list(log.unowned), explain(log)) == ([], verdict(RAISES))
+
+
+def test_a_log_without_torchruns_summary_may_be_of_a_job_that_went_on():
+    assert "may have restarted" in verdict(RAISES[: RAISES.index("ChildFailedError")] + "done\n").summary
+    assert "may have restarted" not in verdict(RAISES).summary
+
+
 def test_slurms_own_reason_is_told():
     line = "slurmstepd: error: *** JOB 7 ON node01 CANCELLED AT 2026-01-02T03:04:05 DUE TO TIME LIMIT ***\n"
     assert verdict(line).summary == "SLURM has ended the job: time limit."
+    assert "node01: task 0: Exited with" in verdict("srun: error: node01: task 0: Exited with exit code 127\n").summary
     killed = consoles(LOGS["gloo-2.13.0: SIGKILL"])[0]
     assert verdict(killed + "slurmstepd: error: Detected 1 oom_kill event in StepId=7.0.\n").kind == "oom"
 
@@ -114,4 +136,7 @@ def test_files_as_people_save_them_and_those_that_are_missing(work):
     for name, data in saved.items():
         (work.path / name).write_bytes(data)
         assert json.loads(work.forgelaunch("explain", "--json", name).ends(0).out)["fault"]["ranks"] == [2]
+    assert "is empty" in work.forgelaunch("explain", work.write("a.log", "")).ends(0).out
+    (work.path / "a.log").write_bytes(saved["c.gz"])
+    assert "no text in a.log" in work.forgelaunch("explain", "a.log").ends(2).err
     assert "cannot read absent.log" in work.forgelaunch("explain", "absent.log").ends(2).err

@@ -159,3 +159,9 @@ def test_a_number_in_a_file_may_stand_in_quotes(tmp_path):
     (tmp_path / "forgelaunch.toml").write_text('max_restarts = "3"\nmin_bandwidth = "1.5"')
     found = layers.resolve({}, None, {}).settings
     assert (found.max_restarts, found.min_bandwidth) == (3, 1.5)
+
+
+def test_a_misspelt_variable_gets_a_note_and_our_other_variables_do_not():
+    others = {f"FORGELAUNCH_{name}": "1" for name in ("RUN_ID", "TOKEN", "WATCH", "WRAP")}
+    (note,) = layers.resolve({}, None, others | {"FORGELAUNCH_HANG_TIMOUT": "3"}).notes
+    assert note.endswith("Did you mean FORGELAUNCH_HANG_TIMEOUT?")

@@ -25,7 +25,12 @@ def main(folder: Path) -> None:
     linecache.cache.update({name: (0, None, lines, name) for name, lines in caller["cells"].items()})
     result = folder / f"value-{os.environ['RANK']}"
     function, arguments = cloudpickle.loads((folder / "call").read_bytes())
-    result.write_bytes(cloudpickle.dumps(function(*arguments)))
+    value = function(*arguments)
+    try:
+        pickled = cloudpickle.dumps(value)
+    except Exception as error:
+        raise TypeError(f"the function has returned a value that cannot be sent back: {error}") from None
+    result.write_bytes(pickled)
 
 
 if __name__ == "__main__":
