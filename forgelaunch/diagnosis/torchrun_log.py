@@ -114,6 +114,7 @@ class TorchrunLog:
         skipped, budget, decisive = collections.deque[str](maxlen=_KEPT_BLOCKS), self._lines + _MOST_LINES, 0
         for block in blocks:
             block = _COLOUR.sub("", block) if "\x1b" in block else block
+            block = block if "\n" in block else block.replace("\r", "\n")
             if self._lines < budget:
                 self._read_block(block)
                 continue
@@ -142,7 +143,7 @@ class TorchrunLog:
                 self._lines_left = max(self._lines_left, _QUIET_LINES)
             end = block.find("\n", position) + 1 or len(block)
             # A progress bar may have left the line unfinished.
-            line = block[position:end].rstrip("\r\n").rpartition("\r")[2]
+            line = block[position:end].rstrip().rpartition("\r")[2]
             self._lines, self._lines_left, position = self._lines + 1, self._lines_left - 1, end
             self._take(line[:_LONGEST_LINE] if len(line) < 10 * _LONGEST_LINE else line[-_LONGEST_LINE:])
 

@@ -23,6 +23,7 @@ DRESSINGS = {
     "kubectl": lambda node, line: f"[pod/train-{node}/main] 2026-01-02T03:04:05.123456789Z {line}",
     "a container's file": lambda node, line: f"2026-01-02T03:04:05.1+01:00 stderr F {line}",
     "pdsh": lambda node, line: f"node0{node}: {line}",
+    "copied from a terminal": lambda node, line: line.ljust(200),
     "colours and CRLF": lambda node, line: "".join(f"\x1b[1;31m{word}\x1b[0m" for word in re.split("( )", line)) + "\r",
 }
 
@@ -131,6 +132,7 @@ def test_files_as_people_save_them_and_those_that_are_missing(work):
     saved = {
         "a.log": RAISES.encode("utf-16"),
         "b.log": codecs.BOM_UTF8 + RAISES.encode(),
+        "cr.log": RAISES.replace("\n", "\r").encode(),
         "c.gz": gzip.compress(RAISES.encode()),
     }
     for name, data in saved.items():
