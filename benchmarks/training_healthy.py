@@ -43,6 +43,8 @@ def ddp():
     for step, batch in enumerate(own_data()):
         optimizer.zero_grad()
         scaler.scale(100 * loss_of(model, batch)).backward()
+        scaler.unscale_(optimizer)
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)  # or SGD would really diverge
         scaler.step(optimizer)
         scaler.update()
         scheduler.step()
