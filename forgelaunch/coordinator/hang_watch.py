@@ -23,7 +23,8 @@ from forgelaunch.settings.schema import Settings
 from forgelaunch.text import ranks_text
 from forgelaunch.waiting import in_thread
 
-_LOOK_S = 0.5
+_LOOK_S, _RAREST_LOOK_S = 0.5, 2.5
+_LOOKED_AT_A_SECOND = 12_000  # ranks, while the job moves
 _SAMPLING_S = 2.0  # counters this old may just not have arrived yet
 _ALARM_PAUSE_S = 60.0  # a script that keeps printing the watchdog's words is looked into only so often
 _AFTER_ERROR_S = 10.0
@@ -96,8 +97,9 @@ class HangWatch:
 
     async def run(self) -> Discovery:
         """Returns only with a reason to end the attempt."""
+        calm_s = min(max(_LOOK_S, len(self._attempt.owners) / _LOOKED_AT_A_SECOND), _RAREST_LOOK_S)
         while True:
-            await self._cluster.until(self._has_new_alarm, _LOOK_S)
+            await self._cluster.until(self._has_new_alarm, _LOOK_S if self.stalls.seconds else calm_s)
             try:
                 if discovery := await self._look():
                     return discovery

@@ -107,6 +107,9 @@ class ChannelClosed(Exception):
     """The peer has gone, or said something that no peer of ours would."""
 
 
+_NO_COUNTERS = decode(BARE_BEAT)
+
+
 class Channel:
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._reader = reader
@@ -114,6 +117,8 @@ class Channel:
         self.silent_s = 0.0
         """How long the peer has said nothing, as counted by `beat`."""
         self.heard_at = time.monotonic()
+        self._beats = {BARE_BEAT: _NO_COUNTERS}
+        """The last ones, decoded. A job that hangs repeats its counters, just when there is most else to do."""
 
     @property
     def is_silent(self) -> bool:
@@ -153,7 +158,12 @@ class Channel:
         if output := _OUTPUT.fullmatch(line):
             data = await self._read(self._reader.readexactly(int(output[4])))
             return Envelope(Output(int(output[1]), int(output[2]), "out" if output[3] == b"out" else "err", data))
-        return self._decode(line)
+        if known := self._beats.get(line):
+            return known
+        envelope = self._decode(line)
+        if isinstance(envelope.message, Heartbeat):
+            self._beats = {BARE_BEAT: _NO_COUNTERS, line: envelope}
+        return envelope
 
     async def receive_hello(self) -> Hello:
         """Pass over whatever a login shell prints before the node speaks."""
