@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 from training_kit import (
     BATCH,
     DEVICE,
+    HAS_DROPOUT,
     ON_GPU,
     RANK,
     SEED,
@@ -309,6 +310,8 @@ def trainer():
 
     set_seed(SEED)
     model = GPT2LMHeadModel(GPT2Config(vocab_size=64, n_embd=WIDTH, n_layer=1, n_head=2, attn_implementation="eager"))
+    for module in (each for each in model.modules() if isinstance(each, nn.Dropout)):
+        module.p *= HAS_DROPOUT
     data = [{"input_ids": tokens, "labels": tokens} for tokens in torch.randint(64, (8 * BATCH * SIZE, 8))]
     arguments = TrainingArguments(
         "out",

@@ -17,6 +17,7 @@ ATTEMPT = int(os.environ["TORCHELASTIC_RESTART_COUNT"])
 SEED = int(sys.argv[2])
 ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if ON_GPU else torch.device("cpu")
+HAS_DROPOUT = "FAKEGPU_DEVICES" not in os.environ  # an emulated GPU's random numbers depend on timing
 # The same on every rank. Seed 0 is the plainest job of its kind.
 choices = random.Random(SEED)
 WIDTH, BATCH, STEPS = (
@@ -32,7 +33,9 @@ class Net(nn.Module):
     def __init__(self, seed: int = SEED, dropout: float = 0.0) -> None:
         super().__init__()
         torch.manual_seed(seed)
-        self.body = nn.Sequential(nn.Linear(16, WIDTH), nn.Tanh(), nn.Dropout(dropout), nn.Linear(WIDTH, WIDTH))
+        self.body = nn.Sequential(
+            nn.Linear(16, WIDTH), nn.Tanh(), nn.Dropout(dropout * HAS_DROPOUT), nn.Linear(WIDTH, WIDTH)
+        )
         self.norm = nn.LayerNorm(WIDTH)
         self.head = nn.Linear(WIDTH, 4)
         self.to(DEVICE)

@@ -63,6 +63,7 @@ class Judge:
         self._suspected: dict[tuple[str, str], Divergence] = {}
         self._orders: dict[str, dict[int, list[Epoch]]] = collections.defaultdict(dict)
         self._first_outset: Outset | None = None
+        self._first_epoch: Epoch | None = None
         self._began_again: Fault | None = None  # held back, since a script may load its checkpoint after a warm-up
         self._settled: set[FaultKind] = set()
 
@@ -114,6 +115,8 @@ class Judge:
         yield from (data.same_batches(each, hosts) for each in self._batches.take_ripe(now))
         for epochs in self._epochs.take_ripe(now):
             yield from self._judge_epochs(epochs)
+        if self._earlier and self._first_outset and self._first_epoch:  # a GPU's readings may come after the epoch
+            yield checkpoints.replayed_epoch(self._earlier, self._first_outset, self._first_epoch, hosts)
         yield from (checkpoints.same_file(each, hosts) for each in self._saves.take_ripe(now))
         if now == math.inf:
             yield self._began_again
@@ -172,6 +175,6 @@ class Judge:
         yield data.same_order(orders, self._hosts, is_last=False)
         if 0 not in epochs or len(self._orders) > 1:
             return
-        if self._earlier and self._first_outset and epochs[0].number == 1:
-            yield checkpoints.replayed_epoch(self._earlier, self._first_outset, epochs[0], self._hosts)
+        if epochs[0].number == 1:
+            self._first_epoch = epochs[0]
         self.trained = replace(self.trained, orders=tuple(dict.fromkeys((*self.trained.orders, epochs[0].order)))[:2])

@@ -27,6 +27,7 @@ PACKAGES = frozenset(
         # What torch and its compiler import, or do if it is installed.
         *("torchgen", "functorch", "typing_extensions", "sympy", "mpmath", "networkx", "jinja2", "markupsafe"),
         *("dill", "tqdm", "pynvml", "optree", "opt_einsum", "tabulate", "colorama", "triton", "cuda", "nvidia"),
+        "wcwidth",
         *("setuptools", "_distutils_hack", "pkg_resources", "platformdirs"),
         # What Hugging Face's libraries do.
         *("huggingface_hub", "tokenizers", "safetensors", "kernels", "filelock", "fsspec", "packaging", "regex"),

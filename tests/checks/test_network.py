@@ -26,6 +26,8 @@ def add_network(lab, names, subnet):
     for number, (host, name) in enumerate(zip(lab.nodes, names, strict=False), 1):
         lab.run(host, "ip", "address", "add", f"{subnet}.{number}/24", "dev", name)
         lab.run(host, "ip", "link", "set", name, "up")
+    for host, name in zip(lab.nodes, names, strict=False):
+        lab.await_link(host, name)
 
 
 def add_dead_end(lab, name, subnet):
@@ -33,6 +35,7 @@ def add_dead_end(lab, name, subnet):
         # A bridge with no carrier would be passed over, so this is a link that leads nowhere.
         lab.run(host, "sh", "-ec", f"ip link add {name} type veth peer name x{name}; ip link set x{name} up")
         lab.run(host, "sh", "-ec", f"ip address add {subnet}.{number}/24 dev {name}; ip link set {name} up")
+        lab.await_link(host, name)
 
 
 @pytest.mark.parametrize(

@@ -58,6 +58,8 @@ def test_our_reading_of_the_grammar_is_nccls_own(work, make_lab):
         lab.run(
             "node01", "sh", "-ec", f"ip link set x{name} up; ip link set {name} {'down' if name == 'down0' else 'up'}"
         )
+        if name != "down0":
+            lab.await_link("node01", name)
         if name == "six0":
             lab.run(
                 "node01",

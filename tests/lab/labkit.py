@@ -62,11 +62,19 @@ class Lab:
         rules = "add table ip f; add chain ip f i { type filter hook input priority 0; }; "
         self.run(host, "nft", f"{rules}add rule ip f i ip saddr {source} tcp flags == syn reject with tcp reset")
 
+    def await_link(self, host: str, name: str) -> None:
+        """The kernel may take a second to mark a link as running."""
+        state = f"/sys/class/net/{name}/operstate"
+        self.run(host, "timeout", "60", "sh", "-c", f"until grep -qx up {state}; do sleep 0.05; done")
+
     def crash(self, host: str) -> None:
         """Kill all that runs on `host`, daemons too. It cannot be used afterwards."""
-        for pid in self.pids(host):
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(pid, signal.SIGKILL)
+        # All are stopped first, so that none can fork, or tell of another's death.
+        stopped: set[int] = set()
+        while running := set(self.pids(host)) - stopped:
+            _send(running, signal.SIGSTOP)
+            stopped |= running
+        _send(stopped, signal.SIGKILL)
 
     def pids(self, host: str) -> list[int]:
         """The processes on `host`."""
@@ -95,3 +103,9 @@ class Lab:
 def _enter(namespace: int) -> None:
     if ctypes.CDLL(None, use_errno=True).setns(namespace, 0):
         raise OSError(ctypes.get_errno(), "setns")
+
+
+def _send(pids: set[int], number: int) -> None:
+    for pid in pids:
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, number)

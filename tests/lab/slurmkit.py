@@ -38,7 +38,9 @@ class Slurm:
         return "".join(path.read_text() for path in self.work.path.glob("job-*.out"))
 
     def until(self, condition):
-        return wait_for(condition, lambda: f"a job:\n{self.output()}")
+        return wait_for(
+            condition, lambda: "\n".join(["a job:", self.output(), self.do("squeue"), self.do("sinfo", "-R")])
+        )
 
     def ends(self, job, state="COMPLETED"):
         self.until(lambda: self.show(job)["JobState"] not in ("PENDING", "RUNNING", "COMPLETING"))

@@ -80,7 +80,9 @@ def test_a_healthy_job_brings_no_warning(work, job, seed):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("job", ["module_forward", "poisoned_all_reduce", "whole_stream", "forward_before_optimizer"])
+@pytest.mark.parametrize(
+    "job", ["module_forward", "poisoned_all_reduce", "whole_stream", "forward_before_optimizer", "epoch_replayed"]
+)
 def test_on_gpus_a_bug_is_named(work, gpus, job):
     check_bug(gpus.run(2, *arguments(job)[2:]), job)
 
