@@ -47,8 +47,11 @@ class Scratch:
                 self._create_in(Path(temp))
 
     def remove(self) -> None:
+        """Also the folder of a node that was killed during this launch, and whose children still held it earlier."""
         for path in self._paths:
             shutil.rmtree(path, ignore_errors=True)
+            with contextlib.suppress(OSError):
+                _sweep(path.parent, path.name.rpartition("=")[0] + "=")
 
     def _create_in(self, temp: Path) -> None:
         own = _usual(temp)
