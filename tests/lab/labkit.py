@@ -10,6 +10,8 @@ import subprocess
 from collections.abc import Iterator
 from pathlib import Path
 
+from forgelaunch import linux
+
 LAB = str(Path(__file__).with_name("lab"))
 _PROGRAMS = ("ip", "nft", "tc", "nsenter", "unshare", "ssh", "sshd", "slurmd", "slurmctld", "munged", "patchelf")
 _SLURM_FLAGS = {"24.11": "--slurm-24", "22.05": "--slurm"}
@@ -72,9 +74,11 @@ class Lab:
         # All are stopped first, so that none can fork, or tell of another's death.
         stopped: set[int] = set()
         while running := set(self.pids(host)) - stopped:
-            _send(running, signal.SIGSTOP)
+            for pid in running:
+                linux.send(pid, signal.SIGSTOP)
             stopped |= running
-        _send(stopped, signal.SIGKILL)
+        for pid in stopped:
+            linux.send(pid, signal.SIGKILL)
 
     def pids(self, host: str) -> list[int]:
         """The processes on `host`."""
@@ -103,9 +107,3 @@ class Lab:
 def _enter(namespace: int) -> None:
     if ctypes.CDLL(None, use_errno=True).setns(namespace, 0):
         raise OSError(ctypes.get_errno(), "setns")
-
-
-def _send(pids: set[int], number: int) -> None:
-    for pid in pids:
-        with contextlib.suppress(ProcessLookupError):
-            os.kill(pid, number)

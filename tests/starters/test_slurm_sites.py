@@ -209,7 +209,7 @@ def test_a_job_that_cannot_be_requeued_is_told_while_it_runs(work, make_slurm):
 
 @pytest.mark.parametrize("flags", [[], ["--no-kill"]], ids=["plain", "no-kill"])
 def test_when_the_batch_host_dies_the_workers_end_and_slurm_requeues_unless_told_not_to_kill(work, make_slurm, flags):
-    slurm = make_slurm(4)  # SLURM drains node02 too if the orphaned step is slow to end
+    slurm = make_slurm(4)  # one to spare, in case SLURM drains the node that has the orphaned step
     script = work.script("""
         note(f"run{os.environ.get('SLURM_RESTART_COUNT', 0)}", os.uname().nodename)
         "SLURM_RESTART_COUNT" in os.environ or time.sleep(999)
