@@ -286,9 +286,9 @@ def test_an_attempt_that_begins_again_is_named(work, seed):
 def test_a_requeued_job_that_begins_again_is_named(work, make_slurm):
     slurm, name = make_slurm(1), script(work, RESTARTS)
     job = slurm.batch(["--requeue"], f"forgelaunch run --backend=gloo --nproc-per-node=1 --run-dir=run {name} requeues")
-    slurm.until(lambda: slurm.show(job)["Restarts"] == "1" and slurm.show(job)["JobState"] == "PENDING")
-    slurm.do("scontrol", "update", f"job={job}", "StartTime=now")
+    # SLURM's delay must not be cut short: a node refuses a job that comes back in the second in which it was killed.
     slurm.ends(job)
+    assert slurm.show(job)["Restarts"] == "1"
     kinds = [each["kind"] for each in json.loads((work.path / "run/report.json").read_text())["warnings"]]
     assert "not-resumed" in kinds
 
