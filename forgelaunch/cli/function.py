@@ -28,11 +28,10 @@ import cloudpickle
 from forgelaunch import files, linux
 from forgelaunch.errors import JobFailed
 from forgelaunch.protocol import report
-from forgelaunch.protocol.local import PACKAGE
+from forgelaunch.protocol.local import FUNCTION_SCRIPT, PACKAGE
 from forgelaunch.settings.schema import OPTIONS, Settings
 from forgelaunch.text import last_lines, ranks_text
 
-_SCRIPT = os.path.join(PACKAGE, "worker", "called", "main.py")
 _NOT_FOR_A_FUNCTION = ("detach", "module", "no_python", "run_path")
 _LAUNCHER = "import sys; sys.path[:] = sys.argv[3:]; from forgelaunch.cli import function; function.become_launcher()"
 _LEFT_BEHIND_S = 30 * 86400
@@ -79,7 +78,7 @@ def become_launcher() -> NoReturn:
     folder, caller = sys.argv[1], int(sys.argv[2])
     linux.end_with_parent(caller)
     with main.refusing_bad_input():
-        sys.exit(run.run(json.loads(Path(folder, "caller.json").read_text())["flags"], None, [_SCRIPT, folder]))
+        sys.exit(run.run(json.loads(Path(folder, "caller.json").read_text())["flags"], None, [FUNCTION_SCRIPT, folder]))
 
 
 def _flags(settings: Mapping[str, Any]) -> dict[str, Any]:

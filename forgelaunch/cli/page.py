@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-import shlex
 import time
 from pathlib import Path
 from typing import Any
@@ -71,7 +70,7 @@ def _facts(now: Report, paths: RunPaths) -> dict[str, Any]:
     return {
         "run": now,
         "version": __version__,
-        "command": shlex.join(now.command) or "probe",
+        "command": now.command_text(),
         "faults": faults,
         "length_s": end - (now.started or end),
         "pace": verdict.pace_text(now),

@@ -117,7 +117,7 @@ def shortened_commands(runs: Sequence[Report]) -> list[str]:
         by_script[_target(run.command)].add(tuple(_arguments(run.command)))
     shown = []
     for run in runs:
-        text, alike = shlex.join(run.command) or "probe", by_script[_target(run.command)]
+        text, alike = run.command_text(), by_script[_target(run.command)]
         if len(text) > _SHORT_COMMAND and len(alike) > 1:
             own = (each for each in _arguments(run.command) if not all(each in other for other in alike))
             text = " ".join([shlex.join(_target(run.command)), "...", *own])

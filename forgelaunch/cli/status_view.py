@@ -1,6 +1,5 @@
 """A run as `forgelaunch status` draws it."""
 
-import shlex
 import statistics
 import time
 from collections.abc import Sequence
@@ -29,7 +28,7 @@ _DOINGS = {"input": "loading", "compiling": "compiling", "debugger": "breakpoint
 def described(now: Report, *, stacks: bool, last_lines: tuple[int, str] = (0, "")) -> list[RenderableType]:
     """`last_lines` holds a rank, and the end of its log."""
     code, name = f" (exit status {now.exit_code})" if now.ended else "", f" ({now.name})" if now.name else ""
-    heading = f"Run {now.run_id}{name}: {now.status_text()}{code}\n{shlex.join(now.command) or 'probe'}"
+    heading = f"Run {now.run_id}{name}: {now.status_text()}{code}\n{now.command_text()}"
     parts: list[RenderableType] = [drawing.plain(heading, "bold"), drawing.plain(_when_and_where(now))]
     parts += [*_pace(now), *_ranks(now), *_past(now)]
     if last_lines[1]:

@@ -16,7 +16,7 @@ _RECOVERY_ACTION_FIELD = 230  # older releases of pynvml have no name for it
 _MPS_SERVER = "nvidia-cuda-mps-server"
 
 
-def survey(entries: Sequence[str]) -> Nvml:
+def read_gpus(entries: Sequence[str]) -> Nvml:
     """`entries` are devices as CUDA_VISIBLE_DEVICES names them. With none, all are asked."""
     import pynvml
 
@@ -158,4 +158,4 @@ class Device:
 
 if __name__ == "__main__":
     with contextlib.suppress(BrokenPipeError):
-        print(codec.dumps(survey(sys.argv[1:])))
+        print(codec.dumps(read_gpus(sys.argv[1:])))

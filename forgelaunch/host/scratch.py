@@ -12,6 +12,7 @@ from pathlib import Path
 
 _DIRECTORY = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 _IN_USE = "in-use"
+_RANDOM_DIGITS = 24
 _FALLBACKS = ("/tmp", "/var/tmp", "/dev/shm")
 
 
@@ -51,7 +52,7 @@ class Scratch:
         for path in self._paths:
             shutil.rmtree(path, ignore_errors=True)
             with contextlib.suppress(OSError):
-                _sweep(path.parent, path.name.rpartition("=")[0] + "=")
+                _sweep(path.parent, path.name[:-_RANDOM_DIGITS])
 
     def _create_in(self, temp: Path) -> None:
         own = _usual(temp)
@@ -60,7 +61,7 @@ class Scratch:
         parent, prefix = (temp, f"{own.name}-") if self.refused else (own, "")
         prefix += f"{socket.gethostname()}="  # locks may not reach across hosts that share the folder
         _sweep(parent, prefix)
-        path = parent / f"{prefix}{secrets.token_hex(12)}"
+        path = parent / f"{prefix}{secrets.token_hex(_RANDOM_DIGITS // 2)}"
         path.mkdir(mode=0o700)
         self._paths.append(path)
         with contextlib.suppress(OSError):  # without locks the folder is just never swept

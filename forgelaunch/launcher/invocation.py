@@ -12,7 +12,7 @@ from forgelaunch.errors import BadInput
 from forgelaunch.launcher import accelerate, plan, stdin
 from forgelaunch.launcher.plan import Plan
 from forgelaunch.protocol.fault import MISTAKES, Fault, FaultKind
-from forgelaunch.protocol.local import Entry, Sponsor
+from forgelaunch.protocol.local import FUNCTION_SCRIPT, Entry, Sponsor
 from forgelaunch.protocol.orders import NodeConfig, Terminal
 from forgelaunch.protocol.updates import Stream
 from forgelaunch.runs.secrets import Secrets
@@ -71,6 +71,8 @@ class Invocation:
         """Fit to be shown."""
         if self.entry is None:
             return ()
+        if self.entry.target == FUNCTION_SCRIPT:
+            return ("forgelaunch.launch", self.settings.name or "function")
         return (*["-m"] * (self.entry.kind == "module"), self.entry.target, *masked_arguments(self.entry.arguments))
 
     def node_config(self, host: Host, way: StartMethod) -> NodeConfig:

@@ -21,7 +21,7 @@ from forgelaunch.node.script_variables import ScriptVariables
 from forgelaunch.node.template import TemplateClient
 from forgelaunch.protocol.evidence import Gpu, Nvml, Software
 from forgelaunch.protocol.fault import Fault, Faulted, FaultKind, Finding, about_host, host_fault, host_refusal
-from forgelaunch.protocol.local import Surveyed
+from forgelaunch.protocol.local import TorchFacts
 from forgelaunch.protocol.orders import FOLDER_S, NodeConfig
 from forgelaunch.protocol.updates import Ready
 from forgelaunch.text import ending_text, last_lines, masked_arguments
@@ -67,9 +67,9 @@ class Preparation:
             await self._template.replace_if_outdated()
         self._is_first = False
         self.start_importing()
-        nvml = await self._survey_gpus()
+        nvml = await self._read_gpus()
         while True:
-            variables, found = self.start_importing(), await self._template.survey()
+            variables, found = self.start_importing(), await self._template.torch_facts()
             share = self._settle(found, nvml, variables)
             self.workers, backend = share.workers, share.backend
             if variables == self._environment.for_workers(self.workers):
@@ -98,12 +98,12 @@ class Preparation:
         chosen = self.script.device_list()
         return devices.listing(chosen) if chosen else self._environment.gpus
 
-    async def _survey_gpus(self) -> Nvml:
+    async def _read_gpus(self) -> Nvml:
         """NVML is asked while torch is imported, since torch counts the GPUs through it with no deadline."""
         config, listed = self._config, self._listing()
         if "nvml" in config.skipped_checks or (not listed.entries and listed.source != devices.DEVICE_FILES):
             return Nvml()
-        torch = asyncio.ensure_future(self._template.survey())
+        torch = asyncio.ensure_future(self._template.torch_facts())
         try:
             if not listed.entries:
                 await asyncio.wait([torch], timeout=_UNLISTED_GPUS_S)
@@ -120,7 +120,7 @@ class Preparation:
         finally:
             torch.cancel()
 
-    def _settle(self, found: Surveyed, nvml: Nvml, variables: dict[str, str]) -> devices.Share:
+    def _settle(self, found: TorchFacts, nvml: Nvml, variables: dict[str, str]) -> devices.Share:
         if not (self.script.device_list() and found.devices.get("gpu")):
             return devices.settle(self._config, self._environment.gpus, found.devices, variables)
         own = devices.existing(self._listing(), nvml.total)
@@ -130,7 +130,7 @@ class Preparation:
         # A script that leaves its workers no GPU each does not mean to use NCCL, and our check must not take others'.
         return devices.Share(workers, devices.backend_for(self._config, workers, len(own.entries)))
 
-    def _software(self, found: Surveyed, nvml: Nvml, backend: str) -> Software:
+    def _software(self, found: TorchFacts, nvml: Nvml, backend: str) -> Software:
         listed = self._listing()
         present = max(len(listed.entries), nvml.total or 0) if listed.source == devices.DEVICE_FILES else 0
         # A probe on gloo uses no GPU, and is asked about the host's.

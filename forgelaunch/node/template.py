@@ -22,6 +22,7 @@ from forgelaunch.protocol import local
 from forgelaunch.protocol.fault import Fault, Faulted, FaultKind, host_fault, host_refusal, own_process, was_woken
 from forgelaunch.protocol.local import (
     BOOT,
+    AskAboutTorch,
     AskIfOutdated,
     Describe,
     Description,
@@ -33,8 +34,7 @@ from forgelaunch.protocol.local import (
     ProcessEnded,
     ProcessStarted,
     ResumeImports,
-    Survey,
-    Surveyed,
+    TorchFacts,
     Woken,
 )
 from forgelaunch.protocol.orders import LONGEST_LOAD_S, NodeConfig
@@ -165,11 +165,11 @@ class TemplateClient:
         if isinstance(answer, Outdated) and answer.reason:
             self.discard()
 
-    async def survey(self) -> Surveyed:
+    async def torch_facts(self) -> TorchFacts:
         """Raises Faulted."""
         while True:
-            was_meant_warm, found = self.is_meant_warm, await self._ask(Survey(self._config.torchrun_flags))
-            assert isinstance(found, Surveyed)
+            was_meant_warm, found = self.is_meant_warm, await self._ask(AskAboutTorch(self._config.torchrun_flags))
+            assert isinstance(found, TorchFacts)
             if not found.error:
                 return found
             if not (was_meant_warm and self.is_meant_warm):

@@ -25,6 +25,7 @@ from forgelaunch.protocol.training import Observed
 
 PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 BOOT = os.path.join(PACKAGE, "template", "boot.py")
+FUNCTION_SCRIPT = os.path.join(PACKAGE, "worker", "called", "main.py")
 STACK_SIGNAL = 57  # SIGRTMAX - 7, which neither scripts nor libc use
 WATCH_INTERVAL_S = 1.0
 ASYNC_ERRORS = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
@@ -79,8 +80,8 @@ class Load:
 
 
 @dataclass(frozen=True)
-class Survey:
-    """The template answers with Surveyed."""
+class AskAboutTorch:
+    """The template answers with TorchFacts."""
 
     torchrun_flags: tuple[str, ...] = ()
 
@@ -161,7 +162,7 @@ Fork = ForkHealthCheck | ForkStore | ForkTorchrun
 
 
 @dataclass(frozen=True)
-class Surveyed:
+class TorchFacts:
     torch: str = ""
     nccl: str = ""
     devices: dict[str, int] = field(default_factory=dict)
@@ -359,7 +360,8 @@ class WorkerWarning:
 
 
 LocalMessage = (
-    (Load | Survey | AskIfOutdated | ResumeImports | Describe | Fork | Surveyed | Loaded | Outdated | Description)
+    (Load | AskAboutTorch | AskIfOutdated | ResumeImports | Describe | Fork)
+    | (TorchFacts | Loaded | Outdated | Description)
     | (ProcessStarted | ProcessEnded | Serving | Calling | Assignment)
     | (Hold | Held | Relieved | Woken | TorchrunSignalled | TorchrunFailed | ServeStore | Dismiss)
 )

@@ -1,6 +1,7 @@
 """The one report that `run`, `probe`, `status` and `--dry-run` give. docs/reference/formats.md describes it."""
 
 import enum
+import shlex
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -154,12 +155,16 @@ class Report:
     launcher: ProcessIdentity | None = None
 
     def doubts(self) -> tuple[str, ...]:
-        """The kinds of the warnings which say that it may have trained wrongly."""
+        """The kinds of the warnings which say that a run that looks well may have trained wrongly."""
+        if self.status not in (Status.OK, Status.RUNNING):
+            return ()
         return unique(each.kind for each in self.warnings if each.kind in MISTAKES or each.fix == OTHER_CODE_FIX)
 
     def status_text(self) -> str:
-        doubts = self.doubts() if self.status in (Status.OK, Status.RUNNING) else ()
-        return f"{self.status}, but {listed(doubts)}" if doubts else str(self.status)
+        return f"{self.status}, but {listed(doubts)}" if (doubts := self.doubts()) else str(self.status)
+
+    def command_text(self) -> str:
+        return shlex.join(self.command) or "probe"
 
     def ended_by(self, fault: Fault) -> "Report":
         """For a node that is turned away, or cannot take part."""

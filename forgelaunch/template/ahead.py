@@ -7,20 +7,19 @@ import dataclasses
 import enum
 import functools
 import gc
-import glob
 import importlib
 import inspect
 import io
 import linecache
 import os
 import sys
-import threading
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from types import ModuleType
 
 from forgelaunch import linux
 from forgelaunch.template import allowed, validity
+from forgelaunch.template.fork_safety import ForkSafety
 from forgelaunch.template.observer import Observer, has_whole_torch
 from forgelaunch.template.opening import TORCH, ImportStep, Opening
 from forgelaunch.worker import handoff
@@ -57,7 +56,7 @@ class ImportsAhead:
         self._users_modules: set[str] = set()
         self._output = _Output()
         self._patches = contextlib.ExitStack()
-        self._inheritance = Inheritance()
+        self._fork_safety = ForkSafety()
         self.state = ImportState.IMPORTING
         self.record = self._observer.record
         self.imported: list[str] = []
@@ -182,7 +181,7 @@ class ImportsAhead:
         if both := self._written.keys() & {step.variable for step in self._settings}:
             return f"both the script and one of its imports set {min(both)}"
         culprit = f"preloading {', '.join(self._preload)}" if set(self._preload) - {TORCH} else "an import"
-        return f"{culprit} {harm}" if (harm := self._inheritance.harm()) else ""
+        return f"{culprit} {harm}" if (harm := self._fork_safety.harm()) else ""
 
     def _go_cold(self, reason: str) -> None:
         if self.state is ImportState.IMPORTING:
@@ -270,28 +269,6 @@ def _execute(step: ImportStep) -> None:
     exec(compile("\n" * (step.line - 1) + step.source, step.path, "exec"), {"__name__": step.importer, "os": os})
 
 
-class Inheritance:
-    """Made before the imports. Native code cannot be observed, so what it has left behind is looked at afterwards."""
-
-    def __init__(self) -> None:
-        self._threads, self._files = _threads(), _open_files()
-
-    def harm(self) -> str:
-        """What the imports have done that rules a warm start out. Empty if there is nothing."""
-        has_more_threads = bool(_threads() - self._threads)
-        # Thread pools such as OpenBLAS's end at a fork, and torch tells only a fork that CUDA is spoilt.
-        if has_touched_cuda() or ((has_more_threads or _has_driver()) and _is_cuda_refused_in_a_fork()):
-            return "initializes CUDA"
-        if threading.active_count() > 1 or _threads() - self._threads:
-            return "leaves a thread running"
-        return f"leaves {min(left)} open" if (left := _open_files() - self._files) else ""
-
-
-def has_touched_cuda() -> bool:
-    cuda = sys.modules.get("torch.cuda")
-    return bool(cuda and (cuda.is_initialized() or _is_bad_fork())) or _is_driver_initialized()
-
-
 def renew_interpreter(*, has_users_modules: bool) -> None:
     """In a worker."""
     linecache.clearcache()  # the script may have been edited since the template read a line of it
@@ -316,43 +293,3 @@ def _thaw_if_needed() -> None:
     has_open_file = any(each.raw is not None and not each.closed for each in files)
     if has_open_file or any(kind.__module__ == "nanobind" for kind in type.__subclasses__(type)):
         gc.unfreeze()
-
-
-def _is_bad_fork() -> bool:
-    return bool(getattr(sys.modules.get("torch.cuda"), "_is_in_bad_fork", bool)())
-
-
-def _is_cuda_refused_in_a_fork() -> bool:
-    if not (child := os.fork()):
-        os._exit(_is_bad_fork())
-    return bool(os.waitpid(child, 0)[1])
-
-
-def _has_driver() -> bool:
-    return "/libcuda.so" in linux.read("/proc/self/maps")
-
-
-def _is_driver_initialized() -> bool:
-    """Catches libraries that start the driver behind torch's back.
-
-    cuDeviceGetCount fails until cuInit has been called. It fails in a fork too, so the template itself must ask.
-    """
-    if any(os.path.realpath(path) == "/dev/kfd" for path in glob.glob("/proc/self/fd/*")):  # ROCm
-        return True
-    try:
-        return _has_driver() and ctypes.CDLL("libcuda.so.1").cuDeviceGetCount(ctypes.byref(ctypes.c_int())) == 0
-    except (OSError, AttributeError):
-        return False
-
-
-def _threads() -> set[str]:
-    tasks = os.listdir("/proc/self/task")
-    return {task for task in tasks if linux.read(f"/proc/self/task/{task}/comm") not in allowed.KNOWN_THREADS}
-
-
-def _open_files() -> set[str]:
-    found = set()
-    for number in os.listdir("/proc/self/fd"):
-        with contextlib.suppress(OSError):
-            found.add(os.readlink(f"/proc/self/fd/{number}"))
-    return found.difference(allowed.KNOWN_FILES)

@@ -4,25 +4,21 @@ It is only a cache. Nothing that it has forked depends on it, and it never touch
 """
 
 import contextlib
-import gc
-import importlib
-import json
 import os
-import re
 import select
 import signal
 import socket
 import sys
 import time
 import traceback
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable
 from dataclasses import replace
-from typing import Any
 
 from forgelaunch import linux
-from forgelaunch.protocol import codec, local
+from forgelaunch.protocol import local
 from forgelaunch.protocol.fault import internal_error
 from forgelaunch.protocol.local import (
+    AskAboutTorch,
     AskIfOutdated,
     Describe,
     Description,
@@ -37,14 +33,13 @@ from forgelaunch.protocol.local import (
     ProcessEnded,
     ProcessStarted,
     ResumeImports,
-    Survey,
-    Surveyed,
+    TorchFacts,
     Woken,
 )
-from forgelaunch.template import ahead, opening, start, torchrun, validity
+from forgelaunch.template import ahead, fork_safety, opening, start, torch_facts, torchrun, validity
 from forgelaunch.template.ahead import ImportsAhead, ImportState
 from forgelaunch.template.opening import TORCH, Opening
-from forgelaunch.worker import handoff, private
+from forgelaunch.worker import handoff
 
 _LOOK_S = 0.25
 
@@ -141,7 +136,7 @@ class TemplateServer:
     def __init__(self, node: socket.socket, load: Load) -> None:
         self._load = load
         self._launches = {node: load}
-        self._surveys: dict[socket.socket, Surveyed] = {}
+        self._torch_facts: dict[socket.socket, TorchFacts] = {}
         self._helpers: dict[int, socket.socket] = {}  # the health checks and their stores, each with its node
         self._torchruns: dict[int, socket.socket] = {}
         self._waker = linux.Waker()
@@ -244,11 +239,11 @@ class TemplateServer:
         match order:
             case None:
                 self._drop(node)
-            case Survey(flags):
-                if node not in self._surveys:
-                    self._surveys[node] = _survey(flags, self._launches[node].variables)
+            case AskAboutTorch(flags):
+                if node not in self._torch_facts:
+                    self._torch_facts[node] = torch_facts.gather(flags, self._launches[node].variables)
                     self._is_intact = _is_intact()
-                local.send(node, self._surveys[node])
+                local.send(node, self._torch_facts[node])
             case AskIfOutdated():
                 is_warm = self._ahead.state is ImportState.WARM
                 local.send(node, Outdated(self._ahead.why_outdated(_read_opening(self._load)) if is_warm else ""))
@@ -261,7 +256,7 @@ class TemplateServer:
         for pid in [pid for pid, owner in self._helpers.items() if owner is node]:
             linux.send(pid, signal.SIGKILL)
         del self._launches[node]
-        self._surveys.pop(node, None)
+        self._torch_facts.pop(node, None)
         node.close()
 
     def _reap(self, wakeup: socket.socket) -> None:
@@ -318,7 +313,7 @@ def _spoils_torch(*, has_failed: bool) -> bool:
 
 
 def _is_intact() -> bool:
-    return not (ahead.has_touched_cuda() or any(name.startswith("torch.") for name in ahead.half_imported()))
+    return not (fork_safety.has_touched_cuda() or any(name.startswith("torch.") for name in ahead.half_imported()))
 
 
 class _ChildEnds:
@@ -341,55 +336,3 @@ class _ChildEnds:
 def _close(descriptors: Iterable[int]) -> None:
     for descriptor in descriptors:
         os.close(descriptor)
-
-
-def _survey(torchrun_flags: Sequence[str], variables: Mapping[str, str]) -> Surveyed:
-    """Imports torch and the health check, if the script's opening has not. `variables` are the launch's."""
-    gc.disable()
-    try:
-        with ahead.shortcuts():
-            importlib.import_module("forgelaunch.template.health_check")
-        return codec.load(Surveyed, _ask_a_fork(torchrun_flags, variables))
-    except BaseException:
-        return Surveyed(error=traceback.format_exc()[-8000:])
-    finally:
-        ahead.freeze()
-
-
-def _ask_a_fork(torchrun_flags: Sequence[str], variables: Mapping[str, str]) -> dict[str, Any]:
-    """Counting devices can initialize CUDA, so a throwaway child does it."""
-    reading, writing = os.pipe()
-    if not os.fork():  # it is reaped later, with the other forks
-        try:
-            linux.replace_environment({name: each for name, each in variables.items() if not name.startswith("PET_")})
-            os.write(writing, json.dumps(_torch_facts(torchrun_flags)).encode())
-            os.close(writing)
-        except BaseException:
-            traceback.print_exc()
-        finally:
-            os._exit(0)
-    os.close(writing)
-    with open(reading, "rb") as pipe:
-        answer = pipe.read()
-    if not answer:
-        raise RuntimeError("torch failed while counting this host's devices")
-    facts: dict[str, Any] = json.loads(answer)
-    return facts
-
-
-def _torch_facts(torchrun_flags: Sequence[str]) -> dict[str, Any]:
-    import torch
-
-    return {
-        "torch": str(torch.__version__),
-        "nccl": private.nccl_version(),
-        "devices": {"gpu": torch.cuda.device_count(), "xpu": torch.xpu.device_count(), **private.plug_in_devices()},
-        "unknown_flags": _unknown_torchrun_flags(torchrun_flags) if torchrun_flags else [],
-    }
-
-
-def _unknown_torchrun_flags(torchrun_flags: Sequence[str]) -> list[str]:
-    from torch.distributed.run import get_args_parser
-
-    known = re.findall(r"--[\w-]+", get_args_parser().format_help())
-    return [name for name in (flag.partition("=")[0] for flag in torchrun_flags) if name not in known]

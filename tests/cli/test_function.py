@@ -28,6 +28,8 @@ def test_it_runs_on_other_hosts_and_leaves_nothing_behind(work, make_lab):
     values = json.loads(work.spawn(*lab.on("login"), sys.executable, script).ends(0).out.splitlines()[-1])
     assert values == [[0, 60, "node01"], [1, 60, "node02"], [2, 60, "node02"]]
     assert not list(work.path.glob("home/**/calls-1/*"))
+    listing = work.forgelaunch("status", "--list", on=lab.on("login"), env={"COLUMNS": "200"}).ends(0).out
+    assert "forgelaunch.launch" in listing and "main.py" not in listing
 
 
 def test_importing_forgelaunch_loads_next_to_nothing(work):
