@@ -37,6 +37,7 @@ _SERVERS = {
     "compiler": (_IN_A_TEMPLATE, ["torch.distributed.run", "torch._dynamo"]),
 }
 _LIBC = ctypes.CDLL(None)
+_PIDFD_OPEN = 434  # on every architecture; conda's Python has no os.pidfd_open
 _ROOM = " " * (1 << 16)  # ps and /proc show the memory in which the server got its arguments and variables
 
 
@@ -150,7 +151,7 @@ def _take_over(caller):
 def _look_after(pid, caller, *, has_stand_in):
     with contextlib.suppress(OSError):
         caller.send(b"%d" % pid)
-    if has_stand_in and caller in select.select([caller, os.pidfd_open(pid)], [], [])[0]:
+    if has_stand_in and caller in select.select([caller, _LIBC.syscall(_PIDFD_OPEN, pid, 0)], [], [])[0]:
         os.kill(pid, signal.SIGKILL)
     with contextlib.suppress(OSError):
         caller.send(b"%d" % os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
