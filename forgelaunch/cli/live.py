@@ -19,7 +19,7 @@ class LiveView:
         self._console, self._for_probe = console, for_probe
         self._start_line: list[str] = []  # its parts are held back until the script starts, so that it is one line
         self._timer: asyncio.TimerHandle | None = None
-        self._cold_reason = ""
+        self._cold_reason = self._last_warning = ""
         asyncio.get_running_loop().call_later(_QUIET_AFTER_S, importlib.import_module, "forgelaunch.cli.verdict")
 
     def take(self, record: events.Record) -> None:
@@ -32,6 +32,7 @@ class LiveView:
                 self._say(text)
             case events.Warned(fault):
                 self._warn(fault)
+                self._last_warning = fault.headline
             case events.HealthCheckPassed() if self._for_probe:  # whose verdict comes last
                 self._say(_health_text(event))
             case events.HealthCheckPassed():
@@ -44,8 +45,9 @@ class LiveView:
             case events.AttemptEnded():
                 self._say_start_line()
             case events.Restarted("failure", restarts, most, fault):
-                if fault:
+                if fault and fault.headline != self._last_warning:  # which --fail-on has made the fault
                     self._warn(fault)
+                self._last_warning = ""
                 self._say(f"restarting (restart {restarts} of {most})")
             case events.Restarted("new-node"):
                 self._say("a node has joined: starting again with it")

@@ -8,7 +8,7 @@ from forgelaunch.protocol.fault import Fault, FaultKind, about_ranks
 from forgelaunch.protocol.training import Epoch, Outset, Save, Trained
 from forgelaunch.text import ranks_text
 
-_MOST_SIDES = 4
+_MOST_SIDES, _TELLING_STEPS = 4, 4
 
 
 def different_steps(outsets: Mapping[int, Outset], hosts: Mapping[int, str]) -> Fault | None:
@@ -30,12 +30,17 @@ def began_again(earlier: Trained, outsets: Mapping[int, Outset], hosts: Mapping[
     """A job that had itself resumed, and failed before its next checkpoint, rightly begins at the same place."""
     pairs = {rank: (first, outsets[rank]) for rank, first in enumerate(earlier.outsets) if rank in outsets}
     began_afresh = not any(first.has_loaded or first.resumed_from for first in earlier.outsets)
-    again = [rank for rank, (first, now) in pairs.items() if _is_same_beginning(first, now)]
+    again = [rank for rank, pair in pairs.items() if _is_same_beginning(*pair) or _has_resumed_without_weights(*pair)]
     if not again or not earlier.has_trained or not (earlier.has_saved or began_afresh):
         return None
     ranks = list(hosts) if len(again) == len(pairs) else again
     whose = "This attempt has" if len(ranks) == len(hosts) else f"On {ranks_text(ranks)} this attempt has"
     first, now = pairs[again[0]]
+    if _has_resumed_without_weights(first, now):
+        summary = f"{whose} resumed its optimizer at step {now.resumed_from}, but not its weights."
+        evidence = "They are those with which the first attempt began."
+        fix = "Load the weights too. strict=False ignores keys that do not fit, as with `module.` before them."
+        return about_ranks(FaultKind.NOT_RESUMED, f"{summary}\n{evidence}", fix, ranks, hosts)
     if first.weights == now.weights:
         evidence = "Its weights are those with which the first attempt began"
     else:
@@ -54,6 +59,11 @@ def _is_same_beginning(first: Outset, now: Outset) -> bool:
     """A script with no seed has other weights each time."""
     is_fresh = now.writes == first.writes and not now.has_loaded
     return (now.resumed_from or 0) <= (first.resumed_from or 0) and (now.weights == first.weights or is_fresh)
+
+
+def _has_resumed_without_weights(first: Outset, now: Outset) -> bool:
+    """A warm-up's first steps may move nothing."""
+    return now.weights == first.weights and (now.resumed_from or 0) >= (first.resumed_from or 0) + _TELLING_STEPS
 
 
 def replayed_epoch(earlier: Trained, outset: Outset, epoch: Epoch, hosts: Mapping[int, str]) -> Fault | None:

@@ -61,6 +61,7 @@ class Judge:
         self._holders = collections.Counter[str]()  # how many ranks have each optimizer
         self._last_checks: dict[str, dict[int, WeightCheck]] = {}
         self._suspected: dict[tuple[str, str], Divergence] = {}
+        self._averaged: set[str] = set()  # the shapes of the models that are averaged between rounds
         self._orders: dict[str, dict[int, list[Epoch]]] = collections.defaultdict(dict)
         self._first_outset: Outset | None = None
         self._first_epoch: Epoch | None = None
@@ -156,7 +157,11 @@ class Judge:
             yield self._began_again
         if FaultKind.REPLICAS_DIFFER in self._settled:
             return
-        found, before = replicas.splits(checks), self._suspected
+        before = self._suspected
+        if any(replicas.has_been_averaged(each.began, checks) for each in before.values()):
+            self._averaged.add(first.shapes)
+            before = {key: each for key, each in before.items() if each.began.first.check.shapes != first.shapes}
+        found = [each for each in replicas.splits(checks) if each.is_certain or first.shapes not in self._averaged]
         self._suspected = {key: each for key, each in before.items() if key[0] != first.optimizer}
         for split in found:
             began = before[split.key].began if split.key in before else split

@@ -75,6 +75,14 @@ def splits(checks: Mapping[int, WeightCheck]) -> list[Split]:
     return [split for split in found if _is_unexplained(split)]
 
 
+def has_been_averaged(split: Split, checks: Mapping[int, WeightCheck]) -> bool:
+    """Whether a later optimizer, as of FedAvg's next round, begins with those weights equal again, and trained."""
+    first = split.first
+    later = (each for each in checks.values() if not each.steps and each.shapes == first.check.shapes)
+    weights = {part.weights for each in later for part in each.parts if part.key == first.part.key}
+    return not split.is_certain and len(weights) == 1 and weights != {first.part.start}
+
+
 def _declared(copies: list[Copy]) -> Iterator[Split]:
     """By DDP or by a DTensor."""
     first = copies[0]
@@ -127,7 +135,9 @@ def _is_unexplained(split: Split) -> bool:
     copies, first = split.copies, split.first
     rewriting = [each.check.habits.rewrites_weights for each in copies]
     if not split.is_certain:
-        return not any(rewriting)
+        # Clipping the weights rewrites them too, and nobody bypasses DDP in order to average by a hidden means.
+        is_bypassed = first.part.forward == "bypassed" and not first.check.habits.may_average_weights
+        return is_bypassed or not any(rewriting)
     # GPUs that each work out the same gradient round it differently. So does a script that nudges its weights back.
     is_redundant = len({each.check.habits.first_loss for each in copies}) < len(copies)
     may_be_rounding = all(rewriting) or (first.check.on_gpu and first.part.basis != "ddp" and is_redundant)
@@ -178,6 +188,12 @@ def _cause(began: Split, now: Split) -> tuple[str, str]:
         rates = "; ".join(map(_rates_text, sorted(sides, key=len)[:3])) if len(sides) > 1 else "they did in some steps"
         fix = "Give every rank's scheduler the same input, such as the loss after an all-reduce."
         return f"The learning rates differ: {rates}.", fix
+    if part.forward == "no-sync":
+        cause = "The last forward pass before a step has run under `no_sync`, so DDP has not averaged its gradients."
+        return cause, "Turn the sync on for each step's last micro-batch, also where an epoch ends with fewer."
+    if _share_gradients(copies) and not _all_equal(each.part.previous_gradients for each in began.copies):
+        cause = f"The gradients are equal in some steps, but were not in step {began.first.check.previous_step + 1}."
+        return cause, "Average them in every step, and scale or clip them alike on all ranks."
     if _share_gradients(copies):
         cause = "The gradients are equal, so something else has changed the weights or the optimizer's state there."
         return cause, "Look for code that only some ranks run. If there is none, have that host's memory tested."
@@ -195,12 +211,10 @@ def _why_not_averaged(part: Part) -> tuple[str, str]:
     if part.forward == "bypassed":
         cause = f"{where} bypasses the DDP wrapper and calls the module inside, so DDP averages no gradients."
         return cause, "Call the wrapper instead."
-    if part.forward == "no-sync":
-        cause = "The last forward pass before each step runs under `no_sync`, so DDP does not average its gradients."
-        return cause, "Turn the sync on again before the last micro-batch's forward pass."
     if part.basis == "ddp":
         bypass = "" if part.forward == "wrapped" else "the wrapper is bypassed, or "
-        cause = f"The gradients differ: {bypass}the model was moved, cast or unfrozen after DDP had wrapped it."
+        cause = f"The gradients differ: {bypass}each rank scales or clips them in its own way, or the model was moved, "
+        cause += "cast or unfrozen after DDP had wrapped it."
         return cause, "Wrap the model last, and change its gradients alike on all ranks."
     if part.basis == "mesh":
         return "Its DTensor is replicated, but its gradients differ.", "Reduce them over the replicated dimension."

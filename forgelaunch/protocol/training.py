@@ -23,6 +23,7 @@ class Part:
     start: int = 0
     gradients: int = 0
     """Of a sample of the gradients of that step."""
+    previous_gradients: int = 0
     copies: int = 0
     """How many ranks hold them, where DDP or a DTensor says so."""
     moved: float = 0.0
@@ -50,7 +51,7 @@ class Habits:
     splits_model: bool = False
     """It sends activations to other ranks."""
     shards_data_only: bool = False
-    """It has a DistributedSampler for all ranks, and no collective between its backward pass and its step."""
+    """It has a DistributedSampler for all ranks, and exchanges no gradients."""
 
 
 @dataclass(frozen=True)
@@ -87,6 +88,11 @@ class WeightCheck:
     outset: Outset | None = None
     parameters: bytes = b""
     """Each one's keys, name and checksum, as compressed JSON. The node keeps it until it is asked."""
+
+    @property
+    def shapes(self) -> str:
+        """Equal for the optimizers of one model, or of its copies."""
+        return self.optimizer.partition(":")[0]
 
 
 @dataclass(frozen=True)

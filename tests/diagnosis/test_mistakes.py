@@ -140,3 +140,10 @@ def test_a_job_that_had_resumed_begins_at_the_same_place_until_it_saves(has_save
     outset = Outset(weights=5, writes=2, has_loaded=True, resumed_from=100)
     earlier = Trained(outsets=(outset,), has_trained=True, has_saved=has_saved)
     assert bool(checkpoints.began_again(earlier, {0: outset}, HOSTS)) == has_saved
+
+
+@pytest.mark.parametrize(("weights", "step", "is_told"), [(5, 100, True), (6, 100, False), (5, 1, False)])
+def test_an_optimizer_that_resumes_without_its_weights_is_named(weights, step, is_told):
+    earlier = Trained(outsets=(Outset(5, 2, False, 0),), has_trained=True, has_saved=True)
+    found = checkpoints.began_again(earlier, {0: Outset(weights, 2, True, step)}, HOSTS)
+    assert bool(found and "but not its weights" in found.summary) == is_told

@@ -178,6 +178,99 @@ def test_the_cause_is_told_within_twenty_steps(work, setup, expected):
     assert expected[2] in only_warning(launch, *expected[:2])
 
 
+LOADER = """
+        from torch.utils.data import DataLoader, DistributedSampler
+        data = torch.randn(128, 8, generator=torch.Generator().manual_seed(0))
+        loader, DDP = DataLoader(data, 4, sampler=DistributedSampler(data)), nn.parallel.DistributedDataParallel
+"""
+LESS_PLAIN = {
+    "no_sync in an epoch's last step": (
+        """
+        model = DDP(net)
+        for number in range(1, 101):
+            model.require_backward_grad_sync = number != 41
+            take_step(model, number)
+        """,
+        ("replicas-differ", "under `no_sync`"),
+    ),
+    "gradients that differ in one step": (
+        """
+        model = DDP(net)
+        def meddle(*_):
+            net[0].weight.grad += RANK * (step == 3)
+        optimizer.register_step_pre_hook(meddle)
+        for step in range(1, 9):
+            take_step(model, step)
+        """,
+        ("replicas-differ", "were not in step 3"),
+    ),
+    "no wrapper, no seed, and a loss that is reduced for the log": (
+        """
+        nn.init.normal_(net[0].weight, generator=torch.Generator().manual_seed(RANK))
+        net = net[:1]
+        optimizer = torch.optim.SGD([net[0].weight], lr=0.01)
+        for inputs in loader:
+            (loss := net(inputs).square().mean()).backward()
+            dist.all_reduce(loss.detach())
+            optimizer.step()
+        """,
+        ("replicas-differ", "No DDP wrapper"),
+    ),
+    "a bypass through a method, and clipped weights": (
+        """
+        nn.Sequential.loss = lambda self, inputs: self(inputs).square().mean()
+        wrapped = DDP(net)
+        for inputs in loader:
+            wrapped.module.loss(inputs).backward()
+            optimizer.step()
+            [each.data.clamp_(-0.1, 0.1) for each in net.parameters()]
+        """,
+        ("replicas-differ", "goes through `wrapped.module`"),
+    ),
+    "the same batches, and dropout as a function": (
+        """
+        class Noise(nn.Module):
+            def forward(self, inputs):
+                return nn.functional.dropout(inputs)
+        torch.manual_seed(RANK)
+        model = DDP(net.append(Noise()))
+        for inputs in DataLoader(data, 4):
+            model(inputs).square().mean().backward()
+            optimizer.step()
+        """,
+        ("same-data", "the model's inputs were equal"),
+    ),
+}
+
+
+@pytest.mark.parametrize(("body", "expected"), LESS_PLAIN.values(), ids=LESS_PLAIN)
+def test_a_mistake_is_named_among_a_scripts_other_habits(work, body, expected):
+    assert expected[1] in only_warning(work.run(2, script(work, LOADER + body)), expected[0], [0, 1])
+
+
+def test_rounds_of_fedavg_and_stages_that_each_begin_with_epoch_0_are_no_fault(work):
+    body = """
+        import copy
+        for round in range(3):
+            loader.sampler.set_epoch(round)
+            own = copy.deepcopy(net)
+            optimizer = torch.optim.SGD(own.parameters(), lr=0.01)
+            for inputs in loader:
+                own(inputs).square().mean().backward()
+                optimizer.step()
+            dist.all_gather_object(states := [None, None], own.state_dict())
+            net.load_state_dict({name: (states[0][name] + states[1][name]) / 2 for name in states[0]})
+        model = DDP(net)
+        loader = DataLoader(data[:64], 4, sampler=DistributedSampler(data[:64]))
+        for trained in (net[0], net[2]):
+            optimizer = torch.optim.SGD(trained.parameters(), lr=0.01)
+            for inputs in loader:
+                model(inputs).square().mean().backward()
+                optimizer.step()
+    """
+    assert warnings(work.run(2, script(work, LOADER + body))) == []
+
+
 def test_the_look_can_be_turned_off(work):
     assert warnings(work.forgelaunch("run", "--skip-check=training", *arguments("module_forward"))) == []
 

@@ -15,7 +15,8 @@ from forgelaunch.worker.modules import is_users, users_modules
 Lines = dict[int, list[str]]
 """The variables and attributes on each line, in the order of their use."""
 _NAMING = {*dis.hasname, *dis.haslocal, *dis.hasfree}
-_REDUCTIONS = {"all_reduce", "reduce", "all_gather", "all_gather_into_tensor", "all_reduce_coalesced"}
+_EXCHANGES = {"all_reduce", "all_reduce_coalesced", "reduce", "broadcast", "broadcast_object_list"}
+_EXCHANGES |= {"all_gather", "all_gather_into_tensor", "all_gather_object", "gather_object"}
 _GRADIENTS = re.compile(r"(?<!zero)(?<!no)(^|_)grad(ient)?s?$")
 _WEIGHTS = re.compile(r"param|weight|state_dict|delta")
 _METRICS = re.compile(r"loss|metric|correct|accura|count", re.I)
@@ -35,15 +36,23 @@ class Hints:
 
 def site() -> str:
     """The innermost line of the user's in this thread, as `train.py:41`."""
-    frame = next(_users_frames(), None)
-    return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}" if frame else ""
+    return _site(next(_users_frames(), None))
 
 
-def variable_before(attribute: str) -> str:
-    """The name whose `attribute` that line uses, if any."""
-    frame = next(_users_frames(), None)
-    names = _lines(frame.f_code)[frame.f_lineno] if frame else []
-    return next((before for before, name in itertools.pairwise(names) if name == attribute), "")
+def bypass() -> tuple[str, str]:
+    """The line that has called a module inside DDP, and the variable whose `.module` it uses, if any."""
+    frames = list(_users_frames())
+    for frame in frames:
+        for before, name in itertools.pairwise(_lines(frame.f_code)[frame.f_lineno]):
+            if name == "module" and before != "self":
+                return _site(frame), before
+    return _site(next((each for each in frames if each.f_code.co_name != "forward"), None)), ""
+
+
+def calls_dropout(kind: type) -> bool:
+    """Whether the forward method of this kind of module seems to call torch's function of that name."""
+    names = getattr(getattr(getattr(kind, "forward", None), "__code__", None), "co_names", ())
+    return any(each.startswith("dropout") for each in names) and not {"F", "functional"}.isdisjoint(names)
 
 
 def hints() -> Hints:
@@ -53,7 +62,7 @@ def hints() -> Hints:
         names = set(itertools.chain(*lines.values()))
         found.averages_weights |= bool(_AVERAGING.search(" ".join(names)))
         found.sets_epoch |= "set_epoch" in names
-        for line in [line for line, own in lines.items() if _REDUCTIONS & set(own)]:
+        for line in [line for line, own in lines.items() if _EXCHANGES & set(own)]:
             before = [name for near in range(line - _NEARBY_LINES, line + 1) for name in lines[near]]
             after = [name for near in range(line + 1, line + _NEARBY_LINES) for name in lines[near]]
             if any(map(_METRICS.search, lines[line])):
@@ -65,6 +74,10 @@ def hints() -> Hints:
     return found
 
 
+def _site(frame: FrameType | None) -> str:
+    return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}" if frame else ""
+
+
 def _training_loop() -> Iterator[Lines]:
     """The outermost loop that this step is in, and the user's functions that it may call.
 
@@ -74,7 +87,7 @@ def _training_loop() -> Iterator[Lines]:
     loops = [(depth, span) for depth, frame in enumerate(frames) if (span := _loop_around(frame))]
     if not loops:
         codes = (code for alike in functions.values() for code in alike)
-        yield from (_lines(code) for code in codes if _REDUCTIONS & set(code.co_names))
+        yield from (_lines(code) for code in codes if _EXCHANGES & set(code.co_names))
         return
     depth, span = loops[-1]
     waiting = [_lines(frames[depth].f_code, span), *(_lines(each.f_code) for each in frames[:depth])]

@@ -77,8 +77,11 @@ class Epochs:
         if self._in_backward:
             self._in_backward.has_stepped = True
 
+    def has_finished_one(self) -> bool:
+        return any(loader.has_finished_one for _, loader in self._loaders.values())
+
     def begin_again(self) -> None:
-        """The script trains another model, as in a sweep, which may well have the first one's order."""
+        """The script trains another model or begins another stage, which may well have the first one's order."""
         self._models += 1
         for _, loader in self._loaders.values():
             loader.epochs, loader.has_finished_one = 0, False

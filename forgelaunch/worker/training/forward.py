@@ -23,6 +23,8 @@ class _Step:
     outcomes: list[list[Values]] = field(default_factory=list)
     calls: int = 0
     wanted_inputs: int = _MOST_INPUTS
+    generators: int = 0
+    """Their state before a module that calls dropout as a function. If its share is 0, they will not move."""
 
 
 class ForwardWatch:
@@ -79,19 +81,22 @@ class ForwardWatch:
         if step is None or not torch.is_grad_enabled() or torch.jit.is_tracing():
             return
         if "Drop" in type(module).__name__ and module.training and isinstance(share := vars(module).get("p"), float):
-            seeds = torch.initial_seed(), cuda_is_initialized() and torch.cuda.initial_seed()
-            self._dropout_seed = digest(seeds) if share else self._dropout_seed
+            self._dropout_seed = _seeds() if share else self._dropout_seed
+        elif module.training and not step.generators and code.calls_dropout(type(module)):
+            step.generators = _generators()
         if wrapper := self._wrapper_of.get(id(module)):
             if private.is_inside_ddp():
                 self._wrappers_called.add(wrapper)
             elif wrapper not in self._bypasses and any(each.requires_grad for each in module.parameters()):
-                self._bypasses[wrapper] = code.site(), code.variable_before("module")
+                self._bypasses[wrapper] = code.bypass()
         if module._parameters and arguments:
             self._take_input(step, arguments[0])
 
     def before_backward(self, loss: Tensor | None) -> None:
         if step := self._current:
             self._collectives_at_input = None
+            if step.generators and step.generators != _generators():
+                self._dropout_seed = _seeds()
             self.talks_in_forward |= self._has_talked() and step.number > WATCHED_STEPS[0]  # DDP sorts its buckets
             self._readout.fetch([loss], step.outcomes.append)
 
@@ -103,13 +108,12 @@ class ForwardWatch:
         if self._current:
             self.talks_before_step |= self._has_talked()
 
-    def with_forward(self, part: Part, wrapper: int, *, has_synced: bool) -> Part:
+    def with_forward(self, part: Part, wrapper: int) -> Part:
         """`wrapper` is the id of the part's DDP."""
         if bypass := self._bypasses.get(wrapper):
             return replace(part, forward="bypassed", site=bypass[0], wrapper=bypass[1])
-        if not has_synced:
-            return replace(part, forward="no-sync")
-        return replace(part, forward="wrapped") if wrapper in self._wrappers_called else part
+        is_wrapped = part.forward == "unseen" and wrapper in self._wrappers_called
+        return replace(part, forward="wrapped") if is_wrapped else part
 
     def batches(self, team: str) -> Batches | None:
         """Without the inputs, equal losses tell only if no collective could have made them so."""
@@ -139,3 +143,15 @@ class ForwardWatch:
         """Whether a collective has been issued since the last call."""
         before, self._collectives = self._collectives, private.collectives_issued()
         return before != self._collectives
+
+
+def _seeds() -> int:
+    torch = sys.modules["torch"]
+    return digest(torch.initial_seed(), cuda_is_initialized() and torch.cuda.initial_seed())
+
+
+def _generators() -> int:
+    """Stands for how far the default generators have got. A GPU's keeps that on the host."""
+    torch = sys.modules["torch"]
+    offsets = [each.get_offset() for each in torch.cuda.default_generators] if cuda_is_initialized() else []
+    return digest(torch.get_rng_state().tolist(), offsets)

@@ -52,7 +52,7 @@ class TrainingObserver:
         self._busy = _thread.allocate_lock()
         self._step = self._first_loss = self._first_weights = 0
         self._has_run_backward = self._has_partial_backward = self._has_loaded = self._has_told_batches = False
-        self._synced: dict[int, bool] = {}
+        self._wrappers = weakref.WeakSet[Any]()
         self._must_hold = self._has_read_hints = False
 
     def install(self) -> None:
@@ -175,7 +175,8 @@ class TrainingObserver:
             return
         if watch := self._watch_of(optimizer):
             if watch.is_checking:
-                self._synced = {id(each): private.has_synced(each) for each in self._models.wrappers()}
+                self._wrappers.update(self._models.wrappers())
+            watch.unsynced.update(id(each) for each in self._wrappers if not private.has_synced(each))
             watch.after_step(optimizer, self._scripts_step())
 
     def _count_step(self, optimizer: Any, *_: object) -> None:
@@ -229,7 +230,7 @@ class TrainingObserver:
             return None
         sizes = [shape_of(each) for each in parameters]
         self._shapes[shapes := digest(sizes)] += 1
-        if self._shapes[shapes] > 1:
+        if self._shapes[shapes] > 1 or self._epochs.has_finished_one():
             self._epochs.begin_again()
         key, tell = f"{shapes:x}:{self._shapes[shapes]}", StepFindings(self._tell_check, self._losses.spoil)
         self._watches.append(
@@ -248,11 +249,7 @@ class TrainingObserver:
             has_loaded = self._has_loaded or "safetensors" in sys.modules
             outset = replace(check.outset, has_loaded=has_loaded, resumed_from=self._counter.resumed_from)
             self._first_weights = outset.weights
-        parts = (
-            forward.with_forward(part, wrapper, has_synced=self._synced.get(wrapper, True)) if wrapper else part
-            for part in check.parts
-            for wrapper in [wrappers[part.key]]
-        )
+        parts = (forward.with_forward(part, wrappers[part.key]) for part in check.parts)
         is_still = self._has_run_backward and not any(each.has_moved for each in self._watches)
         check = replace(
             check,
@@ -265,7 +262,9 @@ class TrainingObserver:
         self.outbox.add(Observation(self._order.rank, check=check))
 
     def _habits(self, forward: ForwardWatch) -> Habits:
-        is_silent = forward.has_watched and not (forward.talks_in_backward or forward.talks_before_step)
+        # What else passes before a step is a loss for the log. Sharded weights would be gathered for the forward pass.
+        may_send_gradients = forward.talks_before_step and (forward.talks_in_forward or self._hints.averages_gradients)
+        is_silent = forward.has_watched and not (forward.talks_in_backward or may_send_gradients)
         return Habits(
             first_loss=self._first_loss,
             rewrites_weights=any(each.is_rewritten for each in self._watches),

@@ -76,6 +76,8 @@ class OptimizerWatch:
         self._all_rates = self._writes = 0
         self._probes: list[tuple[int, int, str]] = []  # each one's group, its place in that, and its name
         self._probed: list[Values] = []
+        self.unsynced: set[int] = set()
+        """The ids of the DDP wrappers that were under no_sync before any of its steps."""
         self.has_moved = self.is_rewritten = self._has_seen_step = False
 
     @property
@@ -174,12 +176,13 @@ class OptimizerWatch:
         members = _members(reading, max(2, min(_MOST_SINGLES, _SINGLES_IN_A_JOB // self._world_size)))
         parts = {key: self._part(key, basis, numbers, reading) for (key, basis), numbers in members.items()}
         has_gradients = any(any(each.gradient) for each in reading)
+        is_outset = not check.steps and any(each.values for each in reading)  # unreadable weights would never differ
         check = replace(
             check,
             previous_step=self._previous_step,
             parts=tuple(parts.values()),
             stillness="" if check.stillness == "zero-gradients" and has_gradients else check.stillness,
-            outset=None if check.steps else Outset(digest([each.checksum for each in reading]), self._writes, False),
+            outset=Outset(digest([each.checksum for each in reading]), self._writes, False) if is_outset else None,
             parameters=_listing(members, reading),
         )
         self._last, self._last_parts, self._previous_step = reading, parts, check.step
@@ -190,17 +193,20 @@ class OptimizerWatch:
         gradients = [each.gradient for each in now]
         pairs = ((each.values, start.values) for each, start in zip(now, first, strict=True) if each.is_precise)
         moved = sum(abs(a - b) for values, starts in pairs for a, b in zip(values, starts, strict=False))
+        last = self._last_parts.get(key)
         return Part(
             key,
             basis,
             weights=digest([each.checksum for each in now]),
-            previous=self._last_parts[key].weights if key in self._last_parts else 0,
+            previous=last.weights if last else 0,
             start=digest([each.checksum for each in first]),
             gradients=digest(gradients) if any(map(any, gradients)) else 0,
+            previous_gradients=last.gradients if last and basis != "single" else 0,
             copies=now[0].placement.copies,
             moved=float(f"{moved:.4g}") if math.isfinite(moved) else 0.0,
             may_be_own=not first[0].placement.is_in_module or (basis == "single" and len(set(first[0].extremes)) < 2),
             signs=now[0].signs if basis == "single" and now[0].telling_signs >= _TELLING_SIGNS else 0,
+            forward="no-sync" if now[0].placement.wrapper in self.unsynced else "unseen",
         )
 
     def _choose_probes(self, optimizer: Any, reading: list[_Parameter]) -> None:
