@@ -11,12 +11,15 @@ from typing import Any
 
 MASK = "***"
 _SECRET_NAME = re.compile(
-    r"webhook|token(?!s|iz)|secret|passw|passphrase|credential|(api|[_-])key|^key$|auth(?!or)", re.I
+    r"webhook|token(?!s|iz)|secret|passw|passphrase|credential|(api|[_-]|account)key|^key$|auth(?!or)"
+    r"|[_-](pwd|pass|signature)$|^sig$|(?-i:^[Pp]wd$)",  # PWD is the working folder
+    re.I,
 )
-_URL_PASSWORD = re.compile(r"(?<=://)[^/\s]+(?=@)")
+_URL_PASSWORD = re.compile(r"(?<=://)([^/\s]+|[\w.%-]{1,80}:(?!\d+/)[^\s@]{1,256})(?=@)")
 _URL_PARAMETER = re.compile(r"([?&][\w.-]+)(=)[^&\s'\"]+")
 _BEARER_TOKEN = re.compile(r"(?<=bearer )[\w.~+/=-]{8,}", re.I)
 _FLAG_WITH_VALUE = re.compile(r"(?<![^\s'\"])(-[\w.-]+|[\w.-]+(?==)|[\w-]+(?=: ))(=|:? +)(?!-)[^\s'\"]+")
+_LISTED_VALUE = re.compile(r"(?<=[;,])( ?[\w.-]{1,80})(=)[^;,\s'\"]+")
 _QUOTED_VALUE = re.compile(r"""\b([\w.-]{1,80})(['"]? ?[=:] ?['"])[^'"]+""")
 _ESCAPE = re.compile(r"\x1b(\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]*(\x07|\x1b\\))")
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -65,12 +68,14 @@ def masked(name: str, value: str) -> str:
     """The value of a variable or a flag, fit to be shown. It may be a command with flags of its own."""
     if is_secret(name):
         return MASK
-    return _FLAG_WITH_VALUE.sub(_masked_value, without_credentials(value))
+    value = without_credentials(value)
+    for pattern in (_QUOTED_VALUE, _LISTED_VALUE, _FLAG_WITH_VALUE):
+        value = pattern.sub(_masked_value, value)
+    return value
 
 
 def masked_output(line: str) -> str:
     """A line that a script has printed, such as its parsed arguments."""
-    line = _QUOTED_VALUE.sub(lambda pair: pair[1] + pair[2] + MASK if is_secret(pair[1]) else pair[0], line)
     return masked("", line)
 
 
@@ -82,7 +87,7 @@ def without_credentials(text: str) -> str:
 
 
 def _masked_value(match: re.Match[str]) -> str:
-    return match[1] + match[2] + MASK if is_secret(match[1].lstrip("?&")) else match[0]
+    return match[1] + match[2] + MASK if is_secret(match[1].lstrip("?& ")) else match[0]
 
 
 def masked_arguments(arguments: Iterable[str]) -> tuple[str, ...]:

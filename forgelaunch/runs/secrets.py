@@ -1,6 +1,8 @@
 """Keeping secrets out of events and reports. A script's error may quote a token, which only the rank's log keeps."""
 
 import dataclasses
+import json
+import re
 import urllib.parse
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeVar
@@ -9,6 +11,7 @@ from forgelaunch.text import MASK, masked, masked_arguments, without_credentials
 
 T = TypeVar("T")
 _SHORTEST = 6
+_BASE64 = re.compile(r"(?=.*[A-Z])(?=.*\d)[A-Za-z\d+/=]{20,}")  # a key may begin with a slash, as a key's file does
 # A run is found by these, and a host is told from the others. A password may well be a word that is part of one.
 _NAMES = frozenset(("run_id", "run_dir", "name", "host", "hosts", "launcher", "logs", "slurm_job_id", "role", "start"))
 
@@ -18,7 +21,8 @@ class Secrets:
         sources = [(value, masked(name, value)) for name, value in variables.items()]
         sources += zip(arguments, masked_arguments(arguments), strict=True)
         found = {secret for whole, shown in sources for secret in _hidden_parts(whole, shown)} | {*known}
-        values = (each for each in found if len(each) >= _SHORTEST and not each.startswith("/"))
+        kept = (each for each in found if len(each) >= _SHORTEST and (each[0] != "/" or _BASE64.fullmatch(each)))
+        values = {form for each in kept for form in (each, repr(each)[1:-1], json.dumps(each)[1:-1])}
         self.values = sorted(values, key=len, reverse=True)  # one may hold another
 
     def masked(self, value: T) -> T:

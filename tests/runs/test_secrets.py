@@ -1,5 +1,7 @@
 """What is masked in events and reports."""
 
+import json
+
 import pytest
 
 from forgelaunch.protocol.fault import Fault, FaultKind
@@ -18,6 +20,10 @@ from forgelaunch.text import masked
         ({}, ("--api-token", "hunter@2")),
         ({}, ("--lr=1", "logger.password=hunter@2")),
         ({}, ("https://example.org/data?part=1&token=hunter@2&v=2",)),
+        ({"MYSQL_PWD": "hunter@2"}, ()),
+        ({"SAS": "https://example.org/data?sv=1&sig=hunter@2"}, ()),
+        ({}, ("--options", '{"user": "me", "secret": "hunter@2"}')),
+        ({}, ("--dsn", "Server=a;Password=hunter@2;Port=1")),
     ],
 )
 def test_a_secret_is_masked_wherever_it_is_quoted(variables, arguments):
@@ -26,11 +32,20 @@ def test_a_secret_is_masked_wherever_it_is_quoted(variables, arguments):
     assert shown == Fault(FaultKind.ERROR, "bad '***'", "or ***", "me ***", hosts=("hunter@2",))
 
 
+@pytest.mark.parametrize("quote", [str, repr, json.dumps])
+@pytest.mark.parametrize("secret", ["/K7MDENG+bPxRfiCYzEXAMPLE", "hunt\\er2", "hunt/er2"])
+def test_a_secret_is_masked_whatever_its_characters(secret, quote):
+    for variables in ({"DB_PASS": secret}, {"DATABASE_URL": f"postgres://me:{secret}@db/runs"}):
+        assert Secrets(variables).masked(quote(secret)) == quote("***")
+
+
 def test_what_is_no_secret_stays():
     secrets = Secrets(
-        {"TOKENIZERS_PARALLELISM": "disabled", "KEY": "1"}, ("--max-tokens", "1000000", "--model", "llama-3")
+        {"TOKENIZERS_PARALLELISM": "disabled", "KEY": "1", "PWD": "llama-3", "KEY_FILE": "/keys/a1.pem"},
+        ("--max-tokens", "1000000", "--model", "llama-3"),
     )
     text = "disabled 1 1000000 llama-3: argument --token is required, see https://example.org/a@b?page=1"
+    text += " or http://localhost:80/a@b, /keys/a1.pem"
     assert secrets.masked(text) == text
 
 
