@@ -102,11 +102,16 @@ def run(jobs: dict) -> None:
     if ON_GPU:
         torch.cuda.set_device(DEVICE)
     dist.init_process_group("nccl" if ON_GPU else "gloo")
-    model, digest = jobs[sys.argv[1]](), hashlib.sha256()
+    # The model is gone before its group is. Otherwise DDP's destructor can deadlock with gloo's threads.
+    Path(f"weights.{RANK}").write_text(_digest(jobs[sys.argv[1]]()))
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+def _digest(model: nn.Module) -> str:
+    digest = hashlib.sha256()
     for parameter in model.parameters():
         values = parameter.to_local() if hasattr(parameter, "to_local") else parameter
         if values.untyped_storage().nbytes():
             digest.update(values.detach().double().cpu().numpy().tobytes())
-    Path(f"weights.{RANK}").write_text(digest.hexdigest())
-    dist.barrier()
-    dist.destroy_process_group()
+    return digest.hexdigest()

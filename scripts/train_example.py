@@ -74,6 +74,7 @@ def main() -> None:
             print(f"stopping early: step {step} is saved")
             break
     print(f"checkpoint: {options.checkpoint}")
+    del model  # if DDP outlives its process group, its destructor can deadlock with gloo's threads
     dist.barrier()
     dist.destroy_process_group()
 

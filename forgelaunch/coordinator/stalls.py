@@ -111,6 +111,9 @@ class Stalls:
         if self.someone_waits():
             return True
         progress, results = self._progress.values(), self._attempt.results
+        is_frozen = any(each.is_frozen for each in progress)
+        if is_frozen and any(result.exited for result in results.values()):
+            return True
         if not any(each.ticks for each in progress):
             return False
         exiting = (rank for rank, each in self._progress.items() if each.exiting or results[rank].script_ended)

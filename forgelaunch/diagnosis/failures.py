@@ -21,13 +21,15 @@ from forgelaunch.diagnosis.exits import (
 from forgelaunch.diagnosis.waits import Reason, Suspects, WaitGraph
 from forgelaunch.protocol.evidence import RankResult, Snapshot
 from forgelaunch.protocol.fault import Fault, FaultKind, rank_fault, who
-from forgelaunch.text import last_lines, listed, ranks_text
+from forgelaunch.text import count, last_lines, ranks_text
 
 _BUGS = (FaultKind.ERROR, FaultKind.CRASH, FaultKind.NCCL, FaultKind.OOM, FaultKind.INPUT)
 _NVLINK_ERROR = re.compile("uncorrectable NVLink error|over nvlink or a hardware error", re.I)
 
+_IN_BROADCAST = re.compile(r'distributed_c10d\.py", line \d+,? in broadcast$', re.M)
 _SHAPE = re.compile(r"(params\[\d+\]) in this process with (.*?) appears not to match")
 _COUNT = re.compile(r"Rank (\d+) has (\d+) params, while rank (\d+) has inconsistent (\d+) params")
+_MOST_SIDES = 6
 _SAME_MODEL_FIX = (
     "Every rank must build the same model. Look for a size or a layer that depends on the rank, or on its data."
 )
@@ -52,7 +54,9 @@ def blame(results: Sequence[RankResult], snapshots: Sequence[Snapshot], nccl_ver
     roots = [result for result in failed if is_root(result)]
     roots = [result for result in roots if not _follows_a_peer(result, roots)]
     if other_model := _blame_models(results):
-        return Failure(_with_last_stacks(other_model, results, [failed[0].rank]), code_of(failed[0]))
+        usual = [result.rank for result in failed if result.rank not in other_model.ranks]
+        shown = [*usual[:1], *other_model.ranks[: 1 if usual else 2]]
+        return Failure(_with_last_stacks(other_model, results, shown), code_of(failed[0]))
     if roots:
         first = min(
             roots, key=lambda result: (role_of(result) != "hardware" and not ran_out_of_memory(result), result.order)
@@ -67,7 +71,8 @@ def blame(results: Sequence[RankResult], snapshots: Sequence[Snapshot], nccl_ver
     roles = {result.rank: role_of(result) for result in failed}
     size_errors = [rank for rank, role in roles.items() if role == "mismatch"]
     graph = WaitGraph(snapshots, gave_up=[result.rank for result in failed if not result.late])
-    suspects = graph.suspects(size_errors)
+    last_words = (result.exited.stderr for result in failed if result.exited and result.rank in size_errors)
+    suspects = graph.suspects(size_errors, in_broadcast=any(map(_IN_BROADCAST.search, last_words)))
     timed_out = roles[first.rank] == "timeout"
     if size_errors and not (suspects and suspects.reason is Reason.MISMATCH):
         return _root_failure(next(result for result in failed if result.rank in size_errors), results, nccl_version)
@@ -111,7 +116,8 @@ def _root_failure(first: RankResult, results: Sequence[RankResult], nccl_version
     kind, said, fix, detail = describe_exit(first, nccl_version)
     fault = rank_fault(kind, same, hosts, said, fix, detail, avoidable=role_of(first) == "hardware")
     seldom_passes = bool(first.script_ended and first.script_ended.seldom_passes) or module_is_missing(first)
-    lasting_error = repr(fingerprint_of(first)) if seldom_passes else ""
+    # With its numbers, since another file may have failed to load each time.
+    lasting_error = repr((fingerprint, first.script_ended.errors)) if seldom_passes and first.script_ended else ""
     return Failure(_with_bystanders(_with_printed(fault, results), results), code_of(first), lasting_error)
 
 
@@ -194,9 +200,9 @@ def _blame_models(results: Sequence[RankResult]) -> Fault | None:
         if shape := _SHAPE.search(error):
             models[rank] = f"{shape[1]} with {shape[2]}"
         elif (counts := _COUNT.search(error)) and int(counts[1]) == rank:  # else they are those of a smaller group
-            models |= {rank: f"{counts[2]} parameters", int(counts[3]): f"{counts[4]} parameters"}
+            models |= {rank: count(int(counts[2]), "parameter"), int(counts[3]): count(int(counts[4]), "parameter")}
     if len(results) == len(models) + 1 and models and 0 not in models:
-        models[0] = "another"
+        models[0] = "other sizes"
     sides = collections.defaultdict(list)
     for rank, model in sorted(models.items()):
         sides[model].append(rank)
@@ -205,7 +211,7 @@ def _blame_models(results: Sequence[RankResult]) -> Fault | None:
     largest, runner_up, *_ = sorted(sides.values(), key=len, reverse=True)
     is_tie = len(largest) == len(runner_up)
     odd = models.keys() - (() if is_tie else largest)
-    which = listed(f"{ranks_text(ranks)}: {model}" for model, ranks in sides.items())
+    which = "; ".join([f"{ranks_text(ranks)}: {model}" for model, ranks in sides.items()][:_MOST_SIDES])
     said = "gave DDP different models" if is_tie else "gave DDP another model than the rest"
     return rank_fault(
         FaultKind.ERROR, odd, {each.rank: each.host for each in results}, f"{said} ({which}).", _SAME_MODEL_FIX

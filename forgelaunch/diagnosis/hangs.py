@@ -15,6 +15,8 @@ from forgelaunch.text import count, listed, ranks_text
 _SAME_ORDER = "Every rank of a group must issue the same collectives, with the same sizes and in the same order."
 EARLY_FIX = "Every rank must take part in every collective. Look for a return or an exit that only some ranks reach."
 _EVERY_GROUP = "Every rank must make every call of new_group, in the same order, whether or not it is a member."
+_SAME_MEMBERS = "Every rank must give a call of new_group the same ranks, whether or not it is a member."
+_DESTRUCTOR = "If that call's work is done, DDP may have deadlocked with gloo: delete it before destroy_process_group."
 _CHECK_GPU = "Look for a kernel that never ends, and for Xid errors in the host's kernel log."
 _TIMING = (
     "To learn whose GPU is stuck, run with TORCH_NCCL_ENABLE_TIMING=1, which records when each GPU starts a collective."
@@ -146,6 +148,9 @@ def _wording(suspects: Suspects, snapshots: Sequence[Snapshot]) -> tuple[str, st
                 made[each.progress.groups_made - 1].append(each.rank)
             calls = listed(f"{ranks_text(party)}: {count(times, 'call')}" for times, party in sorted(made.items()))
             return f"{has_have} not called new_group as often as the others ({calls})", _EVERY_GROUP
+        case Reason.OTHER_MEMBERS:
+            sides = listed(f"{ranks_text(party)}: {op.operation}" for party, op in parties)
+            return f"{has_have} given new_group other members than the rest ({sides})", _SAME_MEMBERS
         case Reason.DEADLOCK:
             # A stuck GPU that has yet to take a small message looks like a circle of sends and receives.
             doubtful = untimed and any(op.peer is not None for _, op in parties)
@@ -158,6 +163,8 @@ def _wording(suspects: Suspects, snapshots: Sequence[Snapshot]) -> tuple[str, st
     fix = f"The stack shows where it is. {_SAME_ORDER}"
     if states == {"ended"}:
         return f"{has_have} already exited", EARLY_FIX
+    if states == {"silent"} and any(each.state == "ended" for each in snapshots):
+        return f"{is_are} {_STATES['silent'][0]}", f"{_STATES['silent'][1]} {_DESTRUCTOR}"
     doing = common_doing(each for each in snapshots if each.rank in ranks)
     if known := (_STATES.get(states.pop()) if len(states) == 1 else None) or _DOINGS.get(doing):
         return f"{is_are} {known[0]}", known[1].format(rank=min(ranks))
@@ -174,6 +181,8 @@ def _cure(parties: Parties) -> str:
     names = {op.operation.removeprefix("a smaller ") for _, op in parties}
     if len(names) == 1 and "gather" in min(names):
         return "Pad the tensors to one length, or use all_gather_object."
+    if names == {"broadcast"}:
+        return "Give all the sender's size, or use broadcast_object_list. The sender's stack may show a later line."
     unused = " With DDP, a parameter that some ranks leave unused does this too: set find_unused_parameters=True."
     return "Look for one that only some ranks reach, as under `if rank == 0`." + unused * (names == {"all_reduce"})
 

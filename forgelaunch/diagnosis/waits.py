@@ -31,6 +31,7 @@ class Reason(enum.Enum):
     MISMATCH = enum.auto()
     """They call something else than their peers do, or with another size."""
     SKIPPED_GROUP = enum.auto()
+    OTHER_MEMBERS = enum.auto()
     DEADLOCK = enum.auto()
     """They wait for each other."""
     UNFINISHED = enum.auto()
@@ -86,8 +87,8 @@ class WaitGraph:
                 self._earliest[op.group] = op
         self._arrivals = {group: self._arrivals_at(op) for group, op in self._earliest.items()}
 
-    def suspects(self, size_errors: Collection[int] = ()) -> Suspects | None:
-        """`size_errors` holds ranks that died of receiving more data than they expected."""
+    def suspects(self, size_errors: Collection[int] = (), *, in_broadcast: bool = False) -> Suspects | None:
+        """`size_errors` holds ranks that died of receiving more data than they expected, perhaps `in_broadcast`."""
         absent = self._awaited_and_idle(self._arrivals.values())
         # A rank that holds the GIL may itself be waiting, in a CUDA call, for a GPU that is stuck.
         if absent and all(self._ranks[rank].state == "silent" for rank in absent.ranks):
@@ -95,7 +96,7 @@ class WaitGraph:
         return (
             absent
             or self._not_started()
-            or self._mismatch(size_errors)
+            or self._mismatch(size_errors, in_broadcast=in_broadcast)
             or self._awaited_behind_a_transfer()
             or self._deadlock()
             or self._met_the_wrong_group()
@@ -200,7 +201,7 @@ class WaitGraph:
         behind = {rank: op for rank, op in first.items() if op.state == "scheduled"}
         return Suspects(Reason.NOT_STARTED, frozenset(behind), _parties(behind)) if behind else None
 
-    def _mismatch(self, size_errors: Collection[int]) -> Suspects | None:
+    def _mismatch(self, size_errors: Collection[int], *, in_broadcast: bool) -> Suspects | None:
         calls: dict[tuple[str, int], dict[int, Operation]] = collections.defaultdict(dict)
         stuck_at = {(op.group, op.number) for op in self._earliest.values()}
         for rank, each in self._ranks.items():
@@ -209,6 +210,9 @@ class WaitGraph:
                 calls[op.group, op.number][rank] = op
             if rank in self._gave_up and finished and not self._heads[rank]:  # gloo retires an operation that failed
                 stuck_at.add((finished[-1].group, finished[-1].number))
+        broadcasts = [place for place, ops in calls.items() if any(op.operation == "broadcast" for op in ops.values())]
+        if in_broadcast and stuck_at.isdisjoint(broadcasts):  # its sender has gone on
+            stuck_at = set(sorted(broadcasts)[-1:])
 
         mismatches = []
         for place in sorted(stuck_at & calls.keys()):
@@ -308,7 +312,19 @@ class WaitGraph:
         keys = {group.removesuffix("/cpu") for group in self._members}
         namesakes = collections.Counter(key.partition("/")[0] for key in keys)
         is_misled = any(namesakes[group.partition("/")[0]] > 1 for group in self._earliest)
-        return self._skipped_a_group() if is_misled else None
+        return (self._skipped_a_group() or self._gave_other_members()) if is_misled else None
+
+    def _gave_other_members(self) -> Suspects | None:
+        """One call of new_group has made groups of several sizes, and one lacks members, unlike those of a split."""
+        for name in sorted({group.partition("/")[0] for group in self._earliest} - {DEFAULT_GROUP}):
+            keys = {r: key for r, each in self._ranks.items() for key in _counts(each) if key.partition("/")[0] == name}
+            sizes = {r: int(key.removesuffix("/cpu").partition("+")[2] or len(self._ranks)) for r, key in keys.items()}
+            making = (each for each in self._ranks.values() if str(each.progress.groups_made - 1) == name)
+            sizes |= {each.rank: each.progress.new_group_size for each in making if each.progress.new_group_size}
+            parties = _parties({rank: Operation("", 0, f"{size} members") for rank, size in sizes.items()})
+            if len(parties) > 1 and any(len(ranks) % sizes[min(ranks)] for ranks, _ in parties):
+                return replace(_minority(parties), reason=Reason.OTHER_MEMBERS)
+        return None
 
     def _skipped_a_group(self) -> Suspects | None:
         """A group is named by the number of the call that makes it, so ranks whose counts differ cannot meet."""

@@ -117,6 +117,8 @@ class Rank:
             return replace(progress, watchdog="aborting")
         if self.silent and self.script_ended and progress.waiting:  # the watch has stopped with the interpreter
             return replace(progress, blocked=True)
+        if self.alive and self.silent and (status := linux.process_status(self.pid)) and status.state == "S":
+            return replace(progress, is_frozen=True)
         return progress
 
     def scan(self, descriptor: int, data: bytes) -> bool:

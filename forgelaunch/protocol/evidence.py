@@ -161,10 +161,14 @@ class Progress:
     """Of an optimizer, or in the period of its collectives."""
     groups_made: int = field(default=0, metadata=INTERNAL)
     """How often it has called init_process_group and new_group, whether or not it was a member."""
+    new_group_size: int = field(default=0, metadata=INTERNAL)
+    """Of the group that it is waiting to make."""
     build_lock: str = field(default="", metadata=INTERNAL)
     """The file that it waits to see removed, since another process seems to be building an extension."""
     exiting: bool = field(default=False, metadata=INTERNAL)
     """The interpreter of a script behind a wrapper is shutting down. Any other script tells of its own end."""
+    is_frozen: bool = field(default=False, metadata=INTERNAL)
+    """Its main thread sleeps with the GIL held, so the rest of this may be out of date."""
 
     def brief(self) -> "Progress":
         return replace(self, pending=(), history=None)

@@ -73,6 +73,7 @@ class Position:
     loader_process: int = 0
     doing: Doing = ""
     build_lock: str = ""
+    new_group_size: int = 0
     joined_threads: tuple[int, ...] = ()
 
 
@@ -103,6 +104,7 @@ def position(main: int, rank: int, world_size: int) -> Position:
         loader_process=private.awaited_loader_process(loader),
         doing=_doing(frames),
         build_lock=_build_lock(frames),
+        new_group_size=_new_group_size(frames[0]) if call == "new_group" else 0,
         joined_threads=() if bounded else _joined_threads(frames),
     )
 
@@ -248,6 +250,10 @@ def _awaited_loader(frames: Thread) -> Any:
         each for each in frames if each.f_code.co_name == "_get_data" and each.f_code.co_filename.endswith(_LOADER)
     )
     return next((each.f_locals.get("self") for each in waits), None)
+
+
+def _new_group_size(frame: FrameType) -> int:
+    return int(frame.f_locals.get("group_size", 0)) if frame.f_code.co_filename.endswith(_C10D) else 0
 
 
 def _build_lock(frames: Thread) -> str:

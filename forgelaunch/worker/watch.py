@@ -230,6 +230,7 @@ class Watch:
             store_call=self._own_store_call(position),
             rejoining=private.is_joining_again(),
             groups_made=private.groups_made(),
+            new_group_size=position.new_group_size,
             build_lock=position.build_lock,
             joining_s=milestones.joining_s,
             group_s=milestones.group_s,

@@ -210,6 +210,12 @@ def test_a_job_that_is_not_hung_is_left_alone(work, body):
     assert work.run(2, "--hang-timeout=5", script).ends(0).report["warnings"] == []
 
 
+def test_a_rank_that_freezes_after_the_others_have_finished_is_named(work):
+    script = work.script("import ctypes; dist.destroy_process_group(); RANK or ctypes.PyDLL(None).pause()", join=True)
+    launch = work.run(2, HANG, script).ends(124)
+    assert (launch.fault["ranks"], "before destroy_process_group" in launch.fault["fix"]) == ([0], True)
+
+
 @pytest.mark.parametrize(
     "stall",
     [

@@ -137,6 +137,19 @@ DISAGREEMENTS = {
         [2],
         ["rank 2: 1 call and ranks 0 and 1: 2 calls", "line {odd}, in"],
     ),
+    "a broadcast that is larger at its sender": (
+        """
+        dist.broadcast(torch.ones(4 if RANK else 40), 0)  # odd
+        step()
+        """,
+        [0],
+        ["in a smaller broadcast", "line {odd} in", "the sender's size"],
+    ),
+    "other members for a new_group": (
+        "step(dist.new_group([0, 1] if RANK == 0 else [0, 1, 2]))  # odd",
+        [0],
+        ["new_group", "line {odd}, in"],
+    ),
     "a larger model on rank 0": (
         "torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 4 + (RANK == 0)))  # odd",
         [0],
