@@ -77,7 +77,7 @@ class Line:
     understood: bool = True
     """Whether `flags` holds all of `options`."""
     rest: list[str] = field(default_factory=list)
-    """The script and its arguments, untouched."""
+    """The script and its arguments."""
 
 
 def split(words: list[str]) -> Line:
@@ -106,6 +106,8 @@ def split(words: list[str]) -> Line:
             line.flags[name] = [*line.flags.get(name, []), value] if repeatable else value
         else:
             line.understood = False
+    if line.rest[1:2] == ["--"]:  # torchrun's parser takes this one for its own
+        del line.rest[1]
     return line
 
 

@@ -16,6 +16,7 @@ MAX_LINE_BYTES = 1 << 20
 _HOLD_S, _MOST_HELD_BYTES = 1.0, 16 << 20
 _IMPATIENT_S = 1.0
 _DESCRIPTORS = {"out": 1, "err": 2}
+_QUESTIONS, _QUESTION_S = (b"? ", b": ", b"] ", b") ", b"> "), 3.0
 _CURSOR_UP = b"\x1b[A"
 Write = Callable[[], None]
 
@@ -102,6 +103,8 @@ class Console:
             self._whole_lines(descriptor, lines)
         if is_prompt:
             self.typing_rank = output.rank
+        elif self.mode == "tagged" and (asked := self._partial.get((output.rank, output.stream))):
+            self._show_if_left_open(host, output, asked)
         # Lines that are held get their credit too, or their node could not send the end of rank 0's line.
         if writer.held_bytes > _MOST_HELD_BYTES:
             self._release(descriptor)
@@ -127,6 +130,17 @@ class Console:
         for descriptor in self._writers:
             self._release(descriptor)
         await asyncio.gather(*(writer.drained(impatient) for writer in set(self._writers.values())))
+
+    def _show_if_left_open(self, host: str, output: Output, line: bytearray) -> None:
+        """A question such as input()'s has no newline, and the rank waits for an answer."""
+        if line.endswith(_QUESTIONS):
+            asked = bytes(line)
+
+            def show() -> None:
+                if line == asked:
+                    self._whole_lines(_DESCRIPTORS[output.stream], self._tagged(host, replace(output, data=b"")))
+
+            asyncio.get_running_loop().call_later(_QUESTION_S, show)
 
     def _wipe(self) -> None:
         if self._transient:

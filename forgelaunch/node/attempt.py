@@ -262,10 +262,15 @@ class LocalAttempt:
             rank.close(rest_to=str(rest_to) if writers_remain else "")
         self.streams.close()
         await self._context.compile_cache.finish_saving(is_whole=all(rank.finished for rank in self._ranks.values()))
-        if self._setup.logs_for_user and (
-            warning := await attempt_setup.keep_torchrun_logs(self._setup.files, self.number, self._config.host)
-        ):
+        if self._setup.logs_for_user:
+            await self._keep_torchrun_logs(are_open=writers_remain)
+
+    async def _keep_torchrun_logs(self, *, are_open: bool) -> None:
+        files, host = self._setup.files, self._config.host
+        if warning := await attempt_setup.keep_torchrun_logs(files, self.number, host, are_open=are_open):
             self._context.warn(warning)
+        if are_open and (folder := await attempt_setup.spare_torchrun_logs(files)):
+            self._context.channel.send(updates.NodeNote(f"what is left running on {host} prints to {folder}"))
 
     async def await_output(self) -> None:
         """For as long as torchrun copies from --tee's files to the console, or is held up in that."""

@@ -1,6 +1,7 @@
 """What an attempt's health check, its torchrun and its workers are started with: files, variables and flags."""
 
 import contextlib
+import secrets
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
@@ -49,19 +50,29 @@ async def create_files(scratch: Scratch, start: Start, number: int) -> AttemptFi
     return AttemptFiles(str(hosts), torchrun_logs, str(hosts.parent))
 
 
-async def keep_torchrun_logs(files: AttemptFiles, attempt: int, host: str) -> Fault | None:
+async def keep_torchrun_logs(files: AttemptFiles, attempt: int, host: str, *, are_open: bool) -> Fault | None:
     """Move the redirected streams to the run's folder. Returns a warning if that fails."""
 
     def move() -> None:
         if Path(files.torchrun_logs).exists():  # with --log-dir they are elsewhere
             shutil.copytree(files.torchrun_logs, files.paths.torchrun_logs(attempt), dirs_exist_ok=True)
-            shutil.rmtree(files.torchrun_logs)
+            if not are_open:
+                shutil.rmtree(files.torchrun_logs)
 
     try:
         await in_thread(move, _MOVE_S)
     except OSError as error:
         said = f"could not move the redirected streams to the run's folder: {error.strerror or 'it is too slow'}"
         return about_host(FaultKind.LOGS, host, said, "With --log-dir they are written where they are to stay.")
+    return None
+
+
+async def spare_torchrun_logs(files: AttemptFiles) -> Path | None:
+    """Put them where they outlast the run, as under torchrun, since what the script left running still writes there."""
+    logs = Path(files.torchrun_logs)
+    with contextlib.suppress(OSError):
+        lasting = logs.parents[1] / f"output-{secrets.token_hex(6)}"
+        return await in_thread(lambda: logs.rename(lasting), _TEMP_FOLDER_S)
     return None
 
 

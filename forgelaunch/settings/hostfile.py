@@ -213,7 +213,7 @@ def select(
 def _parse_selection(text: str, hosts: Sequence[Host], flag: str, is_local: bool) -> dict[str, tuple[int, ...]]:
     """The slots named on each host; none stands for the whole host."""
     known = {host.name.lower(): host for host in hosts}
-    here = {"localhost": hosts[0].name.lower()} if is_local else {}
+    here = dict.fromkeys(("localhost", "127.0.0.1"), hosts[0].name.lower()) if is_local else {}
     named: dict[str, tuple[int, ...]] = {}
     for part in text.lower().split("@"):
         match = None if part in known else re.fullmatch(r"(.+):([0-9]{1,9}(?:,[0-9]{1,9})*)", part)

@@ -209,8 +209,9 @@ class TemplateServer:
         os._exit(0)
 
     def _wake_nodes(self) -> None:
-        """While there is a torchrun, that does it."""
-        for node in self._launches.keys() - self._torchruns.values():
+        """While there is a torchrun that is not stopped too, that does it."""
+        tended = (node for pid, node in self._torchruns.items() if not linux.is_stopped(pid))
+        for node in self._launches.keys() - tended:
             if self._waker.wake_if_left_stopped(linux.own_peer(node) or 0):
                 local.send(node, Woken())
 

@@ -8,6 +8,7 @@ import builtins
 import functools
 import importlib
 import importlib.machinery
+import io
 import os
 import re
 import runpy
@@ -28,7 +29,8 @@ from forgelaunch.protocol.local import PACKAGE, Assignment, Entry, WatchOrder, t
 from forgelaunch.worker.watch import Watch
 
 _TELL_S = 3.0
-_PARSERS = ("argparse", "optparse", "click.core", "typer.core", "transformers.hf_argparser")
+_PARSERS = re.compile(r"argparse|optparse|(click|typer|fire)\.core|transformers\.hf_argparser|(tyro|jsonargparse)\..*")
+_HYDRAS_REFUSALS = ("ConfigCompositionException", "OverrideParseException", "MissingConfigException")
 _LONGEST_TRACEBACK = 10_000
 
 _WATCH_VARIABLE = "FORGELAUNCH_WATCH"
@@ -51,7 +53,7 @@ class Script:
         if folder := first_on_path(entry):
             forget_hidden(folder)
             sys.path.insert(0, folder)
-        allow_syncing_output()
+        treat_output_as_files()
         self._own_handlers = atexit._ncallbacks()
 
     def run(self, import_error: BaseException | None = None) -> None:
@@ -80,8 +82,8 @@ class Script:
                 tell_node(self._order.inbox, replace(ending, has_exit_work=has_work, peak_memory_bytes=peak), _TELL_S)
 
 
-def allow_syncing_output() -> None:
-    """Under torchrun the streams may be a batch job's log file. Ours are pipes, for which Linux refuses to sync."""
+def treat_output_as_files() -> None:
+    """Under torchrun the streams may be a batch job's log file. Ours are pipes, which cannot sync or tell."""
     pipes = [about for about in map(os.fstat, (1, 2)) if stat.S_ISFIFO(about.st_mode)]
 
     def lenient(sync: Callable[[Any], None]) -> Callable[[Any], None]:
@@ -95,6 +97,9 @@ def allow_syncing_output() -> None:
         return call
 
     os.fsync, os.fdatasync = lenient(os.fsync), lenient(os.fdatasync)  # type: ignore[assignment]
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper) and not stream.seekable():
+            vars(stream)["tell"] = int  # 0, as for /dev/null
 
 
 def install_main(entry: Entry) -> None:
@@ -176,7 +181,7 @@ def _ending(rank: int, code: int, error: BaseException | None, watch: Watch) -> 
     text = "".join(traceback.format_exception(error))
     if len(text) > _LONGEST_TRACEBACK:
         text = _clipped(fold_frames(text), _LONGEST_TRACEBACK)
-    return ScriptEnded(rank, code, messages, text, watch.last_progress(error), _seldom_passes(chain[-1]))
+    return ScriptEnded(rank, code, messages, text, watch.last_progress(error), _seldom_passes(chain))
 
 
 def _has_exit_work(own_handlers: int) -> bool:
@@ -186,12 +191,17 @@ def _has_exit_work(own_handlers: int) -> bool:
     return atexit._ncallbacks() > own_handlers or len(threads) > 1 or bool(children)
 
 
-def _seldom_passes(error: BaseException) -> bool:
+def _seldom_passes(chain: list[BaseException]) -> bool:
+    error = chain[-1]
+    if any(type(each).__name__ in _HYDRAS_REFUSALS for each in chain):
+        return True
     if isinstance(error, SyntaxError):  # parsing data can raise one too
         return os.path.isfile(error.filename or "")
     modules = [frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__)]
     is_refusal = isinstance(error, ValueError) or getattr(error, "code", None) == 2
-    return isinstance(error, ImportError) or (is_refusal and any(each in _PARSERS for each in modules[-1:]))
+    # argparse may call an error method of the script's. Most of the others also run the script itself.
+    is_parsers = "argparse" in modules or any(map(_PARSERS.fullmatch, modules[-1:]))
+    return isinstance(error, ImportError) or (is_refusal and is_parsers)
 
 
 def _clipped(text: str, most: int) -> str:
@@ -213,7 +223,7 @@ def start_injected_watch() -> None:
     if not is_helper and threading.current_thread() is threading.main_thread():
         order = codec.load(WatchOrder, codec.parse(os.environ[_WATCH_VARIABLE].encode()))
         Watch(order, is_behind_wrapper=True).start()
-        allow_syncing_output()
+        treat_output_as_files()
 
 
 def gives_a_default_path(words: list[str]) -> bool:

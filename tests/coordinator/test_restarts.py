@@ -101,8 +101,24 @@ def test_an_error_that_seldom_passes_is_given_up_on_once_it_has_repeated(work, e
     assert "not restarting" in launch.err
 
 
-def test_an_import_error_that_passes_is_retried(work):
-    work.run(1, "--max-restarts=1", work.script("if not ATTEMPT: raise ImportError('Stale file handle')")).ends(0)
+@pytest.mark.parametrize(
+    "body",
+    [
+        "from argparse import ArgumentParser as Own; Own.error = lambda *_: sys.exit(2); Own().parse_args()",
+        "import hydra; hydra.main(version_base=None)(lambda config: None)()",
+    ],
+    ids=["an error method of its own", "Hydra"],
+)
+def test_a_mistyped_argument_does_not_use_up_the_restarts(work, body):
+    pytest.importorskip("hydra")
+    launch = work.run(1, "--max-restarts=10", work.script(body), "lrr=1")
+    launch.process.wait()
+    assert len(launch.report["attempts"]) == 2
+
+
+def test_import_errors_that_pass_are_retried(work):
+    script = work.script("if ATTEMPT < 2: raise ImportError(f'libpart{ATTEMPT}.so: Stale file handle')")
+    work.run(1, "--max-restarts=2", script).ends(0)
 
 
 def test_notices_reach_each_rank_once_and_start_no_countdown(work):

@@ -220,3 +220,10 @@ def test_a_flood_from_another_rank_does_not_keep_rank_0_from_ending_its_line(wor
     work.write("go", "")
     lines = launch.ends(0).out.splitlines()
     assert (lines[0], len(lines)) == ("begun and ended", 40_001)
+
+
+def test_a_question_of_another_rank_is_shown(work):
+    launch = work.run(2, work.script('print("Overwrite? [y/n] " * RANK, end=""); await_file("go")'))
+    launch.sees(r"rank 1\] Overwrite\? \[y/n\] \n")
+    work.write("go", "")
+    assert launch.ends(0).out.count("Overwrite") == 1

@@ -96,6 +96,16 @@ def test_what_a_finished_script_left_running_lives_on_and_can_print(work):
     assert (work.path / report["run_dir"] / "attempt-0/left-running-rank-0.log").read_text() == "still here\n"
 
 
+@pytest.mark.fresh
+def test_what_is_left_running_under_tee_keeps_its_files(work):
+    work.write("upload.sh", "until [ -e go ]; do sleep 0.1; done; echo still here")
+    script = work.script('import subprocess; subprocess.Popen(["sh", "upload.sh"])')
+    folder = work.run(1, "--tee=3", script).ends(0).sees(r"prints to (\S+)")[1]
+    work.write("go", "")
+    work.await_no_process()
+    assert [each.read_text() for each in (work.path / folder).glob("**/stdout.log")] == ["still here\n"]
+
+
 @pytest.mark.quick
 def test_ctrl_c_after_a_crash_keeps_the_cause(work):
     script = work.script("""

@@ -39,6 +39,16 @@ def test_the_job_finishes_its_work(work, victim, number):
 
 
 @pytest.mark.fresh
+def test_a_node_and_its_torchrun_may_be_stopped_together(work):
+    launch = start(work)
+    own = own_processes(work, 0)
+    own["node"].suspend(), own["torchrun"].suspend()
+    launch.until(lambda: "stopped" not in (own["node"].status(), own["torchrun"].status()) and "torchrun" in launch.err)
+    work.write("go", "")
+    launch.ends(0)
+
+
+@pytest.mark.fresh
 def test_a_kept_template_may_die_too(work):
     launch = start(work, "--keep-warm=100")
     own_processes(work, 0)["template"].kill()

@@ -224,6 +224,9 @@ ROWS = {
         "warm",
         arguments=("out/shard-${local_rank}",),
     ),
+    "two dashes follow the script, which asks its output for its position": Row(
+        "import torch\nsay(sys.argv[1:], sys.stdout.tell() >= 0)", "warm", arguments=("--", "--lr", "1", "--", "a")
+    ),
     "the script leaves a file open, and an object with a finalizer": Row(
         """
         import torch
