@@ -97,9 +97,10 @@ def treat_output_as_files() -> None:
         return call
 
     os.fsync, os.fdatasync = lenient(os.fsync), lenient(os.fdatasync)  # type: ignore[assignment]
-    for stream in (sys.stdout, sys.stderr):
+    for number, stream in enumerate((sys.stdout, sys.stderr), 1):
+        # A fork's stream takes a file of --redirects for the template's pipe. A pipe's size is 0, as is /dev/null's.
         if isinstance(stream, io.TextIOWrapper) and not stream.seekable():
-            vars(stream)["tell"] = int  # 0, as for /dev/null
+            vars(stream)["tell"] = lambda descriptor=number: os.fstat(descriptor).st_size
 
 
 def install_main(entry: Entry) -> None:

@@ -8,6 +8,7 @@ This much differs from a real start:
 - The fork is not its starter's child. The interpreter stays as a stand-in, which passes signals and the exit status
   on, but cannot pass SIGSTOP. A template has none, as a kept one has none.
 - The template has not observed torch's own import.
+- Python's standard streams remember whether the server's could seek.
 - Once Python has shut down, a worker skips the destructors of torch's C++ libraries.
 
 A test that could tell is marked `fresh`, or `fresh("launcher")` for that process only. `pytest --fresh` marks them all.

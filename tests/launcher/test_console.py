@@ -61,8 +61,9 @@ def test_console_modes(work, console, copies):
     assert (logs(launch) / "rank-1.log").read_bytes() == bytes(range(256))
 
 
+@pytest.mark.fresh("template")
 def test_redirected_streams_end_up_in_the_runs_folder(work):
-    launch = work.run(1, "--redirects=1", work.script('print("kept")')).ends(0)
+    launch = work.run(1, "--redirects=1", work.script('print("kept"); assert sys.stdout.tell() == 5')).ends(0)
     assert [path.read_text() for path in logs(launch).glob("torchrun/**/stdout.log")] == ["kept\n"]
 
 

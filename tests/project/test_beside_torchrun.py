@@ -224,8 +224,16 @@ ROWS = {
         "warm",
         arguments=("out/shard-${local_rank}",),
     ),
-    "two dashes follow the script, which asks its output for its position": Row(
-        "import torch\nsay(sys.argv[1:], sys.stdout.tell() >= 0)", "warm", arguments=("--", "--lr", "1", "--", "a")
+    "two dashes follow the script, which asks its output for its position and encodes it anew": Row(
+        """
+        import torch, io
+        say(sys.argv[1:], sys.stdout.tell() >= 0)
+        sys.stdout.reconfigure(encoding="utf-8")
+        sys.stderr = io.TextIOWrapper(sys.stderr.buffer, encoding="utf-8")
+        """,
+        "warm",
+        arguments=("--", "--lr", "1", "--", "a"),
+        is_fresh=True,
     ),
     "the script leaves a file open, and an object with a finalizer": Row(
         """
