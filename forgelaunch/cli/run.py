@@ -17,7 +17,7 @@ from forgelaunch.cli import streams
 from forgelaunch.cli.live import LiveView
 from forgelaunch.coordinator.probe import Bound
 from forgelaunch.errors import BadInput
-from forgelaunch.launcher import invocation, launch, records
+from forgelaunch.launcher import invocation, launch, records, stdin
 from forgelaunch.launcher.console import Console
 from forgelaunch.launcher.invocation import Invocation
 from forgelaunch.protocol import report
@@ -148,7 +148,7 @@ def detach() -> "Detached":
     os.setsid()
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
     detached = Detached(writing, os.dup(1))
-    _redirect_to_null(0, 1)
+    _redirect_to_null(*([1] if stdin.is_piped() else [0, 1]))
     return detached
 
 

@@ -24,7 +24,7 @@ from forgelaunch.settings.schema import Settings
 from forgelaunch.waiting import call_within, in_thread
 
 _OPEN_S = 3.0
-_LEAST_ROOM_BYTES = 64 << 10
+_LEAST_ROOM_BYTES, _RESERVE_BYTES = 64 << 10, 256 << 10
 _MOST_BACKLOG_BYTES = 64 << 20
 
 
@@ -61,6 +61,7 @@ class Records:
         self._owns_folder = True
         if self.folder:
             self._writer.submit(partial(RunPaths(self.folder).mailbox.mkdir, mode=0o700, exist_ok=True))
+            self._writer.submit(partial(_reserve_room, RunPaths(self.folder).reserve))
             self._writer.submit(partial(_set_earlier_run_aside, RunPaths(self.folder)))
         self._stream.subscribe(self._take)
 
@@ -128,6 +129,8 @@ class Records:
     def _take(self, record: Record) -> None:
         if isinstance(record.event, events.Progressed):
             return
+        if self.folder and isinstance(record.event, events.Ended):
+            self._writer.submit(partial(RunPaths(self.folder).reserve.unlink, missing_ok=True))
         if self.folder:
             self._writer.submit(partial(_append, RunPaths(self.folder).events, record))
         if self.folder and isinstance(stacks := record.event, events.StacksTaken):
@@ -189,6 +192,14 @@ def _write(path: Path, now: Report) -> None:
 def _append(path: Path, record: Record) -> None:
     with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NOFOLLOW, 0o600), "w") as file:
         file.write(record.to_line())
+
+
+def _reserve_room(path: Path) -> None:
+    try:
+        with open(path, "xb") as file:
+            file.write(os.urandom(_RESERVE_BYTES))  # which no file system can compress
+    except OSError:
+        path.unlink(missing_ok=True)
 
 
 def _set_earlier_run_aside(paths: RunPaths) -> None:

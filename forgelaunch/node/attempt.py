@@ -267,10 +267,9 @@ class LocalAttempt:
 
     async def _keep_torchrun_logs(self, *, are_open: bool) -> None:
         files, host = self._setup.files, self._config.host
-        if warning := await attempt_setup.keep_torchrun_logs(files, self.number, host, are_open=are_open):
-            self._context.warn(warning)
-        if are_open and (folder := await attempt_setup.spare_torchrun_logs(files)):
-            self._context.channel.send(updates.NodeNote(f"what is left running on {host} prints to {folder}"))
+        if not await attempt_setup.keep_torchrun_logs(files, self.number, are_open=are_open):
+            what = f"what is left running on {host} prints to" if are_open else f"{host}'s redirected streams stay in"
+            self._context.channel.send(updates.NodeNote(f"{what} {files.torchrun_logs}"))
 
     async def await_output(self) -> None:
         """For as long as torchrun copies from --tee's files to the console, or is held up in that."""

@@ -1,24 +1,24 @@
 """What an attempt's health check, its torchrun and its workers are started with: files, variables and flags."""
 
 import contextlib
-import secrets
 import shutil
+import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
 from forgelaunch.host.environment import flight_recorder
 from forgelaunch.host.scratch import Scratch
 from forgelaunch.node.context import NodeContext
-from forgelaunch.protocol.fault import Fault, FaultKind, about_host
 from forgelaunch.protocol.local import ForkTorchrun
-from forgelaunch.protocol.orders import Start, StartWorkers
+from forgelaunch.protocol.orders import NodeConfig, Start, StartWorkers
 from forgelaunch.protocol.updates import Ready
+from forgelaunch.runs import folder
 from forgelaunch.runs.paths import RunPaths
 from forgelaunch.settings import hostfile
 from forgelaunch.waiting import in_thread
 
 _RUN_FOLDER_S = 2.0
-_MOVE_S = 20.0
+_MOVE_S, _MOST_MOVED_BYTES = 20.0, 256 << 20
 _TEMP_FOLDER_S = 60.0  # torchrun cannot start without one
 
 _LOGGING_FLAGS = ("--tee", "--redirects", "--logs-specs", "--event-log-handler")
@@ -28,7 +28,10 @@ _LOGGING_FLAGS = ("--tee", "--redirects", "--logs-specs", "--event-log-handler")
 class AttemptFiles:
     hostfile: str
     torchrun_logs: str
-    """In the temp folder, as under torchrun. In a home folder that is full, the script's print would fail."""
+    """In the temp folder, as under torchrun. In a home folder that is full, the script's print would fail.
+
+    If it is to hold the script's output, it lies beside the node's scratch folder, and outlasts that.
+    """
     run_folder: str
     """If the run's own cannot be written, the temp folder stands in for it."""
 
@@ -37,11 +40,13 @@ class AttemptFiles:
         return RunPaths(Path(self.run_folder))
 
 
-async def create_files(scratch: Scratch, start: Start, number: int) -> AttemptFiles:
+async def create_files(scratch: Scratch, config: NodeConfig, start: Start, number: int) -> AttemptFiles:
     """Raises OSError if there is no temp folder to write in."""
     text = hostfile.render(hostfile.parse(start.hostfile, "the job").hosts)
     hosts = await in_thread(lambda: scratch.write("hostfile", text), _TEMP_FOLDER_S)
     torchrun_logs = str(hosts.parent / f"torchrun-{number}")
+    if _has_logs_for_user(config):
+        torchrun_logs = await in_thread(lambda: tempfile.mkdtemp("", "output-", hosts.parents[1]), _TEMP_FOLDER_S)
     if start.run_folder:  # a probe has none
         with contextlib.suppress(OSError):
             await in_thread(lambda: _make_folder(Path(start.run_folder), number), _RUN_FOLDER_S)
@@ -50,30 +55,33 @@ async def create_files(scratch: Scratch, start: Start, number: int) -> AttemptFi
     return AttemptFiles(str(hosts), torchrun_logs, str(hosts.parent))
 
 
-async def keep_torchrun_logs(files: AttemptFiles, attempt: int, host: str, *, are_open: bool) -> Fault | None:
-    """Move the redirected streams to the run's folder. Returns a warning if that fails."""
+async def keep_torchrun_logs(files: AttemptFiles, attempt: int, *, are_open: bool) -> bool:
+    """Move the redirected streams to the run's folder. False if they also stay where they are."""
+    logs, copy = Path(files.torchrun_logs), files.paths.torchrun_logs(attempt)
 
-    def move() -> None:
-        if Path(files.torchrun_logs).exists():  # with --log-dir they are elsewhere
-            shutil.copytree(files.torchrun_logs, files.paths.torchrun_logs(attempt), dirs_exist_ok=True)
-            if not are_open:
-                shutil.rmtree(files.torchrun_logs)
+    def is_copied() -> bool:
+        if not folder.size(logs):  # with --log-dir they are elsewhere
+            return True
+        # Large ones would push other runs out, and then be pruned themselves.
+        if folder.size(logs) > _MOST_MOVED_BYTES or Path(files.hostfile).parent == files.paths.folder:
+            return False
+        try:
+            shutil.copytree(logs, copy, dirs_exist_ok=True)
+        except OSError:
+            for each in logs.iterdir():  # other hosts may have copied theirs there
+                shutil.rmtree(copy / each.name, ignore_errors=True)
+            return False
+        return not are_open
 
-    try:
-        await in_thread(move, _MOVE_S)
-    except OSError as error:
-        said = f"could not move the redirected streams to the run's folder: {error.strerror or 'it is too slow'}"
-        return about_host(FaultKind.LOGS, host, said, "With --log-dir they are written where they are to stay.")
-    return None
-
-
-async def spare_torchrun_logs(files: AttemptFiles) -> Path | None:
-    """Put them where they outlast the run, as under torchrun, since what the script left running still writes there."""
-    logs = Path(files.torchrun_logs)
     with contextlib.suppress(OSError):
-        lasting = logs.parents[1] / f"output-{secrets.token_hex(6)}"
-        return await in_thread(lambda: logs.rename(lasting), _TEMP_FOLDER_S)
-    return None
+        if await in_thread(is_copied, _MOVE_S):
+            await in_thread(lambda: shutil.rmtree(logs, ignore_errors=True), _MOVE_S)
+            return True
+    return False
+
+
+def _has_logs_for_user(config: NodeConfig) -> bool:
+    return any(flag.startswith(_LOGGING_FLAGS) for flag in config.torchrun_flags)
 
 
 def _make_folder(run_folder: Path, attempt: int) -> None:
@@ -87,7 +95,7 @@ class AttemptSetup:
         self._config, self._environment = config, built
         self.number, self.start, self.ready, self.files = number, start, ready, files
         self.ranks = range(start.first_rank, start.first_rank + ready.workers)
-        self.logs_for_user = any(flag.startswith(_LOGGING_FLAGS) for flag in config.torchrun_flags)
+        self.logs_for_user = _has_logs_for_user(config)
         network = built.with_network(start.variables)
         withheld = built.withheld(
             network, script.touched, is_one_host=start.is_one_host, has_gpus=ready.software.gpu_count > 0

@@ -372,7 +372,7 @@ class Supervisor:
         context, number = self._set_up_context(), envelope.attempt
         if self._ready is None or self._attempt or number is None:
             raise CannotObey("it is not ready for an attempt")
-        files = await attempt_setup.create_files(self._scratch, start, number)
+        files = await attempt_setup.create_files(self._scratch, self._config, start, number)
         if not self._leave_on.done():
             self._attempt = LocalAttempt(
                 context, AttemptSetup(context, number, start, self._ready, files), self._terminal

@@ -117,6 +117,8 @@ def _look(path: Path, stored: Report, question: Path, overdue: bool) -> Report |
     if alive is not False and folder.is_running(path, within_s=_GIVEN_UP_S):
         return replace(stored, fault=Fault(FaultKind.LAUNCHER, f"{launcher} {_why_silent(path, stored, alive)}."))
     what = "was killed before it could give a verdict" if alive is False else "has long ceased to answer"
+    if alive is False and _is_disk_full(path):
+        what = "has ended with no stored verdict, since the disk with the run's folder is full"
     fault = Fault(FaultKind.LAUNCHER, f"{launcher} {what}.", "The ranks' logs show how far the job came.")
     return replace(stored, status=Status.FAILED, exit_code=UNHEALTHY, fault=fault, faults=(fault,))
 
@@ -129,7 +131,12 @@ def is_silent(now: Report) -> bool:
 def _why_silent(path: Path, stored: Report, alive: bool | None) -> str:
     if alive and stored.launcher and linux.is_stopped(stored.launcher.pid):
         return "is paused. The workers go on for a while, and SIGCONT lets it go on too"
-    with contextlib.suppress(OSError):
-        if not (disk := os.statvfs(path)).f_bavail or (disk.f_files and not disk.f_favail):
-            return "cannot answer, because the disk with the run's folder is full"
+    if _is_disk_full(path):
+        return "cannot answer, because the disk with the run's folder is full"
     return "is alive, but does not answer" if alive else "does not answer: it is paused or cut off, or has died"
+
+
+def _is_disk_full(path: Path) -> bool:
+    with contextlib.suppress(OSError):
+        return not (disk := os.statvfs(path)).f_bavail or bool(disk.f_files and not disk.f_favail)
+    return False

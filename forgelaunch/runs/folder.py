@@ -164,9 +164,12 @@ def worth_keeping(runs: Iterable[StoredRun], keep: int) -> list[StoredRun]:
     return sorted(kept, key=lambda run: run.path.name, reverse=True)
 
 
-def within_limits(runs: Iterable[StoredRun], size: Callable[[Path], int]) -> list[StoredRun]:
-    """Those that may be live, and those that ended lately and fit the space. The last to end always fits."""
-    kept, used, never_started = [], 0, 0
+def within_limits(runs: Iterable[StoredRun], size_of: Callable[[Path], int]) -> list[StoredRun]:
+    """Those that may be live, the last to end, and those that ended lately and fit the space.
+
+    One that does not fit takes none of the space, or a single large run would push all older ones out.
+    """
+    kept, used, never_started, is_last = [], 0, 0, True
     for run in sorted(runs, key=lambda run: run.last_active, reverse=True):
         never_started += run.never_started
         if run.is_live(within_s=_KEPT_S):
@@ -174,9 +177,9 @@ def within_limits(runs: Iterable[StoredRun], size: Callable[[Path], int]) -> lis
         elif time.time() - run.last_active < _KEPT_S and not (
             run.never_started and never_started > _MOST_NEVER_STARTED
         ):
-            used += (own := size(run.path))
-            if used <= _KEPT_BYTES or used == own:
-                kept.append(run)
+            fits = used + (own := size_of(run.path)) <= _KEPT_BYTES
+            kept += [run] if fits or is_last else []
+            used, is_last = used + own * fits, False
     return kept
 
 
@@ -186,7 +189,7 @@ def prune(keep: int | None) -> None:
     if total <= (keep or 0) or (not keep and total > _MANY_RUNS and total % _PRUNED_EVERY):  # reading all takes time
         return
     runs = list(map(_stored, paths))
-    kept = {run.path for run in (worth_keeping(runs, keep) if keep else within_limits(runs, _size))}
+    kept = {run.path for run in (worth_keeping(runs, keep) if keep else within_limits(runs, size))}
     for run in runs:
         with contextlib.suppress(OSError):
             if run.alive:  # should it be killed, it is then known to have outlived this run
@@ -195,7 +198,8 @@ def prune(keep: int | None) -> None:
                 _remove(run.path)
 
 
-def _size(path: Path) -> int:
+def size(path: Path) -> int:
+    """In bytes. A link to a folder that the user chose counts for nothing."""
     total = 0
     with contextlib.suppress(OSError):
         for each in () if path.is_symlink() else path.rglob("*"):

@@ -22,6 +22,11 @@ class RunPaths:
         return self.folder / "questions"
 
     @property
+    def reserve(self) -> Path:
+        """A live run holds room with this for its verdict, in case the disk fills up."""
+        return self.mailbox / "reserve"
+
+    @property
     def times(self) -> Path:
         """The folder that says when the logs' lines were written. The number is the version of the format."""
         return self.folder / "times-1"

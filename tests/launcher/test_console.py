@@ -1,5 +1,6 @@
 """The console and the logs."""
 
+import json
 import os
 import pty
 import re
@@ -84,6 +85,28 @@ def test_a_closed_pipe_and_a_full_disk_cost_only_the_output(work, root, flags):
     ).ends(0)
     assert len(work.notes("done")) == 2
     assert {each["kind"] for each in launch.report["warnings"]} == {"logs"}
+    if flags:
+        kept = Path(work.environ["TMPDIR"]).glob("**/std*.log")
+        assert [each.stat().st_size for each in kept] == [1_000_001] * 4
+
+
+def test_large_redirected_streams_stay_where_torchrun_has_them(work):
+    launch = work.run(1, "--redirects=1", work.script("os.ftruncate(1, 5 << 30)")).ends(0)
+    (kept,) = Path(launch.sees(r"stay in (\S+)")[1]).glob("**/stdout.log")
+    assert kept.stat().st_size == 5 << 30
+
+
+def test_the_verdict_is_stored_though_the_disk_has_filled_up(work, root):
+    script = work.script("os.system('cat /dev/zero >home/filler'); print('x' * 100_000)")
+    shell = 'mount -t tmpfs -o size=2m tmpfs home && "$0" run "$1" >/dev/null && "$0" status --json'
+    assert json.loads(work.spawn("unshare", "--mount", "bash", "-c", shell, FORGELAUNCH, script).ends(0).out)["ended"]
+
+
+def test_a_detached_run_reads_what_is_piped_in(work):
+    script = work.script("note('read', len(sys.stdin.read()))")
+    work.spawn("bash", "-c", 'head -c 1000000 /dev/zero | "$0" run --detach "$1"', FORGELAUNCH, script).ends(0)
+    work.await_no_process()
+    assert work.notes("read") == {0: 1_000_000}
 
 
 def test_a_reader_that_stalls_does_not_keep_a_signal_from_the_workers(work):

@@ -79,10 +79,10 @@ def test_by_default_runs_are_kept_for_a_month_and_up_to_a_total_size(store):
     for number in range(1, 41):
         store(number, ended_ago=29 * DAY - number)
     assert kept_after_pruning(None) == list(range(1, 41))
-    for number, kept in ((10, range(1, 41)), (20, range(11, 41))):
+    for number, gib, gone in ((10, 3, ()), (20, 3, (10,)), (30, 5, (10, 30)), (40, 5, (10, 30))):
         with open(folder.runs_root() / f"20260101-000000-{number:06x}" / "large.log", "w") as file:
-            file.truncate(3 << 30)
-        assert kept_after_pruning(None) == list(kept)
+            file.truncate(gib << 30)
+        assert kept_after_pruning(None) == [each for each in range(1, 41) if each not in gone]
 
 
 def test_a_live_runs_folder_is_not_taken_over(store, tmp_path):
