@@ -24,24 +24,27 @@ ALIASES = {
 AS_TORCHRUN = "as-torchrun"
 """The command that `forgelaunch wrap` puts in place of torchrun."""
 SHORT_ALIASES = {"-H": "hostfile", "-i": "include", "-e": "exclude"}
-ALWAYS_SO = ("multi_gpu", "no_local_rank", "same_network", "no_ssh_check", "force_multi")
+ALWAYS_SO = ("multi_gpu", "no_local_rank", "same_network", "no_ssh_check", "force_multi", "quiet")
 """Switches that ask for what forgelaunch does anyway."""
-AT_DEFAULT = {
-    "dynamo_backend": "no",
-    "dynamo_mode": "default",
-    "gpu_ids": "all",
-    "num_cpu_threads_per_process": "1",
-    "deepspeed_multinode_launcher": "pdsh",
-    "gradient_accumulation_steps": "1",
-    "gradient_clipping": "1.0",
-    "offload_optimizer_device": "none",
-    "offload_param_device": "none",
-    "ssh_port": "22",
-    "launcher": "pdsh",
+_ACCELERATES_DEFAULTS = {
+    r"dynamo_backend": "no",
+    r"dynamo_mode": "default",
+    r"gpu_ids": "all",
+    r"main_training_function": "main",
+    r"deepspeed_multinode_launcher": "pdsh",
+    r"offload_(optimizer|param)_device": "none",
+    r"(megatron_lm_)?gradient_clipping": "1.0",
+    r"num_cpu_threads_per_process|gradient_accumulation_steps": "1",
+    r"fsdp_version|megatron_lm_[tp]p_degree|parallelism_config_\w+_size": "1",
+    r"fsdp_sharding_strategy": "full_shard",
+    r"fsdp_(reshard_after_forward|use_orig_params|cpu_ram_efficient_loading|sync_module_states)": "true",
+    r"fsdp_(offload_params|forward_prefetch|activation_checkpointing\w*)": "false",
 }
-"""Flags that ask for nothing when they have these values. Batch scripts often spell them out."""
+_DEFAULTS = _ACCELERATES_DEFAULTS | {r"ssh_port": "22", r"launcher": "pdsh", r"nproc_per_node|nnodes": "-1"}
+"""Batch scripts often spell these out. They then ask for nothing, unless accelerate's file says otherwise."""
 _ADVICE = {
     r"cpu": "use --backend gloo",
+    r"debug": "use --env ACCELERATE_DEBUG_MODE=true for accelerate's checks, or --debug-rank for a debugger",
     r"gpu_ids": "use CUDA_VISIBLE_DEVICES, or --include HOST:0,1",
     r"num_cpu_threads_per_process": "use --env OMP_NUM_THREADS=N",
     r"no_ssh": "give --nnodes, --node-rank and --master-addr on each node",
@@ -64,9 +67,9 @@ _OTHER_WORDS = {
 _TYPERS_VALUES = {"timeout", "write_hostfile", "print_completion"}
 
 
-def _foreign_advice(name: str) -> str:
-    """What to do instead of giving the flag `name`. Empty if it is none of theirs."""
-    return next((text for pattern, text in _ADVICE.items() if re.fullmatch(pattern, name)), "")
+def _look_up(name: str, by_pattern: dict[str, str]) -> str:
+    """Empty if no pattern fits the flag `name`."""
+    return next((text for pattern, text in by_pattern.items() if re.fullmatch(pattern, name)), "")
 
 
 @dataclass
@@ -81,7 +84,7 @@ class Line:
 
 
 def split(words: list[str]) -> Line:
-    line = Line(rest=list(words))
+    line, for_accelerate = Line(rest=list(words)), []
     while line.rest and line.rest[0].startswith("-") and line.rest[0] != "-":
         word = line.rest.pop(0)
         if word == "--":
@@ -90,11 +93,12 @@ def split(words: list[str]) -> Line:
         name = _name(spelling)
         if name in ALWAYS_SO:
             continue
-        if name in AT_DEFAULT:
-            given = value if equals or not line.rest else line.rest.pop(0)
-            if given.lower() == AT_DEFAULT[name]:
-                continue
-        if name not in OPTIONS and (advice := _foreign_advice(name)):
+        given = value if equals or not line.rest else line.rest[0]
+        if given and given.lower() == _look_up(name, _DEFAULTS):
+            line.rest = line.rest if equals else line.rest[1:]
+            for_accelerate += [f"--{name}={given}"] if _look_up(name, _ACCELERATES_DEFAULTS) else []
+            continue
+        if name not in OPTIONS and (advice := _look_up(name, _ADVICE)):
             raise BadInput(f"forgelaunch has no {spelling}; {advice}")
         if name in _RUN_VALUES | _TYPERS_VALUES and not equals and line.rest:
             equals, value = "=", line.rest.pop(0)
@@ -106,6 +110,9 @@ def split(words: list[str]) -> Line:
             line.flags[name] = [*line.flags.get(name, []), value] if repeatable else value
         else:
             line.understood = False
+    for each in for_accelerate if "config_file" in line.flags else ():
+        line.options.append(f"--accelerate-arg={each}")
+        line.flags.setdefault("accelerate_arg", []).append(each)
     if line.rest[1:2] == ["--"]:  # torchrun's parser takes this one for its own
         del line.rest[1]
     return line
@@ -137,7 +144,8 @@ def _lacks_command(words: list[str]) -> bool:
     ):
         return False
     if words[0].startswith("-"):
-        return _name(words[0].partition("=")[0]) in (*OPTIONS, *ALWAYS_SO, *AT_DEFAULT)
+        name = _name(words[0].partition("=")[0])
+        return name in (*OPTIONS, *ALWAYS_SO) or bool(_look_up(name, _DEFAULTS))
     return (
         words[0] == "launch"
         or "/" in words[0]

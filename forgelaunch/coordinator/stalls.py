@@ -114,6 +114,8 @@ class Stalls:
         is_frozen = any(each.is_frozen for each in progress)
         if is_frozen and any(result.exited for result in results.values()):
             return True
+        if {bool(each.build_lock) for rank, each in self._progress.items() if not results[rank].exited} == {True}:
+            return True
         if not any(each.ticks for each in progress):
             return False
         exiting = (rank for rank, each in self._progress.items() if each.exiting or results[rank].script_ended)

@@ -37,15 +37,23 @@ class AccelerateConfig:
     include: str | None = None
     exclude: str | None = None
 
+    @property
+    def host_filter(self) -> dict[str, str]:
+        """As a setting. accelerate passes only one of the two on."""
+        return {"exclude": self.exclude} if self.exclude else {"include": self.include} if self.include else {}
+
 
 def read(settings: Settings) -> AccelerateConfig | None:
     """Raises BadInput."""
     if (path := settings.config_file) is None:
+        if settings.accelerate_arg:
+            raise BadInput("--accelerate-arg needs --config_file")
         return None
     if not os.path.isfile(path):
         raise BadInput(f"--config_file: there is no file {path}")
     given = {"config_file": path, "mixed_precision": settings.mixed_precision, "num_processes": settings.num_processes}
-    command = python_with("accelerate", settings, "-", *(f"--{k}={v}" for k, v in given.items() if v))
+    flags = [*(f"--{name}={value}" for name, value in given.items() if value), *settings.accelerate_arg]
+    command = python_with("accelerate", settings, "-", *flags)
     try:
         done = subprocess.run(command, input=_QUERY.read_bytes(), capture_output=True, timeout=_QUERY_S)
     except (OSError, subprocess.TimeoutExpired) as error:
@@ -74,12 +82,18 @@ def with_config(resolved: Resolved, config: AccelerateConfig | None, around: Sur
     is_placed = around.mpi_step or around.hosts()
     if config.num_machines > 1 and not names_hosts and (settings.node_rank is not None or not is_placed):
         values |= _machines(config, settings)
+    elif (settings.hosts or settings.hostfile) and not (settings.include or settings.exclude):
+        values |= config.host_filter
     return resolved.with_defaults(values, Origin(str(settings.config_file)))
 
 
 def with_workers(resolved: Resolved, config: AccelerateConfig | None, plan: Plan) -> tuple[Resolved, Plan]:
     """accelerate counts the whole job's workers, and torchrun each node's. Raises BadInput."""
     settings, nodes = resolved.settings, plan.most
+    slots = [host.slots or 0 for host in plan.hosts[:nodes]]
+    is_filtered = config is not None and config.host_filter and (settings.include or settings.exclude)
+    if is_filtered and all(slots) and settings.num_processes in (None, sum(slots)):
+        return resolved, plan  # DeepSpeed then takes every slot that is left
     if total := settings.num_processes:
         each = "1" if plan.one_worker else settings.nproc_per_node
         if total % nodes or (each and each != str(total // nodes)):
@@ -102,11 +116,7 @@ def _machines(config: AccelerateConfig, settings: Settings) -> dict[str, Any]:
     """For a job on several machines that nothing else places."""
     nodes = {"nnodes": (config.num_machines, config.num_machines)}
     if config.hostfile and settings.node_rank is None:
-        # As accelerate does, which passes on one filter, and then no number of machines.
-        filters = (
-            {"exclude": config.exclude} if config.exclude else {"include": config.include} if config.include else {}
-        )
-        return {**(filters or nodes), "hostfile": os.path.abspath(config.hostfile)}
+        return {**(config.host_filter or nodes), "hostfile": os.path.abspath(config.hostfile)}
     address = settings.master_addr or config.main_process_ip
     if not address and not settings.rdzv_endpoint:
         raise BadInput(f"{settings.config_file} is for several machines, but has no main_process_ip; give --hosts")

@@ -2,7 +2,7 @@
 
 import asyncio
 import signal
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Protocol
 
@@ -58,15 +58,18 @@ async def lead(context: Context, starter: Starter, hosts: Sequence[Host | None])
     events.emit(Ended(outcome.status, outcome.exit_code, merged(outcome.faults), outcome.faults))
     ended = events.report
 
+    def is_hurried() -> bool:
+        return context.was_signalled or isinstance(decision, Requeue)
+
     if _is_under_mpi(asked):  # which kills every task as soon as one has failed
         context.show_verdict(ended)
-        await listeners.close()
+        await listeners.close(is_hurried)
         await _flush(context)
         await _dismiss_nodes(asked, cluster, starter, ended)
     else:
         await _dismiss_nodes(asked, cluster, starter, ended)
         context.show_verdict(ended)
-        await listeners.close()
+        await listeners.close(is_hurried)
     if isinstance(decision, Requeue) and asked.plan.scheduler:
         await _requeue(context, asked.plan.scheduler, decision.exclude)
     return ended
@@ -210,6 +213,9 @@ class Listeners:
 
             self._all.append(MetricsFile(settings.metrics_file, stream))
 
-    async def close(self) -> None:
-        """Each has a bound of its own."""
-        await asyncio.gather(*(each.close() for each in self._all))
+    async def close(self, is_hurried: Callable[[], bool]) -> None:
+        """Each has a bound of its own. Only a webhook that has asked for a long pause can be hurried."""
+        closing = asyncio.gather(*(each.close() for each in self._all))
+        await asyncio.wait([closing], timeout=2 * hooks.DELIVERY_S + _LATE_ANSWER_S)
+        while not (closing.done() or is_hurried()):
+            await asyncio.wait([closing], timeout=_LATE_ANSWER_S)

@@ -36,7 +36,7 @@ _LONGEST_TEXT = 2500
 DELIVERY_S = 10.0
 _MOST_OUTPUT_BYTES = 1 << 20
 _LOOK_S = 0.05
-_FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.25, 1.0
+_FIRST_PAUSE_S, _LONGEST_PAUSE_S, _LONGEST_RETRY_AFTER_S = 0.25, 1.0, 60
 
 
 class Hook:
@@ -198,8 +198,8 @@ async def deliver_to_command(command: str, message: bytes) -> None:
 
 
 async def deliver_to_webhook(url: str, message: bytes) -> None:
-    """A server that is busy is asked again, for as long as the time for one delivery allows."""
-    deadline, pause_s = time.monotonic() + DELIVERY_S, _FIRST_PAUSE_S
+    """A busy server is asked again for as long as one delivery may take, and once more when it has said to."""
+    deadline, pause_s, has_waited_long = time.monotonic() + DELIVERY_S, _FIRST_PAUSE_S, False
     while True:
         try:
             return await in_thread(lambda: _post(url, message), deadline - time.monotonic())
@@ -209,7 +209,9 @@ async def deliver_to_webhook(url: str, message: bytes) -> None:
             # Jobs that end together, as an array's tasks do, must not all come back together.
             wait_s = max(refusal.retry_after_s, pause_s) + random.uniform(0, pause_s)
             if time.monotonic() + wait_s > deadline - _FIRST_PAUSE_S:
-                raise
+                if has_waited_long or not _LONGEST_PAUSE_S < refusal.retry_after_s <= _LONGEST_RETRY_AFTER_S:
+                    raise
+                deadline, has_waited_long = time.monotonic() + wait_s + DELIVERY_S, True
         await asyncio.sleep(wait_s)
         pause_s = min(2 * pause_s, _LONGEST_PAUSE_S)
 

@@ -164,6 +164,9 @@ class Settings:
     config_file: str | None = _own(None, path("FILE"), ACCELERATE, "accelerate's YAML: precision, FSDP, DeepSpeed.")
     num_processes: int | None = _own(None, whole(1), ACCELERATE, "Workers in the whole job.")
     mixed_precision: str | None = _own(None, choice("no", "fp16", "bf16", "fp8"), ACCELERATE, "The precision.")
+    accelerate_arg: tuple[str, ...] = _own(
+        (), kinds.ARGUMENTS, ACCELERATE, "A flag of accelerate's that beats its YAML."
+    )
 
     role: str | None = _torchrun(None, text("NAME"), TORCHRUN, "The workers' ROLE_NAME.")
     monitor_interval: float | None = _torchrun(

@@ -11,7 +11,7 @@ from forgelaunch.errors import BadInput
 from forgelaunch.host import interfaces
 from forgelaunch.protocol import tcp
 from forgelaunch.protocol.channel import SILENT_S, Channel, ChannelClosed
-from forgelaunch.protocol.fault import refusal
+from forgelaunch.protocol.fault import Fault, refusal
 from forgelaunch.protocol.handshake import Claim, Welcome
 from forgelaunch.protocol.orders import Leave
 from forgelaunch.protocol.report import Report, Status
@@ -19,8 +19,10 @@ from forgelaunch.settings.hostfile import Host
 from forgelaunch.settings.schema import Settings
 from forgelaunch.starters.direct import DirectStarter
 from forgelaunch.starters.meeting import INSTANCE, Meeting
-from forgelaunch.starters.starter import Address, Arrived, Configure, Failed, News, Tell
+from forgelaunch.starters.starter import Address, Arrived, Configure, Failed, News, StarterWarning, Tell
 from forgelaunch.waiting import Tasks, wait_for
+
+_STRAY_S = 20.0
 
 
 @dataclass(frozen=True)
@@ -129,9 +131,11 @@ class RendezvousLeader:
             await self._test_holder(claim.rank, holder)
         if fault := meeting.validate(claim, len(self.hosts), self._host_with(claim.rank)):
             # An elastic job goes on without the newcomer. So does any job, if that is a second job's leader.
-            is_stray = claim.rank == self._own_place and claim.host == meeting.host and not meeting.started_by
-            if meeting.rank is not None and not is_stray:
+            may_be_stray = claim.rank == self._own_place and not meeting.started_by
+            if meeting.rank is not None and not may_be_stray:
                 tell(Failed(None, fault))
+            elif meeting.rank is not None and claim.host != meeting.host:
+                self._tasks.start(self._fail_unless_others_come(tell, fault))
             channel.send(Leave(Report(status=Status.RUNNING).ended_by(fault)))
             await channel.close()
             return
@@ -139,6 +143,13 @@ class RendezvousLeader:
             self._holders[claim.rank] = _Holder(claim, channel)
         arrived = Arrived(claim.rank, channel, claim, Welcome(self._run_id), "" if meeting.names else claim.host)
         tell(replace(arrived, vacate=partial(self._vacate, claim.rank), shares_name=bool(meeting.started_by)))
+
+    async def _fail_unless_others_come(self, tell: Tell, fault: Fault) -> None:
+        """Another host's node 0 is a stray, or far more often one of this job's nodes that has the wrong rank."""
+        tell(StarterWarning(fault))
+        await asyncio.sleep(_STRAY_S)
+        if self._is_joining and not self._holders:
+            tell(Failed(None, fault))
 
     def _host_with(self, rank: int | None) -> str:
         if rank == self._own_place:

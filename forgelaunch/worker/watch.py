@@ -11,6 +11,7 @@ import faulthandler
 import math
 import os
 import signal
+import sys
 from collections.abc import Iterator
 from dataclasses import replace
 from time import monotonic, sleep
@@ -183,8 +184,10 @@ class Watch:
         live = self._count(set(), ran=main_ran, detailed=detailed)
         if main_ran:
             self._position = None
-        # A rank that issues collectives waits for nobody, and nor does one that runs and has no process group.
-        explained = self._ticks != ticks_before or (main_ran and not self._seen)
+        # A rank that issues collectives waits for nobody. Nor does one that runs and has no process group, unless it
+        # polls the lock of an extension's build.
+        may_wait = self._seen or "torch.utils.file_baton" in sys.modules
+        explained = self._ticks != ticks_before or (main_ran and not may_wait)
         if self._position is None and (detailed or not explained):
             self._position = frames.position(self._main, self._order.rank, self._reader.world_size)
         position = self._position or Position()

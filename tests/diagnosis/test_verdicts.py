@@ -176,11 +176,11 @@ def test_of_ranks_that_disagree_the_minority_is_named_with_each_sides_line(work,
     assert "went on" not in verdict
 
 
-def test_a_stale_build_lock_is_named(work):
+@pytest.mark.parametrize("has_joined", [True, False])
+def test_a_stale_build_lock_is_named(work, has_joined):
     work.write("build/lock", "")
-    script = work.script(
-        "from torch.utils.file_baton import FileBaton; step(); FileBaton('build/lock').wait()", join=True
-    )
+    body = "from torch.utils.file_baton import FileBaton; FileBaton('build/lock').wait()"
+    script = work.script("step(); " * has_joined + body, join=has_joined)
     assert work.run(2, *HANGS, script).ends(124).fault["summary"].endswith("holds: build/lock")
 
 

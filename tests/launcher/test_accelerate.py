@@ -64,6 +64,22 @@ def test_accelerates_host_filters_apply(work, key):
     assert [node["host"] for node in launch.ends(0).report["nodes"]] == ["a", "c"]
 
 
+@pytest.mark.parametrize("flags", [[], ["--hostfile=hosts", "--num_processes=11"]])
+def test_a_filter_of_slots_leaves_the_other_slots_in_use(work, flags):
+    work.write("hosts", "a slots=4\nb slots=4\nc slots=4")
+    config = work.write("ds.yaml", DEEPSPEED.replace("zero_stage", "deepspeed_exclusion_filter: 'b:0', zero_stage"))
+    launch = work.forgelaunch("run", "--dry-run", "--config-file", config, *flags, work.script("")).ends(0)
+    assert [node["workers"] for node in launch.report["nodes"]] == [4, 3, 4]
+
+
+def test_a_flag_that_spells_out_a_default_beats_the_file(work):
+    work.write("hosts", "a slots=8\nb slots=8")
+    defaults = ["--gradient_accumulation_steps", "1", "--fsdp_version=1", "--num_gpus", "-1", "--quiet"]
+    config = work.write("ds.yaml", DEEPSPEED)
+    launch = work.forgelaunch("run", "--dry-run", *defaults, "--config-file", config, work.script("")).ends(0)
+    assert ["ACCELERATE_GRADIENT_ACCUMULATION_STEPS", "1"] in [line.split()[:2] for line in launch.out.splitlines()]
+
+
 def test_a_file_that_accelerate_refuses_is_refused_in_its_words(work):
     path = work.path / work.write("bad.yaml", "distributed_type: FSDP\nnum_proceses: 2")
     with pytest.raises(BadInput, match=r"^accelerate refuses .*bad.yaml: ValueError: .*unknown keys.*num_proceses"):

@@ -19,7 +19,7 @@ def webhook():
             post = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
             if post["event"] == "ended" and server.refusals:
                 self.send_response(server.refusals.pop())
-                self.send_header("Retry-After", "1")
+                self.send_header("Retry-After", server.retry_after)
             else:
                 server.posts.append(post)
                 self.send_response(server.status)
@@ -27,7 +27,7 @@ def webhook():
 
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Receiver) as server:
         server.posts, server.status, server.url = [], 200, f"http://127.0.0.1:{server.server_port}/{SECRET}"
-        server.refusals = []
+        server.refusals, server.retry_after = [], "1"
         threading.Thread(target=server.serve_forever).start()
         yield server
         server.shutdown()
@@ -76,6 +76,12 @@ def test_a_busy_webhook_hears_the_end_and_no_secret_that_the_error_quotes(work, 
     stored = [path.read_text() for path in (work.path / "home").rglob("*.json*")]
     assert "postgres://***@db/runs" in webhook.posts[-1]["text"]
     assert not re.search("pass-word|pw3", "".join([json.dumps(webhook.posts), *stored]))
+
+
+def test_a_webhook_that_asks_for_a_long_pause_hears_the_end(work, webhook):
+    webhook.refusals, webhook.retry_after = [429], "11"
+    work.run(1, "--no-health", f"--webhook={webhook.url}", work.script(""), env={"no_proxy": "*"}).ends(0)
+    assert webhook.posts[-1]["event"] == "ended"
 
 
 def test_a_refusing_webhook_and_an_unwritable_metrics_file_cost_a_warning_each(work, webhook):

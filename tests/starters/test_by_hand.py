@@ -163,7 +163,8 @@ def test_an_error_in_showing_output_costs_neither_launcher_its_job(work, make_la
     assert len(work.notes("done")) == 2
 
 
-def test_a_stray_second_node_0_is_refused_and_the_job_goes_on(work, make_lab):
+@pytest.mark.parametrize("strays_host", ["node01", "node02"])
+def test_a_stray_second_node_0_is_refused_and_the_job_goes_on(work, make_lab, strays_host):
     lab, script = make_lab(2), work.script("step()", join=True)
 
     def node(host, rank):
@@ -171,9 +172,15 @@ def test_a_stray_second_node_0_is_refused_and_the_job_goes_on(work, make_lab):
 
     first = node("node01", 0)
     wait_for(lambda: ":29500" in work.spawn(*lab.on("node01"), "ss", "-ltn").ends(0).out)
-    assert "both claim node rank 0" in node("node01", 0).ends(2).err
+    assert "both claim node rank 0" in node(strays_host, 0).ends(2).err
     node("node02", 1).ends(0)
     first.ends(0)
+
+
+def test_a_job_whose_nodes_all_have_rank_0_ends_with_their_names(work, make_lab):
+    flags = ["--nnodes=2", "--node-rank=0", "--master-addr=10.77.0.1", work.script("")]
+    for launch in on_each(work, make_lab(2), *flags):
+        assert launch.ends(2).fault["summary"] == "node01 and node02 both claim node rank 0."
 
 
 def test_two_jobs_share_one_c10d_endpoint(work, make_lab):
