@@ -111,14 +111,22 @@ class DirectStarter:
         except OSError as error:
             return Failed(place, host_fault(FaultKind.HOST, host.name, f"cannot be started: {error}"))
         self._processes[place] = process
+        was_stopped = False
+
+        def note_waking() -> None:
+            nonlocal was_stopped
+            was_stopped = True
+            self._tell(StarterWarning(was_woken(socket.gethostname(), f"ssh to {host.name}")))
+
         if way == "ssh":
             self._remote.add(place)
-            process.wake_when_stopped(
-                lambda: self._tell(StarterWarning(was_woken(socket.gethostname(), f"ssh to {host.name}")))
-            )
+            process.wake_when_stopped(note_waking)
         try:
             hello = await channel.receive_hello()
         except ChannelClosed:
+            if was_stopped:  # its time-out ran on meanwhile, which is no fault of the host's
+                await process.end(0)
+                return await self._connect(place)
             return Failed(place, await _start_failure(host, process, settings))
         except asyncio.CancelledError:
             channel.abort()

@@ -163,6 +163,14 @@ def test_the_first_failure_stops_every_node(work, make_lab):
     work.await_no_process()
 
 
+def test_an_ssh_that_times_out_because_it_was_stopped_is_dialled_again(work, make_lab):
+    first = "case $* in *BatchMode*) mkdir once && kill -STOP $$ && echo Connection timed out >&2 && exit 255;; esac"
+    work.program("bin/ssh", f'#!/bin/sh\n{first}\nexec /usr/bin/ssh "$@"')
+    env = {"PATH": f"{work.path}/bin:{work.environ['PATH']}"}
+    launch = work.forgelaunch("probe", "--quick", "--hosts=node01", on=make_lab(1).on("login"), env=env).ends(0)
+    assert "ssh to node01 had been stopped" in launch.err
+
+
 def test_logins_that_hang_do_not_keep_the_other_hosts_from_being_tried(work, make_lab):
     lab = make_lab(1)
     work.program(
