@@ -37,6 +37,7 @@ _ACCELERATES_DEFAULTS = {
     r"num_cpu_threads_per_process|gradient_accumulation_steps": "1",
     r"fsdp_version|megatron_lm_[tp]p_degree|parallelism_config_\w+_size": "1",
     r"fsdp_sharding_strategy": "full_shard",
+    r"fsdp_min_num_params": "100000000",
     r"fsdp_(reshard_after_forward|use_orig_params|cpu_ram_efficient_loading|sync_module_states)": "true",
     r"fsdp_(offload_params|forward_prefetch|activation_checkpointing\w*)": "false",
 }
@@ -110,7 +111,8 @@ def split(words: list[str]) -> Line:
             line.flags[name] = [*line.flags.get(name, []), value] if repeatable else value
         else:
             line.understood = False
-    for each in for_accelerate if "config_file" in line.flags else ():
+    has_file = "config_file" in line.flags or os.environ.get("FORGELAUNCH_CONFIG_FILE")
+    for each in for_accelerate if has_file else ():
         line.options.append(f"--accelerate-arg={each}")
         line.flags.setdefault("accelerate_arg", []).append(each)
     if line.rest[1:2] == ["--"]:  # torchrun's parser takes this one for its own

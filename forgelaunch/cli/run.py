@@ -183,6 +183,10 @@ class Detached:
     def _leave(self, console: Console, run_id: str) -> None:
         self._has_left = True
         console.own(f"forgelaunch: the job goes on in the background; see `forgelaunch status {run_id}`\n".encode())
+        if stdin.is_still_being_written():
+            console.own(
+                b"forgelaunch: warning: Its input is still being piped in, and ends with this login; use <FILE.\n"
+            )
         console.after_own(lambda: self._let_go(run_id))
 
     def _let_go(self, run_id: str) -> None:

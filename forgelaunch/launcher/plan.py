@@ -57,7 +57,7 @@ def make(settings: Settings, around: Surroundings, environ: Mapping[str, str]) -
 
 
 def _choose(settings: Settings, around: Surroundings, environ: Mapping[str, str]) -> Plan:
-    named, step = _named_hosts(settings), _step(settings, around)
+    named, step = named_hosts(settings), _step(settings, around)
     if named and step and step.size > 1:
         raise BadInput(f"under {step.program} its tasks give the hosts, so leave out --hostfile and --hosts")
     if named and (settings.standalone or settings.node_rank):
@@ -89,7 +89,7 @@ def _step(settings: Settings, around: Surroundings) -> JobStep | None:
         raise
 
 
-def _named_hosts(settings: Settings) -> HostList | None:
+def named_hosts(settings: Settings) -> HostList | None:
     if settings.hostfile:
         return hostfile.read(settings.hostfile)
     return hostfile.parse_flag(settings.hosts) if settings.hosts else None

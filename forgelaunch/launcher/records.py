@@ -195,6 +195,7 @@ def _append(path: Path, record: Record) -> None:
 
 
 def _reserve_room(path: Path) -> None:
+    path.unlink(missing_ok=True)  # that of a launcher that was killed
     try:
         with open(path, "xb") as file:
             file.write(os.urandom(_RESERVE_BYTES))  # which no file system can compress

@@ -27,6 +27,13 @@ def is_piped() -> bool:
     return False
 
 
+def is_still_being_written() -> bool:
+    """Whether a pipe holds input, and its writer may have more."""
+    poll = select.poll()
+    poll.register(0, select.POLLIN)
+    return is_piped() and not stat.S_ISREG(os.fstat(0).st_mode) and poll.poll(0) == [(0, select.POLLIN)]
+
+
 async def relay_piped(job: Job) -> None:
     """Runs until it is cancelled. A restarted rank 0 goes on where the last one has stopped, as under torchrun.
 

@@ -27,7 +27,7 @@ from forgelaunch.node.streams import AttemptStreams
 from forgelaunch.node.torchrun import OwnStores, Torchrun, WorkerCalls
 from forgelaunch.protocol import codec, updates
 from forgelaunch.protocol.evidence import Exited, HealthCheckStep, Logged, Progress, ScriptEnded, Snapshot
-from forgelaunch.protocol.fault import Faulted, FaultKind, own_process
+from forgelaunch.protocol.fault import Faulted, FaultKind, about_host, own_process
 from forgelaunch.protocol.local import (
     Assignment,
     Calling,
@@ -267,9 +267,15 @@ class LocalAttempt:
 
     async def _keep_torchrun_logs(self, *, are_open: bool) -> None:
         files, host = self._setup.files, self._config.host
-        if not await attempt_setup.keep_torchrun_logs(files, self.number, are_open=are_open):
-            what = f"what is left running on {host} prints to" if are_open else f"{host}'s redirected streams stay in"
-            self._context.channel.send(updates.NodeNote(f"{what} {files.torchrun_logs}"))
+        if await attempt_setup.keep_torchrun_logs(files, self.number, are_open=are_open):
+            return
+        if are_open:
+            note = f"what is left running on {host} prints to {files.torchrun_logs}"
+            self._context.channel.send(updates.NodeNote(note))
+        else:
+            said = f"could not move the redirected streams to the run's folder, so they stay in {files.torchrun_logs}"
+            fix = "They are too large, or that disk is full or slow. With --log-dir they are written where they stay."
+            self._context.warn(about_host(FaultKind.LOGS, host, said, fix))
 
     async def await_output(self) -> None:
         """For as long as torchrun copies from --tee's files to the console, or is held up in that."""

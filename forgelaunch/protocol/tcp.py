@@ -63,9 +63,7 @@ class WrongSecret(OSError):
 
     def __init__(self, *, is_final: bool) -> None:
         then = "give every node the same one" if is_final else "it is let in later, or at once with the same one"
-        super().__init__(
-            f"this node shares no home folder with it, and its FORGELAUNCH_TOKEN differs or is unset: {then}"
-        )
+        super().__init__(f"FORGELAUNCH_TOKEN differs, or is unset and this node shares no home folder with it: {then}")
         self.is_final = is_final
 
 

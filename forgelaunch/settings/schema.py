@@ -165,7 +165,7 @@ class Settings:
     num_processes: int | None = _own(None, whole(1), ACCELERATE, "Workers in the whole job.")
     mixed_precision: str | None = _own(None, choice("no", "fp16", "bf16", "fp8"), ACCELERATE, "The precision.")
     accelerate_arg: tuple[str, ...] = _own(
-        (), kinds.ARGUMENTS, ACCELERATE, "A flag of accelerate's that beats its YAML."
+        (), kinds.ARGUMENTS, ACCELERATE, "A further flag of accelerate's, beside its YAML."
     )
 
     role: str | None = _torchrun(None, text("NAME"), TORCHRUN, "The workers' ROLE_NAME.")

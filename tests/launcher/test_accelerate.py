@@ -72,6 +72,12 @@ def test_a_filter_of_slots_leaves_the_other_slots_in_use(work, flags):
     assert [node["workers"] for node in launch.report["nodes"]] == [4, 3, 4]
 
 
+def test_a_filter_may_speak_of_hosts_that_the_user_has_not_named(work):
+    config = work.write("ds.yaml", DEEPSPEED.replace("zero_stage", "deepspeed_exclusion_filter: b@x, zero_stage"))
+    launch = work.forgelaunch("run", "--dry-run", "--config-file", config, "--hosts=a:8,b:8,c:8", work.script(""))
+    assert [node["host"] for node in launch.ends(0).report["nodes"]] == ["a", "c"]
+
+
 def test_a_flag_that_spells_out_a_default_beats_the_file(work):
     work.write("hosts", "a slots=8\nb slots=8")
     defaults = ["--gradient_accumulation_steps", "1", "--fsdp_version=1", "--num_gpus", "-1", "--quiet"]

@@ -92,7 +92,7 @@ def test_a_closed_pipe_and_a_full_disk_cost_only_the_output(work, root, flags):
 
 def test_large_redirected_streams_stay_where_torchrun_has_them(work):
     launch = work.run(1, "--redirects=1", work.script("os.ftruncate(1, 5 << 30)")).ends(0)
-    (kept,) = Path(launch.sees(r"stay in (\S+)")[1]).glob("**/stdout.log")
+    (kept,) = Path(launch.report["warnings"][0]["summary"].split()[-1]).glob("**/stdout.log")
     assert kept.stat().st_size == 5 << 30
 
 
@@ -103,8 +103,11 @@ def test_the_verdict_is_stored_though_the_disk_has_filled_up(work, root):
 
 
 def test_a_detached_run_reads_what_is_piped_in(work):
-    script = work.script("note('read', len(sys.stdin.read()))")
-    work.spawn("bash", "-c", 'head -c 1000000 /dev/zero | "$0" run --detach "$1"', FORGELAUNCH, script).ends(0)
+    script = work.script("await_file('go'); note('read', len(sys.stdin.read()))")
+    launch = work.spawn("bash", "-c", 'head -c 1000000 /dev/zero | "$0" run --detach "$1"', FORGELAUNCH, script)
+    launch.sees("is still being piped in")
+    work.write("go", "")
+    launch.ends(0)
     work.await_no_process()
     assert work.notes("read") == {0: 1_000_000}
 
