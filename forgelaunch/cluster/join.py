@@ -15,7 +15,7 @@ from forgelaunch.protocol.fault import Fault, FaultKind, Scope, host_fault, refu
 from forgelaunch.starters.starter import Address, Starter
 from forgelaunch.text import count, listed
 
-_FIRST_LOOK_S = 2.5
+_FIRST_LOOK_S, _SECOND_LOOK_S = 2.5, 3.0
 _LONGEST_PAUSE_S = 30.0
 _STRAGGLERS_S = 7.0  # for the others to be checked too, in a job that cannot start anyway
 _OTHER_REFUSALS_S = 1.0
@@ -144,7 +144,7 @@ async def examine_absentees(cluster: Cluster, starter: Starter, absent: list[Nod
     here = next((node for node in present if node.inventory.machine_id == own_id), None)
     witnesses = [node for node in present if node is not here][:_WITNESSES]
     addresses = await _locate(starter, [*absent[:_MOST_EXAMINED], *witnesses])
-    outcomes = dict(zip(addresses, await asyncio.gather(*(reach(*each) for each in addresses.values())), strict=True))
+    outcomes = await _reach_all(addresses)
     witness_answers = any(outcomes.get(node) == "ok" for node in witnesses)
 
     def is_broken(node: Node) -> bool:
@@ -153,6 +153,10 @@ async def examine_absentees(cluster: Cluster, starter: Starter, absent: list[Nod
             return False
         return outcomes[node] == "small-only" or witness_answers or node.fault is not None
 
+    # A host that is merely slow to start must not be given up for a blip.
+    if awaited := [node for node in absent if is_broken(node) and node.fault is None]:
+        await cluster.until(lambda: all(node.state is not NodeState.EXPECTED for node in awaited), _SECOND_LOOK_S)
+        outcomes |= await _reach_all({node: addresses[node] for node in awaited})
     if not (broken := list(filter(is_broken, absent))):
         return []
     reached_by = await _ask_witnesses(cluster, witnesses, {node: addresses[node] for node in broken})
@@ -166,6 +170,10 @@ async def examine_absentees(cluster: Cluster, starter: Starter, absent: list[Nod
         )
         _mark_absentee(cluster, node, _absentee_fault(node.name, here, evidence))
     return broken
+
+
+async def _reach_all(addresses: dict[Node, Address]) -> dict[Node, LinkOutcome]:
+    return dict(zip(addresses, await asyncio.gather(*(reach(*each) for each in addresses.values())), strict=True))
 
 
 async def _locate(starter: Starter, nodes: list[Node]) -> dict[Node, Address]:
