@@ -364,7 +364,8 @@ RESTARTS = """
             take_step(model, step)
         save(step)
         if not (ATTEMPT or os.environ.get("SLURM_RESTART_COUNT")):
-            sys.exit(os.system("scontrol requeue $SLURM_JOB_ID; sleep 999") if "requeues" in sys.argv else 1)
+            heard = "until grep -q 'has_saved.: true' run/events.jsonl; do sleep 0.1; done"
+            sys.exit(os.system(f"{heard}; scontrol requeue $SLURM_JOB_ID; sleep 999") if "requeues" in sys.argv else 1)
 """
 
 

@@ -201,6 +201,7 @@ class TrainingObserver:
         if self._order.holds_not_finite:  # the save would wait for the GPU anyway
             self._with_readout(self._await_readout, _HOLD_S)
         self._saves.take(target, self._counter.count)
+        self.outbox.send(0)  # a job that is being preempted may be killed right after this save
 
     def _finish(self, seconds: float) -> None:
         assert self._forward
