@@ -148,7 +148,9 @@ def detach() -> "Detached":
     os.setsid()
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
     detached = Detached(writing, os.dup(1))
-    _redirect_to_null(*([1] if stdin.is_piped() else [0, 1]))
+    _redirect_to_null(1)
+    if not stdin.is_piped():
+        _redirect_to_null(0)
     return detached
 
 

@@ -114,7 +114,8 @@ class Stalls:
         is_frozen = any(each.is_frozen for each in progress)
         if is_frozen and any(result.exited for result in results.values()):
             return True
-        if {bool(each.build_lock) for rank, each in self._progress.items() if not results[rank].exited} == {True}:
+        running = [each for rank, each in self._progress.items() if not results[rank].exited]
+        if running and all(each.build_lock for each in running):  # none of them is making that build
             return True
         if not any(each.ticks for each in progress):
             return False

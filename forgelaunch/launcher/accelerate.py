@@ -117,6 +117,7 @@ def _machines(config: AccelerateConfig, settings: Settings) -> dict[str, Any]:
     """For a job on several machines that nothing else places."""
     nodes = {"nnodes": (config.num_machines, config.num_machines)}
     if config.hostfile and settings.node_rank is None:
+        # With a filter, accelerate gives DeepSpeed no number of machines.
         return {**(config.host_filter or nodes), "hostfile": os.path.abspath(config.hostfile)}
     address = settings.master_addr or config.main_process_ip
     if not address and not settings.rdzv_endpoint:

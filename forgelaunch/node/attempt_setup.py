@@ -59,11 +59,13 @@ async def keep_torchrun_logs(files: AttemptFiles, attempt: int, *, are_open: boo
     """Move the redirected streams to the run's folder. False if they also stay where they are."""
     logs, copy = Path(files.torchrun_logs), files.paths.torchrun_logs(attempt)
 
-    def is_copied() -> bool:
-        if not folder.size(logs):  # with --log-dir they are elsewhere
+    def copy_them() -> bool:
+        """Whether the originals may go."""
+        if not (size := folder.size(logs)):  # with --log-dir they are elsewhere
             return True
+        has_no_run_folder = Path(files.hostfile).parent == files.paths.folder
         # Large ones would push other runs out, and then be pruned themselves.
-        if folder.size(logs) > _MOST_MOVED_BYTES or Path(files.hostfile).parent == files.paths.folder:
+        if size > _MOST_MOVED_BYTES or has_no_run_folder:
             return False
         try:
             shutil.copytree(logs, copy, dirs_exist_ok=True)
@@ -74,7 +76,7 @@ async def keep_torchrun_logs(files: AttemptFiles, attempt: int, *, are_open: boo
         return not are_open
 
     with contextlib.suppress(OSError):
-        if await in_thread(is_copied, _MOVE_S):
+        if await in_thread(copy_them, _MOVE_S):
             await in_thread(lambda: shutil.rmtree(logs, ignore_errors=True), _MOVE_S)
             return True
     return False

@@ -177,9 +177,13 @@ def within_limits(runs: Iterable[StoredRun], size_of: Callable[[Path], int]) -> 
         elif time.time() - run.last_active < _KEPT_S and not (
             run.never_started and never_started > _MOST_NEVER_STARTED
         ):
-            fits = used + (own := size_of(run.path)) <= _KEPT_BYTES
-            kept += [run] if fits or is_last else []
-            used, is_last = used + own * fits, False
+            own = size_of(run.path)
+            if used + own <= _KEPT_BYTES:
+                kept.append(run)
+                used += own
+            elif is_last:
+                kept.append(run)
+            is_last = False
     return kept
 
 

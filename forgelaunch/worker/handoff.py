@@ -98,7 +98,8 @@ def treat_output_as_files() -> None:
 
     os.fsync, os.fdatasync = lenient(os.fsync), lenient(os.fdatasync)  # type: ignore[assignment]
     for number, stream in enumerate((sys.stdout, sys.stderr), 1):
-        # A fork's stream takes a file of --redirects for the template's pipe. A pipe's size is 0, as is /dev/null's.
+        # A fork's stream still believes that it is on the template's pipe, even if --redirects has given it a file.
+        # The size is that file's position, and 0 for a pipe.
         if isinstance(stream, io.TextIOWrapper) and not stream.seekable():
             vars(stream)["tell"] = lambda descriptor=number: os.fstat(descriptor).st_size
 
