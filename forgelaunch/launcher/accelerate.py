@@ -10,7 +10,6 @@ from forgelaunch.errors import BadInput
 from forgelaunch.launcher.plan import Plan, named_hosts
 from forgelaunch.protocol import codec
 from forgelaunch.protocol.fault import Fault, FaultKind
-from forgelaunch.settings.hostfile import HostList
 from forgelaunch.settings.layers import Resolved
 from forgelaunch.settings.schema import Origin, Settings
 from forgelaunch.starters.meeting import MASTER_PORT
@@ -83,8 +82,8 @@ def with_config(resolved: Resolved, config: AccelerateConfig | None, around: Sur
     is_placed = around.mpi_step or around.hosts()
     if config.num_machines > 1 and not names_hosts and (settings.node_rank is not None or not is_placed):
         values |= _machines(config, settings)
-    elif config.host_filter and not (settings.include or settings.exclude) and (named := named_hosts(settings)):
-        values |= _among(config.host_filter, named)
+    elif config.host_filter and not (settings.include or settings.exclude):
+        values |= _for_named_hosts(config.host_filter, settings)
     return resolved.with_defaults(values, Origin(str(settings.config_file)))
 
 
@@ -126,8 +125,12 @@ def _machines(config: AccelerateConfig, settings: Settings) -> dict[str, Any]:
     return {**nodes, **meeting, "node_rank": config.machine_rank, "rdzv_backend": config.rdzv_backend or "static"}
 
 
-def _among(host_filter: dict[str, str], named: HostList) -> dict[str, str]:
-    """The filter was written for the file's own list, and may speak of other hosts than the user has `named`."""
+def _for_named_hosts(host_filter: dict[str, str], settings: Settings) -> dict[str, str]:
+    """The filter was written for the file's own list, and may speak of other hosts than the user has named."""
+    if settings.hostfile and not os.path.isfile(settings.hostfile):  # a pipe can be read only once, by the plan
+        return host_filter
+    if not (named := named_hosts(settings)):
+        return {}
     ((setting, text),) = host_filter.items()
     names = {host.name.lower() for host in named.hosts}
     parts = [part for part in text.split("@") if part.partition(":")[0].lower() in names]

@@ -78,6 +78,12 @@ def test_a_filter_may_speak_of_hosts_that_the_user_has_not_named(work):
     assert [node["host"] for node in launch.ends(0).report["nodes"]] == ["a", "c"]
 
 
+def test_a_filter_applies_to_a_host_file_that_is_a_pipe(work):
+    config = work.write("ds.yaml", DEEPSPEED.replace("zero_stage", "deepspeed_exclusion_filter: b, zero_stage"))
+    command = f"forgelaunch run --dry-run --config-file {config} --hostfile <(printf 'a\\nb\\nc') {work.script('')}"
+    assert [node["host"] for node in work.spawn("bash", "-c", command).ends(0).report["nodes"]] == ["a", "c"]
+
+
 def test_a_flag_that_spells_out_a_default_beats_the_file(work):
     work.write("hosts", "a slots=8\nb slots=8")
     defaults = ["--gradient_accumulation_steps", "1", "--fsdp_version=1", "--num_gpus", "-1", "--quiet"]
